@@ -1,0 +1,219 @@
+"""An engine for any causal language model built into Hugging Face transformers."""
+
+import inspect
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.initialization import no_init_weights
+
+from sparrowrl.rollouts import Job, Prompt, Rollout
+
+_MAX_NAMES_LISTED = 10
+
+
+class TransformersEngine:
+    """Built from a folder of config and tokenizer files; every weight must then be written.
+
+    On a GPU it computes in the serving dtype. On the CPU it computes in fp32, whose matrix
+    products are several times faster than bf16's; widening loses nothing.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], *, device: str | None = None) -> None:
+        folder = Path(folder)
+        # transformers would take a missing folder for a name and ask the Hugging Face Hub.
+        if not (folder / "config.json").is_file():
+            raise FileNotFoundError(f"{folder} has no config.json")
+        self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._widens = self._device.type == "cpu"
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+        # Not the meta device: buffers that are never sent, such as RoPE's, must be computed.
+        with no_init_weights(), self._device:
+            self._model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+                config,
+                dtype=torch.float32 if self._widens else config.dtype,
+                trust_remote_code=False,
+            )
+        self._model.tie_weights()
+        self._model.eval().requires_grad_(False)
+        if (folder / "generation_config.json").is_file():
+            self._model.generation_config = GenerationConfig.from_pretrained(folder)
+
+        # Tied names map to one object.
+        self._weights: dict[str, Tensor] = self._model.state_dict(keep_vars=True)
+        self._written_dtypes: dict[str, torch.dtype] = {}
+        self._context_length: int | None = getattr(config, "max_position_embeddings", None)
+        # transformers renamed it partway through version 5.
+        arguments = inspect.signature(self._model.forward).parameters
+        self._cache_name = "cache" if "cache" in arguments else "past_key_values"
+        stops = self._model.generation_config.eos_token_id
+        stops = stops if isinstance(stops, list) else [stops]
+        self._stop_tokens = {*stops, self._tokenizer.eos_token_id} - {None}
+
+    def write_tensor(self, name: str, tensor: Tensor) -> None:
+        weight = self._weight(name)
+        if tensor.shape != weight.shape:
+            raise ValueError(f"{name} has shape {list(weight.shape)}, not {list(tensor.shape)}")
+        if tensor.is_floating_point() != weight.is_floating_point():
+            raise ValueError(f"{name} holds {weight.dtype} and cannot take {tensor.dtype}")
+        dtype = torch.float32 if self._widens and tensor.is_floating_point() else tensor.dtype
+        if tensor.dtype.itemsize > dtype.itemsize:
+            raise ValueError(f"{name} is {tensor.dtype}, which {dtype} cannot hold exactly")
+        if weight.dtype != dtype:
+            weight.data = torch.empty_like(weight, dtype=dtype)
+        weight.copy_(tensor.detach())
+        self._written_dtypes[name] = tensor.dtype
+
+    def write_patch(self, name: str, flat_indices: Tensor, new_values: Tensor) -> None:
+        weight = self._weight(name)
+        if name not in self._written_dtypes:
+            raise ValueError(f"cannot patch {name}, which was never written")
+        if new_values.dtype != self._written_dtypes[name]:
+            raise ValueError(f"{name} is {self._written_dtypes[name]}, not {new_values.dtype}")
+        if flat_indices.dtype != torch.int64:
+            raise ValueError(f"the indices for {name} must be int64, not {flat_indices.dtype}")
+        if flat_indices.ndim != 1 or flat_indices.shape != new_values.shape:
+            raise ValueError(f"the patch for {name} must be flat, with one value for each index")
+        if len(flat_indices) == 0:
+            return
+        # Checked first: a bad index would leave half a patch, or poison a CUDA context.
+        lowest, highest = flat_indices.aminmax()
+        if lowest < 0 or highest >= weight.numel():
+            raise ValueError(f"the patch for {name} reaches outside its {weight.numel()} elements")
+        weight.view(-1).index_copy_(0, flat_indices.to(self._device), new_values.to(weight))
+
+    def read_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        self._require_all_written()
+        for name, dtype in self._written_dtypes.items():
+            yield name, _narrow_exactly(name, self._weights[name].detach().cpu(), dtype)
+
+    def generate(self, jobs: Sequence[Job]) -> list[list[Rollout]]:
+        self._require_all_written()
+        # One job to a batch: sharing one would make a job's samples depend on its neighbours.
+        return [self._sample_group(job) for job in jobs]
+
+    def _weight(self, name: str) -> Tensor:
+        if name not in self._weights:
+            # Seeing both spellings is what exposes a wrapper's prefix.
+            unwritten = self._list_unwritten()
+            hint = f"; it still needs {unwritten}" if unwritten else ""
+            raise ValueError(f"{type(self._model).__name__} has no tensor named {name}{hint}")
+        return self._weights[name]
+
+    def _require_all_written(self) -> None:
+        if unwritten := self._list_unwritten():
+            raise ValueError(f"tensors never written: {unwritten}")
+
+    def _list_unwritten(self) -> str:
+        written = {id(self._weights[name]) for name in self._written_dtypes}
+        names = [name for name, weight in self._weights.items() if id(weight) not in written]
+        unlisted = len(names) - _MAX_NAMES_LISTED
+        listed = ", ".join(names[:_MAX_NAMES_LISTED])
+        return f"{listed} and {unlisted} more" if unlisted > 0 else listed
+
+    def _tokenize(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            encoded = self._tokenizer(prompt)
+        elif self._tokenizer.chat_template:
+            try:
+                encoded = self._tokenizer.apply_chat_template(
+                    list(prompt), add_generation_prompt=True, return_dict=True
+                )
+            except TemplateError as error:
+                raise ValueError(f"the chat template refused the prompt: {error}") from error
+        else:
+            raise ValueError("this model has no chat template: give its prompts as text")
+        if not encoded["input_ids"]:
+            raise ValueError("the prompt has no tokens")
+        return list(encoded["input_ids"])
+
+    def _room_after(self, prompt: list[int], wanted: int) -> int:
+        if self._context_length is None:
+            return wanted
+        if len(prompt) >= self._context_length:
+            raise ValueError(
+                f"a prompt of {len(prompt)} tokens leaves no room "
+                f"in the model's context of {self._context_length}"
+            )
+        return min(wanted, self._context_length - len(prompt))
+
+    @torch.inference_mode()
+    def _sample_group(self, job: Job) -> list[Rollout]:
+        prompt = self._tokenize(job.prompt)
+        generator = torch.Generator().manual_seed(job.seed)
+        completions: list[list[int]] = [[] for _ in range(job.samples)]
+        logprobs: list[list[float]] = [[] for _ in range(job.samples)]
+
+        # Samples that agree so far share a row of the batch, so the prompt is computed once.
+        row_of = dict.fromkeys(range(job.samples), 0)
+        inputs, cache = [prompt], None
+        steps = self._room_after(prompt, job.max_new_tokens)
+        for step in range(1, steps + 1):
+            output = self._model(
+                input_ids=torch.tensor(inputs, device=self._device),
+                use_cache=True,
+                logits_to_keep=1,
+                **{self._cache_name: cache},
+            )
+            distributions = (output.logits[:, -1].float() / job.temperature).log_softmax(-1)
+            uniforms = torch.rand(job.samples, generator=generator, dtype=torch.float64)
+            drawn = _draw(distributions[list(row_of.values())], uniforms[list(row_of)])
+
+            next_rows: dict[tuple[int, int], int] = {}
+            for (sample, row), (token, logprob) in zip(list(row_of.items()), drawn, strict=True):
+                completions[sample].append(token)
+                logprobs[sample].append(logprob)
+                if token in self._stop_tokens or step == steps:
+                    del row_of[sample]
+                else:
+                    row_of[sample] = next_rows.setdefault((row, token), len(next_rows))
+            if not next_rows:
+                break
+            cache = output[self._cache_name]
+            parents = [row for row, _ in next_rows]
+            if parents != list(range(len(inputs))):
+                cache.reorder_cache(torch.tensor(parents, device=self._device))
+            inputs = [[token] for _, token in next_rows]
+
+        return [self._rollout(prompt, *each) for each in zip(completions, logprobs, strict=True)]
+
+    def _rollout(self, prompt: list[int], completion: list[int], logprobs: list[float]) -> Rollout:
+        stopped = completion[-1] in self._stop_tokens
+        return Rollout(
+            prompt_tokens=prompt,
+            completion_tokens=completion,
+            logprobs=logprobs,
+            text=self._tokenizer.decode(
+                completion[:-1] if stopped else completion, skip_special_tokens=True
+            ),
+            finish_reason="stop" if stopped else "length",
+        )
+
+
+def _draw(logprobs: Tensor, uniforms: Tensor) -> list[tuple[int, float]]:
+    """Inverts each row's CDF: one random number a row, where multinomial needs one a token."""
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    totals = cumulative[:, -1:]
+    if not totals.isfinite().all():
+        raise ValueError("the model's logits are not finite")
+    tokens = torch.searchsorted(cumulative, uniforms.to(totals)[:, None] * totals, right=True)
+    return list(zip(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True))
+
+
+def _narrow_exactly(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Undoes widening. Rounding here would hide the very damage that a reader looks for."""
+    if weight.dtype == dtype:
+        return weight.clone()
+    bits = weight.view(torch.int32)
+    # A cast would rewrite the payload of a NaN.
+    narrow = (bits >> 16).short().view(dtype) if dtype == torch.bfloat16 else weight.to(dtype)
+    if not torch.equal(narrow.float().view(torch.int32), bits):
+        raise ValueError(f"{name} holds values that are not exactly {dtype}")
+    return narrow
