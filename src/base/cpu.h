@@ -1,0 +1,21 @@
+/* Which instruction set the hot loops use. */
+#pragma once
+
+#include <stdbool.h>
+
+typedef enum {
+    ISA_PORTABLE,
+    ISA_NEON,
+    ISA_AVX2_NO_PDEP, /* AMD's Zen 1 and 2 run pdep in microcode */
+    ISA_AVX2,
+    ISA_COUNT
+} isa;
+
+const char *isa_name(isa set);
+bool isa_supported(isa set);
+
+/* The best that this processor runs, or the one named in $SPARROW_KERNEL if it runs that. */
+isa isa_active(void);
+
+/* For tests and benchmarks, while no other thread is in the library. */
+void isa_activate(isa set);

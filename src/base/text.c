@@ -1,0 +1,85 @@
+#include "base/text.h"
+
+#include <string.h>
+
+bool text_ends_with(const char *text, const char *suffix) {
+    size_t length = strlen(text), suffix_length = strlen(suffix);
+    return length >= suffix_length && strcmp(text + length - suffix_length, suffix) == 0;
+}
+
+bool text_starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+/* Returns the character's length in bytes, or 0 if it is malformed. */
+static size_t read_character(const char *text, size_t left, uint32_t *code) {
+    static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
+    const uint8_t *bytes = (const uint8_t *)text;
+    *code = bytes[0];
+    if (bytes[0] < 0x80)
+        return 1;
+    size_t length = bytes[0] >= 0xF0 ? 4 : bytes[0] >= 0xE0 ? 3 : 2;
+    if (bytes[0] < 0xC0 || bytes[0] > 0xF4 || length > left)
+        return 0;
+    *code &= 0x7FU >> length;
+    for (size_t i = 1; i < length; i++) {
+        if ((bytes[i] & 0xC0) != 0x80)
+            return 0;
+        *code = *code << 6 | (bytes[i] & 0x3FU);
+    }
+    bool surrogate = *code >= 0xD800 && *code <= 0xDFFF;
+    return *code < smallest[length] || *code > 0x10FFFF || surrogate ? 0 : length;
+}
+
+bool text_is_utf8(const char *text, size_t length) {
+    for (size_t at = 0; at < length;) {
+        uint32_t code;
+        size_t step = read_character(text + at, length - at, &code);
+        if (step == 0 || code == 0)
+            return false;
+        at += step;
+    }
+    return true;
+}
+
+void text_make_printable(char *text) {
+    size_t length = strlen(text);
+    for (size_t at = 0; at < length;) {
+        uint32_t code;
+        size_t step = read_character(text + at, length - at, &code);
+        if (step == 0 || code < 0x20 || (code >= 0x7F && code < 0xA0))
+            text[at++] = '?';
+        else
+            at += step;
+    }
+}
+
+static const char hex_digits[] = "0123456789abcdef";
+
+void hex_encode(const uint8_t *bytes, size_t size, char *out) {
+    for (size_t i = 0; i < size; i++) {
+        out[2 * i] = hex_digits[bytes[i] >> 4];
+        out[2 * i + 1] = hex_digits[bytes[i] & 15];
+    }
+    out[2 * size] = '\0';
+}
+
+bool hex_decode(const char *hex, size_t size, uint8_t *out) {
+    memset(out, 0, size);
+    for (size_t i = 0; i < 2 * size; i++) {
+        const char *digit = hex[i] ? strchr(hex_digits, hex[i]) : NULL;
+        if (!digit)
+            return false;
+        out[i / 2] = (uint8_t)(out[i / 2] << 4 | (digit - hex_digits));
+    }
+    return true;
+}
+
+bool text_to_u64(const char *text, uint64_t *value) {
+    *value = 0;
+    for (const char *c = text; *c; c++)
+        if (*c < '0' || *c > '9' || __builtin_mul_overflow(*value, 10, value) ||
+            __builtin_add_overflow(*value, *c - '0', value))
+            return false;
+    return *text != '\0';
+}

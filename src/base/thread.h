@@ -1,0 +1,29 @@
+/* Threads, and the monotonic clock that bounds their waits. */
+#pragma once
+
+#include "base/error.h"
+
+#include <pthread.h>
+#include <stdbool.h>
+
+/* Milliseconds on the monotonic clock. Deadlines are values of it. */
+int64_t clock_ms(void);
+
+/* The thread blocks every signal, which leaves them to the application's own threads. */
+spw_status thread_start(pthread_t *thread, void *(*run)(void *), void *argument, spw_error *err);
+
+/* A lock with one condition, for state that several threads wait on. */
+typedef struct {
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+} monitor;
+
+void monitor_init(monitor *m);
+void monitor_destroy(monitor *m);
+void monitor_lock(monitor *m);
+void monitor_unlock(monitor *m);
+void monitor_notify(monitor *m);
+/* For idle workers, which their owner wakes when it closes. */
+void monitor_wait(monitor *m);
+/* False once the deadline has passed. */
+bool monitor_wait_until(monitor *m, int64_t deadline);

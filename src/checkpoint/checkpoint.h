@@ -1,0 +1,22 @@
+/* Checkpoints on disk: a .safetensors file, or a Hugging Face model folder. */
+#pragma once
+
+#include "base/log.h"
+#include "checkpoint/model.h"
+
+/* A larger file beside the weights is a log or a data set, and is left behind. */
+#define MAX_SIDE_FILE_BYTES (48 * MIB)
+
+/* Reads the headers and side files, and keeps the shards open. */
+spw_status checkpoint_open(model *out, const char *path, const logger *log, spw_error *err);
+
+/* Creates a checkpoint at `path`, which must not exist, with all but the tensors' contents.
+ * A lone file takes every tensor and no side file. */
+spw_status checkpoint_create(model *out, const manifest *m, const char *path, bool lone_file,
+                             spw_error *err);
+
+/* Makes a created checkpoint durable, once its tensors are written. */
+spw_status checkpoint_sync(const model *weights, const char *path, spw_error *err);
+
+/* Writes a model that is in RAM as a durable folder at `path`, which must not exist. */
+spw_status checkpoint_save(const model *weights, const char *path, spw_error *err);

@@ -1,0 +1,272 @@
+/* Finds the weights and side files of a checkpoint, as transformers and PEFT would. */
+#include "checkpoint/checkpoint.h"
+
+#include "base/text.h"
+#include "checkpoint/json.h"
+#include "checkpoint/safetensors.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#define INDEX_ENDING ".safetensors.index.json"
+#define MAX_INDEX_BYTES (100 * MIB)
+
+typedef struct {
+    model *out;
+    const char *folder;
+    const logger *log;
+    buffer offsets;
+    size_t file_capacity;
+} opening;
+
+static spw_status open_shard(opening *o, const char *path, const char *name, spw_error *err) {
+    model *out = o->out;
+    size_t index = out->manifest.shard_count;
+    if (!ARRAY_RESERVE(out->files, o->file_capacity, index))
+        return FAIL_MEMORY(err);
+    TRY(file_open(&out->files[index], path, err));
+    spw_status status =
+        safetensors_read(&out->files[index], name, &out->manifest, &o->offsets, err);
+    if (status != SPW_OK)
+        file_close(&out->files[index]);
+    return status;
+}
+
+static spw_status open_shard_in_folder(opening *o, const char *name, spw_error *err) {
+    char path[PATH_MAX];
+    TRY(path_join(path, o->folder, name, err));
+    return open_shard(o, path, name, err);
+}
+
+static bool folder_has(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    return path_join(path, folder, name, NULL) == SPW_OK && path_exists(path);
+}
+
+/* Sealing sorts the tensors, so their offsets are matched up again by name. */
+static spw_status seal(opening *o, spw_error *err) {
+    manifest *m = &o->out->manifest;
+    o->out->places = calloc(m->tensor_count + 1, sizeof *o->out->places);
+    const char **names = (const char **)calloc(m->tensor_count + 1, sizeof *names);
+    spw_status status = o->out->places && names ? SPW_OK : FAIL_MEMORY(err);
+    size_t count = m->tensor_count;
+    for (size_t i = 0; status == SPW_OK && i < count; i++)
+        names[i] = m->tensors[i].name;
+    if (status == SPW_OK && (status = manifest_seal(m, err)))
+        error_prefix(err, "%s", o->folder);
+    for (size_t i = 0; status == SPW_OK && i < count; i++)
+        model_place(o->out, manifest_tensor(m, names[i]))->offset =
+            element_load(o->offsets.data, i, 8);
+    free((void *)names);
+    return status;
+}
+
+static spw_status load_weight_map(const char *path, json_t **map, spw_error *err) {
+    buffer text = {0};
+    json_t *index = NULL;
+    spw_status status = file_load(path, MAX_INDEX_BYTES, &text, err);
+    if (status == SPW_OK) {
+        /* Editors on Windows add a byte order mark. */
+        size_t mark = text.size >= 3 && memcmp(text.data, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+        status = json_parse_object((slice){text.data + mark, text.size - mark}, &index, err);
+        if (status != SPW_OK)
+            error_prefix(err, "%s", path);
+    }
+    buffer_free(&text);
+    TRY(status);
+    *map = json_incref(json_object_get(index, "weight_map"));
+    json_decref(index);
+    if (json_object_size(*map))
+        return SPW_OK;
+    json_decref(*map);
+    return FAIL(err, SPW_FORMAT, "%s has no weight_map, or an empty one", path);
+}
+
+static int by_text(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+static spw_status open_listed_shards(opening *o, const char *index, json_t *map, const char **names,
+                                     spw_error *err) {
+    size_t count = 0;
+    const char *tensor;
+    json_t *value;
+    json_object_foreach(map, tensor, value) {
+        const char *name = json_plain_string(value);
+        if (!name || strchr(name, '/'))
+            return FAIL(err, SPW_FORMAT, "%s: the shard of \"%s\" is not a file in the folder",
+                        index, tensor);
+        names[count++] = name;
+    }
+    qsort((void *)names, count, sizeof *names, by_text);
+    for (size_t i = 0; i < count; i++) {
+        if (i && strcmp(names[i], names[i - 1]) == 0)
+            continue;
+        if (!folder_has(o->folder, names[i]))
+            return FAIL(err, SPW_IO, "the shard %s is missing, though %s lists it", names[i],
+                        index);
+        TRY(open_shard_in_folder(o, names[i], err));
+    }
+    TRY(seal(o, err));
+    json_object_foreach(map, tensor, value) {
+        if (!manifest_tensor(&o->out->manifest, tensor))
+            return FAIL(err, SPW_FORMAT, "%s lists tensor \"%s\", which no shard holds", index,
+                        tensor);
+    }
+    return SPW_OK;
+}
+
+static spw_status open_sharded(opening *o, const char *index_name, spw_error *err) {
+    char index[PATH_MAX];
+    json_t *map;
+    TRY(path_join(index, o->folder, index_name, err));
+    TRY(load_weight_map(index, &map, err));
+    const char **names = (const char **)calloc(json_object_size(map), sizeof *names);
+    spw_status status = names ? open_listed_shards(o, index, map, names, err) : FAIL_MEMORY(err);
+    free((void *)names);
+    json_decref(map);
+    return status;
+}
+
+/* Saving in shards leaves an earlier single file behind, and transformers goes on loading it. */
+static void warn_if_shards_compete(const opening *o) {
+    char index[PATH_MAX];
+    json_t *map;
+    if (path_join(index, o->folder, "model" INDEX_ENDING, NULL) != SPW_OK ||
+        load_weight_map(index, &map, NULL) != SPW_OK)
+        return;
+    const char *shard = json_plain_string(json_object_iter_value(json_object_iter(map)));
+    if (shard && strcmp(shard, DEFAULT_SHARD) != 0 && folder_has(o->folder, shard))
+        log_line(o->log,
+                 "%s holds both " DEFAULT_SHARD " and shards; using " DEFAULT_SHARD
+                 ", as transformers does. Delete it if the shards are the newer save",
+                 o->folder);
+    json_decref(map);
+}
+
+/* What a folder holds, for when none of the usual names is there. */
+typedef struct {
+    size_t indexes, shards;
+    char index[NAME_MAX + 1], shard[NAME_MAX + 1], pickle[NAME_MAX + 1];
+} survey;
+
+static spw_status survey_entry(void *context, const char *name, spw_error *err) {
+    (void)err;
+    survey *found = context;
+    if (name[0] == '.')
+        return SPW_OK;
+    if (text_ends_with(name, INDEX_ENDING) && !found->indexes++)
+        snprintf(found->index, sizeof found->index, "%s", name);
+    if (text_ends_with(name, ".safetensors") && !found->shards++)
+        snprintf(found->shard, sizeof found->shard, "%s", name);
+    bool pickled =
+        text_ends_with(name, ".bin") || text_ends_with(name, ".pt") || text_ends_with(name, ".pth");
+    if (pickled && !found->pickle[0])
+        snprintf(found->pickle, sizeof found->pickle, "%s", name);
+    return SPW_OK;
+}
+
+static spw_status open_single(opening *o, const char *name, spw_error *err) {
+    TRY(open_shard_in_folder(o, name, err));
+    return seal(o, err);
+}
+
+static spw_status open_weights(opening *o, spw_error *err) {
+    if (folder_has(o->folder, DEFAULT_SHARD)) {
+        warn_if_shards_compete(o);
+        return open_single(o, DEFAULT_SHARD, err);
+    }
+    if (folder_has(o->folder, "model" INDEX_ENDING))
+        return open_sharded(o, "model" INDEX_ENDING, err);
+    if (folder_has(o->folder, "adapter_model.safetensors"))
+        return open_single(o, "adapter_model.safetensors", err);
+
+    survey found = {0};
+    TRY(folder_visit(o->folder, survey_entry, &found, err));
+    if (found.indexes == 1)
+        return open_sharded(o, found.index, err);
+    if (found.shards && strstr(found.shard, "-of-") && !found.indexes)
+        return FAIL(err, SPW_FORMAT, "%s holds shards such as %s, but no model" INDEX_ENDING,
+                    o->folder, found.shard);
+    if (found.shards == 1)
+        return open_single(o, found.shard, err);
+    if (found.shards)
+        return FAIL(err, SPW_FORMAT,
+                    "%s holds %zu .safetensors files and no index that says which are the model: "
+                    "name one file",
+                    o->folder, found.shards);
+    if (found.pickle[0])
+        return FAIL(err, SPW_FORMAT,
+                    "%s has no .safetensors file. %s is a PyTorch pickle, which Sparrow never "
+                    "loads: save the model as safetensors",
+                    o->folder, found.pickle);
+    if (folder_has(o->folder, "snapshots"))
+        return FAIL(err, SPW_FORMAT,
+                    "%s is a model's cache: name one of the folders in its snapshots/", o->folder);
+    return FAIL(err, SPW_FORMAT, "%s has no .safetensors file", o->folder);
+}
+
+static spw_status add_side_file(opening *o, const char *name, spw_error *err) {
+    char path[PATH_MAX];
+    TRY(path_join(path, o->folder, name, err));
+    struct stat info;
+    if (stat(path, &info) != 0)
+        return FAIL_ERRNO(err, SPW_IO, "cannot open %s", path);
+    if (!S_ISREG(info.st_mode))
+        return SPW_OK;
+    if ((uint64_t)info.st_size > MAX_SIDE_FILE_BYTES) {
+        log_line(o->log, "leaving out %s: it is above the limit of %d MiB for a side file", path,
+                 (int)(MAX_SIDE_FILE_BYTES / MIB));
+        return SPW_OK;
+    }
+    buffer contents = {0};
+    spw_status status = file_load(path, MAX_SIDE_FILE_BYTES, &contents, err);
+    if (status == SPW_OK &&
+        (status = manifest_add_file(&o->out->manifest, name, buffer_slice(&contents), err)))
+        error_prefix(err, "%s", o->folder);
+    buffer_free(&contents);
+    return status;
+}
+
+static bool travels(const char *name) {
+    return name[0] != '.' && !is_weights_file_name(name);
+}
+
+static spw_status visit_template(void *context, const char *name, spw_error *err) {
+    char relative[PATH_MAX];
+    TRY(path_join(relative, TEMPLATE_FOLDER, name, err));
+    return travels(name) ? add_side_file(context, relative, err) : SPW_OK;
+}
+
+static spw_status visit_side_file(void *context, const char *name, spw_error *err) {
+    opening *o = context;
+    if (strcmp(name, TEMPLATE_FOLDER) != 0)
+        return travels(name) ? add_side_file(o, name, err) : SPW_OK;
+    char path[PATH_MAX];
+    TRY(path_join(path, o->folder, name, err));
+    return folder_visit(path, visit_template, o, err);
+}
+
+static spw_status open_any(opening *o, const char *path, spw_error *err) {
+    if (!path_is_folder(path)) {
+        if (text_ends_with(path, INDEX_ENDING))
+            return FAIL(err, SPW_INVALID, "%s is an index: name the folder that holds it", path);
+        o->out->manifest.lone_file = true;
+        TRY(open_shard(o, path, DEFAULT_SHARD, err));
+        return seal(o, err);
+    }
+    TRY(open_weights(o, err));
+    TRY(folder_visit(path, visit_side_file, o, err));
+    return manifest_seal(&o->out->manifest, err);
+}
+
+spw_status checkpoint_open(model *out, const char *path, const logger *log, spw_error *err) {
+    *out = (model){0};
+    opening o = {.out = out, .folder = path, .log = log};
+    spw_status status = open_any(&o, path, err);
+    buffer_free(&o.offsets);
+    if (status != SPW_OK)
+        model_free(out);
+    return status;
+}

@@ -1,0 +1,16 @@
+/* The element types of safetensors. */
+#pragma once
+
+#include <stdint.h>
+
+typedef struct {
+    const char *name;
+    uint8_t bits;
+    /* Bytes in the unit that the codec compares. Types under 8 bits are handled as bytes. */
+    uint8_t width;
+    /* Where a float keeps its exponent. Zero bits for types that are not coded by it. */
+    uint8_t exponent_shift, exponent_bits;
+} dtype;
+
+/* NULL if there is no such type. Types are compared by address. */
+const dtype *dtype_named(const char *name);

@@ -1,0 +1,159 @@
+#include "cli/args.h"
+
+#include "base/pool.h"
+#include "base/text.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+typedef enum {
+    SWITCH,
+    TEXT,
+    NATURAL,
+    POSITIVE,
+    SECONDS,
+    SIZE,
+    ENCODING
+} value_kind;
+
+static const struct {
+    const char *name, *placeholder, *help;
+    value_kind kind;
+    uint64_t most;
+} flags[FLAG_COUNT] = {
+    [FLAG_OUT] = {"-o", "PATH", "where the result goes", TEXT, 0},
+    [FLAG_HUB] = {"--hub", "URL", "the hub's URL, or @FILE that holds it (default: $SPARROW_HUB)",
+                  TEXT, 0},
+    [FLAG_DIR] = {"--dir", "FOLDER", "the folder to keep; it is created if missing", TEXT, 0},
+    [FLAG_LISTEN] = {"--listen", "HOST:PORT", "the address to listen on; port 0 takes a free one",
+                     TEXT, 0},
+    [FLAG_ADVERTISE] = {"--advertise", "HOST:PORT",
+                        "the address that others dial, if it is not the one listened on", TEXT, 0},
+    [FLAG_MAX_DISK] = {"--max-disk", "SIZE",
+                       "the most that versions may take, such as 80G (default: 4 models)", SIZE,
+                       INT64_MAX},
+    [FLAG_MAX_STREAMS] = {"--max-streams", "N",
+                          "the most streams of all followers together (default: 256)", POSITIVE,
+                          4096},
+    [FLAG_STEP] = {"--step", "N", "the trainer's own label for this version", NATURAL, INT64_MAX},
+    [FLAG_ALLOW_REMOVAL] = {"--allow-removal", "",
+                            "let the version lack tensors that its parent has", SWITCH, 0},
+    [FLAG_UNTIL] = {"--until", "VERSION", "exit once at or past this version", NATURAL, INT64_MAX},
+    [FLAG_SEED] = {"--seed", "CHECKPOINT", "start from a local copy of some version's weights",
+                   TEXT, 0},
+    [FLAG_NAME] = {"--name", "NAME", "what the hub calls this follower (default: the host's name)",
+                   TEXT, 0},
+    [FLAG_REGION] = {"--region", "NAME", "followers in one region share a relay", TEXT, 0},
+    [FLAG_RELAY] = {"--relay", "HOST:PORT", "offer to serve the region, listening here", TEXT, 0},
+    [FLAG_EXEC] = {"--exec", "CMD",
+                   "run in sh after each switch, with $SPARROW_MODEL, _VERSION and _DIGEST", TEXT,
+                   0},
+    [FLAG_ENCODING] = {"--encoding", "NAME", "adaptive (the default), varint or dense", ENCODING,
+                       0},
+    [FLAG_THREADS] = {"--threads", "N", "threads for the codec (default: one a core, up to 8)",
+                      POSITIVE, POOL_MAX_THREADS},
+    [FLAG_STREAMS] = {"--streams", "N", "parallel connections (default: 8)", POSITIVE, 64},
+    [FLAG_TIMEOUT] = {"--timeout", "SECONDS", "how long to wait for a hub that does not answer",
+                      SECONDS, INT32_MAX},
+    [FLAG_JSON] = {"--json", "", "print the result as JSON", SWITCH, 0},
+};
+
+/* A decimal number, with an optional suffix from `suffixes` that each multiply by 1000. */
+static bool parse_scaled(const char *text, double unit, const char *suffixes, uint64_t *value) {
+    size_t digits = strspn(text, "0123456789.");
+    char *end;
+    double number = strtod(text, &end) * unit;
+    if (digits == 0 || end != text + digits)
+        return false;
+    const char *suffix = *end ? strchr(suffixes, *end) : NULL;
+    if (suffix)
+        end += end[1] == 'B' ? 2 : 1;
+    for (const char *s = suffixes; suffix && s <= suffix; s++)
+        number *= 1000;
+    *value = number < 1e19 ? (uint64_t)number : UINT64_MAX;
+    return *end == '\0' && *value > 0;
+}
+
+static spw_status parse_value(flag f, const char *text, uint64_t *value, spw_error *err) {
+    static const char *const encodings[] = {"adaptive", "varint", "dense"};
+    const char *name = flags[f].name;
+    const uint64_t most = flags[f].most, least = flags[f].kind == POSITIVE;
+    switch (flags[f].kind) {
+    case NATURAL:
+    case POSITIVE:
+        if (text_to_u64(text, value) && *value >= least && *value <= most)
+            return SPW_OK;
+        return FAIL(err, SPW_INVALID,
+                    "%s takes a whole number from %" PRIu64 " to %" PRIu64 ", not \"%s\"", name,
+                    least, most, text);
+    case SECONDS:
+        if (parse_scaled(text, 1000, "", value) && *value <= most)
+            return SPW_OK;
+        return FAIL(err, SPW_INVALID, "%s takes seconds from 0.001 to %" PRIu64 ", not \"%s\"",
+                    name, most / 1000, text);
+    case SIZE:
+        if (parse_scaled(text, 1, "KMGT", value) && *value <= most)
+            return SPW_OK;
+        return FAIL(err, SPW_INVALID, "%s takes bytes, as in 500M or 1.5T, not \"%s\"", name, text);
+    case ENCODING:
+        for (*value = 0; *value < COUNT_OF(encodings); ++*value)
+            if (strcmp(text, encodings[*value]) == 0)
+                return SPW_OK;
+        return FAIL(err, SPW_INVALID, "%s takes adaptive, varint or dense, not \"%s\"", name, text);
+    default:
+        return *text ? SPW_OK : FAIL(err, SPW_INVALID, "%s is empty", name);
+    }
+}
+
+/* Takes the flag at argv[*at], and its value. */
+static spw_status parse_flag(const command *c, int argc, char **argv, int *at, arguments *out,
+                             spw_error *err) {
+    const char *word = argv[*at];
+    size_t length = strcspn(word, "=");
+    flag f = 0;
+    while (f < FLAG_COUNT && !(strncmp(word, flags[f].name, length) == 0 && !flags[f].name[length]))
+        f++;
+    /* The value is left out of messages: it could be a URL with a token. */
+    if (f == FLAG_COUNT || !((c->required | c->optional) >> f & 1))
+        return FAIL(err, SPW_INVALID, "%s has no flag %.*s", c->name, (int)length, word);
+    if (out->text[f])
+        return FAIL(err, SPW_INVALID, "%s is given twice", flags[f].name);
+    if (flags[f].kind == SWITCH) {
+        out->text[f] = "";
+        return word[length] ? FAIL(err, SPW_INVALID, "%s takes no value", flags[f].name) : SPW_OK;
+    }
+    if (!word[length] && *at + 1 == argc)
+        return FAIL(err, SPW_INVALID, "%s needs a value", flags[f].name);
+    out->text[f] = word[length] ? word + length + 1 : argv[++*at];
+    return parse_value(f, out->text[f], &out->number[f], err);
+}
+
+spw_status args_parse(const command *c, int argc, char **argv, arguments *out, spw_error *err) {
+    *out = (arguments){.operands = argv};
+    bool flags_ended = false;
+    for (int at = 0; at < argc; at++) {
+        if (flags_ended || argv[at][0] != '-')
+            argv[out->operand_count++] = argv[at];
+        else if (strcmp(argv[at], "--") == 0)
+            flags_ended = true;
+        else
+            TRY(parse_flag(c, argc, argv, &at, out, err));
+    }
+    if (out->operand_count < c->least_operands || out->operand_count > c->most_operands)
+        return FAIL(err, SPW_INVALID, "usage: sparrow %s %s", c->name, c->synopsis);
+    for (flag f = 0; f < FLAG_COUNT; f++)
+        if ((c->required >> f & 1) && !out->text[f])
+            return FAIL(err, SPW_INVALID, "%s needs %s %s", c->name, flags[f].name,
+                        flags[f].placeholder);
+    return SPW_OK;
+}
+
+void args_print_help(const command *c) {
+    printf("usage: sparrow %s %s\n\n%s.\n\n", c->name, c->synopsis, c->summary);
+    for (flag f = 0; f < FLAG_COUNT; f++)
+        if ((c->required | c->optional) >> f & 1)
+            printf("  %s %-*s %s\n", flags[f].name, 22 - (int)strlen(flags[f].name),
+                   flags[f].placeholder, flags[f].help);
+    printf("\nexample: sparrow %s %s\n", c->name, c->example);
+}

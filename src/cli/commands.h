@@ -1,0 +1,12 @@
+/* What each command runs. main.c has their table. */
+#pragma once
+
+#include "cli/console.h"
+
+spw_status run_diff(const arguments *args, spw_error *err);
+spw_status run_apply(const arguments *args, spw_error *err);
+spw_status run_digest(const arguments *args, spw_error *err);
+spw_status run_inspect(const arguments *args, spw_error *err);
+
+/* Becomes `python -m sparrowrl` with these arguments, so it returns only on failure. */
+spw_status hand_to_python(int argc, char **argv, spw_error *err);

@@ -1,0 +1,107 @@
+#include "cli/console.h"
+
+#include "base/thread.h"
+#include "checkpoint/digest.h"
+
+#include <inttypes.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#define PROGRESS_AFTER_MS 500
+#define PROGRESS_EVERY_MS 100
+
+static atomic_int caught;
+static atomic_bool progress_shown;
+
+static void note_signal(int number) {
+    caught = number;
+}
+
+void console_catch_signals(void) {
+    /* A second signal takes the default action, for when cleaning up is stuck. */
+    struct sigaction action = {.sa_handler = note_signal, .sa_flags = (int)SA_RESETHAND};
+    const int stopping[] = {SIGINT, SIGTERM, SIGHUP};
+    for (size_t i = 0; i < COUNT_OF(stopping); i++) {
+        struct sigaction inherited;
+        sigaction(stopping[i], NULL, &inherited);
+        if (stopping[i] != SIGHUP || inherited.sa_handler != SIG_IGN) /* as under nohup */
+            sigaction(stopping[i], &action, NULL);
+    }
+    /* A closed pipe and a file size limit become ordinary write errors. */
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+}
+
+int console_interrupted(void) {
+    return caught;
+}
+
+void console_clear_progress(void) {
+    if (atomic_exchange(&progress_shown, false))
+        fputs("\r\033[K", stderr);
+}
+
+void console_log(void *unused, const char *line) {
+    (void)unused;
+    console_clear_progress();
+    fprintf(stderr, "sparrow: %s\n", line);
+}
+
+static int show_progress(void *unused, uint64_t done, uint64_t total) {
+    (void)unused;
+    static int64_t due;
+    int64_t now = clock_ms();
+    if (due == 0)
+        due = now + PROGRESS_AFTER_MS;
+    if (now >= due && isatty(STDERR_FILENO)) {
+        due = now + PROGRESS_EVERY_MS;
+        fprintf(stderr, "\r\033[K%3.0f%%  %s of %s", 100 * share_of(done, total),
+                human_bytes(done).text, human_bytes(total).text);
+        progress_shown = true;
+    }
+    return caught;
+}
+
+spw_file_options console_file_options(const arguments *args) {
+    return (spw_file_options){.size = sizeof(spw_file_options),
+                              .threads = (uint32_t)args->number[FLAG_THREADS],
+                              .encoding = (spw_encoding)args->number[FLAG_ENCODING],
+                              .log = console_log,
+                              .progress = show_progress};
+}
+
+spw_status console_print_json(json_t *value, spw_error *err) {
+    if (!value)
+        return FAIL_MEMORY(err);
+    json_dumpf(value, stdout, JSON_ENSURE_ASCII | JSON_REAL_PRECISION(9));
+    putchar('\n');
+    json_decref(value);
+    return SPW_OK;
+}
+
+bytes_text human_bytes(uint64_t bytes) {
+    static const char *const units[] = {"B", "kB", "MB", "GB", "TB"};
+    double scaled = (double)bytes;
+    size_t unit = 0;
+    for (; scaled >= 999.5 && unit + 1 < COUNT_OF(units); unit++)
+        scaled /= 1000;
+    bytes_text out;
+    snprintf(out.text, sizeof out.text, "%.3g %s", scaled, units[unit]);
+    return out;
+}
+
+json_t *stats_as_json(const spw_delta_stats *stats) {
+    return json_pack("{s:s,s:I,s:I,s:f,s:I,s:I,s:f}", "digest", digest_hex(&stats->digest).text,
+                     "elements", (json_int_t)stats->elements, "changed", (json_int_t)stats->changed,
+                     "share_changed", share_of(stats->changed, stats->elements), "bytes",
+                     (json_int_t)stats->delta_bytes, "dense_bytes", (json_int_t)stats->dense_bytes,
+                     "ratio", share_of(stats->dense_bytes, stats->delta_bytes));
+}
+
+void stats_print(const spw_delta_stats *stats) {
+    printf("%.3f%% changed, %" PRIu64 " bytes, ratio %.1fx to %s dense\n",
+           100 * share_of(stats->changed, stats->elements), stats->delta_bytes,
+           share_of(stats->dense_bytes, stats->delta_bytes), human_bytes(stats->dense_bytes).text);
+}

@@ -1,0 +1,36 @@
+/* The terminal: results on stdout, progress and logs on stderr, and Ctrl-C. */
+#pragma once
+
+#include "cli/args.h"
+
+#include <jansson.h>
+
+/* From here on SIGINT, SIGTERM and SIGHUP only set a flag, so that work can clean up. */
+void console_catch_signals(void);
+/* The signal that came, or zero. */
+int console_interrupted(void);
+
+/* An spw_log_fn. */
+void console_log(void *unused, const char *line);
+
+/* Options whose progress shows on a terminal, and that stop at Ctrl-C. */
+spw_file_options console_file_options(const arguments *args);
+void console_clear_progress(void);
+
+/* Prints one line of JSON, and releases it. */
+spw_status console_print_json(json_t *value, spw_error *err);
+
+/* Returned by value, so that `human_bytes(n).text` can be an argument. */
+typedef struct {
+    char text[24];
+} bytes_text;
+
+bytes_text human_bytes(uint64_t bytes);
+
+static inline double share_of(uint64_t part, uint64_t whole) {
+    return whole ? (double)part / (double)whole : 0;
+}
+
+json_t *stats_as_json(const spw_delta_stats *stats);
+/* Prints share changed, bytes and ratio, and ends the line. */
+void stats_print(const spw_delta_stats *stats);

@@ -1,0 +1,128 @@
+#include "codec/block.h"
+
+#include "codec/encodings.h"
+
+#include <stdlib.h>
+
+const char *block_encoding_name(block_encoding encoding) {
+    static const char *const names[] = {"same", "conditioned", "varint", "dense"};
+    return names[encoding];
+}
+
+spw_status codec_open(codec *c, unsigned threads, spw_error *err) {
+    *c = (codec){0};
+    TRY(pool_open(threads, &c->workers, err));
+    c->coders = aligned_alloc(_Alignof(block_coder), pool_size(c->workers) * sizeof *c->coders);
+    if (!c->coders) {
+        codec_close(c);
+        return FAIL_MEMORY(err);
+    }
+    for (unsigned i = 0; i < pool_size(c->workers); i++) {
+        c->coders[i].kernel = kernel_active();
+        c->coders[i].compressor = NULL;
+        c->coders[i].decompressor = NULL;
+    }
+    return SPW_OK;
+}
+
+void codec_close(codec *c) {
+    for (unsigned i = 0; c->coders && i < pool_size(c->workers); i++) {
+        ZSTD_freeCCtx(c->coders[i].compressor);
+        ZSTD_freeDCtx(c->coders[i].decompressor);
+    }
+    free(c->coders);
+    pool_close(c->workers);
+    *c = (codec){0};
+}
+
+/* One pass, a tile at a time, so that memory is read once. `ranker` may be NULL. */
+static void scan(block_coder *coder, const block *b, const uint8_t *base, const uint8_t *next,
+                 range_hasher *hasher, conditioned_ranker *ranker) {
+    const unsigned width = b->tensor->type->width;
+    for (size_t at = 0; at < b->length; at += TILE_ELEMENTS) {
+        size_t length = min_u64(TILE_ELEMENTS, b->length - at);
+        coder->changed +=
+            coder->kernel->find_changes(base + at * width, next + at * width, length, width,
+                                        (uint32_t)at, coder->positions + coder->changed);
+        hasher_advance(hasher, (at + length) * width);
+        if (ranker)
+            conditioned_rank(ranker, coder, at + length);
+    }
+}
+
+static void keep_if_smaller(block *b, block_encoding encoding, const uint8_t *payload, size_t size,
+                            uint8_t *out) {
+    if (size >= b->payload.size)
+        return;
+    if (payload != out)
+        memcpy(out, payload, size);
+    b->encoding = encoding;
+    b->payload.size = size;
+}
+
+spw_status block_encode(block_coder *coder, block *b, spw_encoding wanted, const uint8_t *base,
+                        const uint8_t *next, range_hasher *hasher, uint8_t *out, spw_error *err) {
+    const dtype *type = b->tensor->type;
+    conditioned_ranker ranker = {.block = b, .base = base, .next = next};
+    bool conditioned = wanted == SPW_ADAPTIVE && type->exponent_bits;
+    coder->changed = 0;
+    if (base)
+        scan(coder, b, base, next, hasher, conditioned ? &ranker : NULL);
+    hasher_advance(hasher, block_bytes(b));
+    b->changed = base ? coder->changed : b->length;
+    b->encoding = BLOCK_SAME;
+    b->payload = (slice){out, 0};
+
+    bool sparse = base && wanted != SPW_DENSE;
+    if (sparse && b->changed == 0)
+        return SPW_OK;
+    b->payload.size = SIZE_MAX;
+    if (sparse && conditioned)
+        keep_if_smaller(b, BLOCK_CONDITIONED, out, conditioned_encode(&ranker, coder, out), out);
+    /* The others are tried only where they could win. */
+    if (sparse && b->payload.size > b->changed * (1U + type->width))
+        keep_if_smaller(b, BLOCK_VARINT, coder->payload, varint_encode(coder, b, next), out);
+    if (!sparse || (wanted == SPW_ADAPTIVE && b->payload.size > block_bytes(b) / 16)) {
+        size_t size;
+        TRY(dense_encode(coder, b, next, &size, err));
+        keep_if_smaller(b, BLOCK_DENSE, coder->payload, size, out);
+    }
+    return SPW_OK;
+}
+
+ALWAYS_INLINE void overwrite(block_coder *coder, uint8_t *data, const uint8_t *next,
+                             unsigned width) {
+    for (size_t i = 0, count = coder->changed; i < count; i++) {
+        size_t at = coder->positions[i];
+        element_store(coder->old_values, i, width, element_load(data, at, width));
+        element_store(data, at, width, element_load(next, at, width));
+    }
+}
+
+void block_overwrite(block_coder *coder, uint8_t *data, const uint8_t *next, unsigned width) {
+    WITH_CONSTANT_WIDTH(width, overwrite(coder, data, next, WIDTH));
+}
+
+static spw_status decode_dense(block_coder *coder, const block *b, uint8_t *data, bool undoable,
+                               spw_error *err) {
+    if (!undoable)
+        return dense_decode(coder, b, data, err);
+    const unsigned width = b->tensor->type->width;
+    TRY(dense_decode(coder, b, coder->next, err));
+    coder->changed =
+        coder->kernel->find_changes(data, coder->next, b->length, width, 0, coder->positions);
+    block_overwrite(coder, data, coder->next, width);
+    return SPW_OK;
+}
+
+spw_status block_decode(block_coder *coder, const block *b, uint8_t *data, bool undoable,
+                        range_hasher *hasher, spw_error *err) {
+    coder->changed = 0;
+    if (b->encoding == BLOCK_DENSE)
+        TRY(decode_dense(coder, b, data, undoable, err));
+    if ((b->encoding == BLOCK_CONDITIONED && !conditioned_decode(coder, b, data, hasher)) ||
+        (b->encoding == BLOCK_VARINT && !varint_decode(coder, b, data)))
+        return FAIL(err, SPW_FORMAT, "a %s block is damaged", block_encoding_name(b->encoding));
+    hasher_advance(hasher, block_bytes(b));
+    return SPW_OK;
+}

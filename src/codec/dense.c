@@ -1,0 +1,75 @@
+/* Every element, as byte planes under zstd. Rotating left by one bit first puts the whole
+ * exponent of a BF16 or F32 into the top plane, the only one that compresses. */
+#include "codec/encodings.h"
+
+ALWAYS_INLINE void split(const uint8_t *restrict data, size_t length, uint8_t *restrict planes,
+                         unsigned width) {
+    for (size_t i = 0; i < length; i++)
+        for (size_t plane = 0; plane < width; plane++)
+            planes[plane * length + i] =
+                (uint8_t)(data[i * width + plane] << 1 |
+                          data[i * width + (plane + width - 1) % width] >> 7);
+}
+
+ALWAYS_INLINE void join(const uint8_t *restrict planes, size_t length, uint8_t *restrict data,
+                        unsigned width) {
+    for (size_t i = 0; i < length; i++)
+        for (size_t plane = 0; plane < width; plane++)
+            data[i * width + plane] = (uint8_t)(planes[plane * length + i] >> 1 |
+                                                planes[(plane + 1) % width * length + i] << 7);
+}
+
+/* Matches in weights are nearly all chance, and cost more than the bytes that they replace. These
+ * settings find little but long runs. */
+static ZSTD_CCtx *create_compressor(void) {
+    ZSTD_CCtx *compressor = ZSTD_createCCtx();
+    if (compressor) {
+        ZSTD_CCtx_setParameter(compressor, ZSTD_c_compressionLevel, 1);
+        ZSTD_CCtx_setParameter(compressor, ZSTD_c_minMatch, 7);
+        ZSTD_CCtx_setParameter(compressor, ZSTD_c_hashLog, 6);
+    }
+    return compressor;
+}
+
+spw_status dense_encode(block_coder *coder, const block *b, const uint8_t *next, size_t *size,
+                        spw_error *err) {
+    if (!coder->compressor && !(coder->compressor = create_compressor()))
+        return FAIL_MEMORY(err);
+    const unsigned width = b->tensor->type->width;
+    WITH_CONSTANT_WIDTH(width, split(next, b->length, coder->planes, WIDTH));
+    uint8_t *out = coder->payload;
+    for (size_t i = 0; i < width; i++) {
+        /* The ranks are no longer needed, and have room for any frame. */
+        const uint8_t *plane = coder->planes + i * b->length;
+        size_t packed =
+            ZSTD_compress2(coder->compressor, coder->ranks, sizeof coder->ranks, plane, b->length);
+        if (ZSTD_isError(packed))
+            return FAIL(err, SPW_NO_MEMORY, "zstd failed: %s", ZSTD_getErrorName(packed));
+        bool raw = packed >= b->length;
+        out = varint_store(out, raw ? 0 : packed);
+        memcpy(out, raw ? plane : (const uint8_t *)coder->ranks, raw ? b->length : packed);
+        out += raw ? b->length : packed;
+    }
+    *size = (size_t)(out - coder->payload);
+    return SPW_OK;
+}
+
+spw_status dense_decode(block_coder *coder, const block *b, uint8_t *data, spw_error *err) {
+    if (!coder->decompressor && !(coder->decompressor = ZSTD_createDCtx()))
+        return FAIL_MEMORY(err);
+    const unsigned width = b->tensor->type->width;
+    reader in = reader_of(b->payload);
+    for (size_t i = 0; i < width; i++) {
+        uint8_t *plane = coder->planes + i * b->length;
+        slice frame = read_blob(&in);
+        if (frame.size == 0)
+            read_into(&in, plane, b->length);
+        else if (ZSTD_decompressDCtx(coder->decompressor, plane, b->length, frame.data,
+                                     frame.size) != b->length)
+            in.failed = true;
+    }
+    if (!reader_finished(&in))
+        return FAIL(err, SPW_FORMAT, "a dense block is damaged");
+    WITH_CONSTANT_WIDTH(width, join(coder->planes, b->length, data, WIDTH));
+    return SPW_OK;
+}

@@ -1,0 +1,41 @@
+/* What a step overwrote in weights that are changed in place, so that it can be undone. */
+#pragma once
+
+#include "codec/block.h"
+
+#include <pthread.h>
+
+/* The changes to one block: `changed` 32-bit positions in it, then their old values. */
+typedef struct {
+    const tensor_info *tensor;
+    uint64_t first;
+    size_t changed;
+    uint8_t *data; /* NULL if it lies at `offset` in the scratch file */
+    uint64_t offset;
+} journal_entry;
+
+typedef struct {
+    pthread_mutex_t lock;
+    journal_entry *entries;
+    size_t count, capacity;
+    uint64_t ram_left;
+    const char *scratch_folder;
+    file scratch;
+} journal;
+
+/* The RAM that a journal, or a patch, may take: enough for 4% of a BF16 model's elements. */
+static inline uint64_t change_budget(const manifest *m) {
+    return m->tensor_bytes / 8 + 16 * MIB;
+}
+
+/* Entries beyond `ram_budget` go to a file in `scratch_folder`; see file_create_scratch(). */
+void journal_open(journal *j, uint64_t ram_budget, const char *scratch_folder);
+void journal_close(journal *j);
+
+/* Keeps the changes that `coder` has made to `data`, the block's memory. If it cannot, it undoes
+ * them. Any thread may call it. */
+spw_status journal_add(journal *j, const block *b, const block_coder *coder, uint8_t *data,
+                       spw_error *err);
+
+/* Restores the old values. The entries' tensors are those of `weights`. */
+spw_status journal_undo(const journal *j, model *weights, spw_error *err);

@@ -1,0 +1,145 @@
+#include "codec/replica.h"
+
+spw_status replica_open(replica *r, unsigned threads, const char *scratch_folder, spw_error *err) {
+    *r = (replica){.scratch_folder = scratch_folder};
+    return codec_open(&r->codec, threads, err);
+}
+
+static void stop_coding(replica *r) {
+    applier_close(r->applier);
+    encoder_close(r->encoder);
+    r->applier = NULL;
+    r->encoder = NULL;
+}
+
+static void end_step(replica *r) {
+    stop_coding(r);
+    if (r->stepping)
+        journal_close(&r->undo);
+    model_free(&r->next);
+    r->stepping = false;
+}
+
+void replica_clear(replica *r) {
+    end_step(r);
+    model_free(&r->weights);
+    r->holds_weights = false;
+}
+
+void replica_close(replica *r) {
+    replica_clear(r);
+    codec_close(&r->codec);
+}
+
+static spw_status load(replica *r, const model *checkpoint, spw_error *err) {
+    manifest m;
+    TRY(manifest_copy(&m, &checkpoint->manifest, err));
+    TRY(model_allocate(&r->weights, &m, NULL, err));
+    for (size_t i = 0; i < checkpoint->manifest.tensor_count; i++) {
+        const tensor_info *tensor = &checkpoint->manifest.tensors[i];
+        const uint8_t *data;
+        TRY(model_view(checkpoint, tensor, 0, tensor->bytes, r->weights.places[i].memory, &data,
+                       err));
+        TRY(model_write(&r->weights, &r->weights.manifest.tensors[i], 0, data, tensor->bytes, err));
+    }
+    return digest_model(&r->weights, r->codec.workers, NULL, &r->digest, err);
+}
+
+spw_status replica_load(replica *r, const model *checkpoint, spw_error *err) {
+    replica_clear(r);
+    spw_status status = load(r, checkpoint, err);
+    r->holds_weights = status == SPW_OK;
+    if (!r->holds_weights)
+        replica_clear(r);
+    return status;
+}
+
+/* Takes over `*next` even on failure. */
+static spw_status begin_step(replica *r, manifest *next, bool has_base, spw_error *err) {
+    spw_status status = manifest_inherit_files(next, has_base ? &r->weights.manifest : NULL, err);
+    if (status == SPW_OK)
+        status = model_allocate(&r->next, next, r->holds_weights ? &r->weights : NULL, err);
+    manifest_free(next);
+    TRY(status);
+    journal_open(&r->undo, change_budget(&r->next.manifest), r->scratch_folder);
+    r->stepping = true;
+    return SPW_OK;
+}
+
+spw_status replica_begin_applying(replica *r, slice record, spw_error *err) {
+    delta_header header;
+    TRY(header_read(record, &header, err));
+    if (header.has_base && !(r->holds_weights && digest_equal(&header.base, &r->digest))) {
+        manifest_free(&header.manifest);
+        return FAIL(err, SPW_MISMATCH, "wrong base: the delta needs digest %s, not %s",
+                    digest_hex(&header.base).text,
+                    r->holds_weights ? digest_hex(&r->digest).text : "an empty model");
+    }
+    TRY(begin_step(r, &header.manifest, header.has_base, err));
+    applier_config config = {.codec = &r->codec,
+                             .base = header.has_base ? &r->weights : NULL,
+                             .target = &r->next,
+                             .undo = &r->undo};
+    return applier_open(&config, &r->applier, err);
+}
+
+spw_status replica_check_applied(replica *r, const spw_digest *expected, spw_error *err) {
+    return applier_finish(r->applier, expected, &r->stats, err);
+}
+
+static spw_status apply_records(replica *r, delta_reader *in, buffer *header, spw_error *err) {
+    record_kind kind;
+    spw_digest expected;
+    TRY(delta_reader_next(in, header, &kind, err));
+    TRY(replica_begin_applying(r, buffer_slice(header), err));
+    TRY(applier_feed_file(r->applier, in, &expected, err));
+    return replica_check_applied(r, &expected, err);
+}
+
+spw_status replica_apply_file(replica *r, const char *path, spw_error *err) {
+    delta_reader in;
+    buffer header = {0};
+    TRY(delta_reader_open(&in, path, err));
+    spw_status status = apply_records(r, &in, &header, err);
+    if (status == SPW_OK)
+        replica_commit(r);
+    else
+        error_prefix(err, "%s", path);
+    replica_abort(r);
+    buffer_free(&header);
+    delta_reader_close(&in);
+    return status;
+}
+
+spw_status replica_begin_encoding(replica *r, const manifest *next, spw_encoding encoding,
+                                  record_sink sink, spw_error *err) {
+    manifest copy;
+    TRY(manifest_copy(&copy, next, err));
+    TRY(begin_step(r, &copy, r->holds_weights, err));
+    encoder_config config = {.codec = &r->codec,
+                             .next = &r->next.manifest,
+                             .base = r->holds_weights ? &r->weights : NULL,
+                             .base_digest = r->digest,
+                             .encoding = encoding,
+                             .sink = sink,
+                             .copy = &r->next,
+                             .undo = &r->undo};
+    TRY(encoder_open(&config, &r->encoder, err));
+    return encoder_write_header(r->encoder, err);
+}
+
+void replica_commit(replica *r) {
+    stop_coding(r);
+    model_inherit(&r->next, &r->weights);
+    r->weights = r->next;
+    r->next = (model){0};
+    r->digest = r->stats.digest;
+    r->holds_weights = true;
+    end_step(r);
+}
+
+void replica_abort(replica *r) {
+    if (r->stepping && journal_undo(&r->undo, &r->next, NULL) != SPW_OK)
+        replica_clear(r);
+    end_step(r);
+}

@@ -1,0 +1,52 @@
+/* One copy of the weights in RAM, which moves from version to version in place. A step either
+ * commits or leaves no trace. One thread at a time may use a replica. */
+#pragma once
+
+#include "codec/applier.h"
+#include "codec/encoder.h"
+#include "codec/header.h"
+
+typedef struct {
+    codec codec;
+    const char *scratch_folder;
+    bool holds_weights;
+    model weights;
+    spw_digest digest;
+
+    /* The step under way. Until it ends, `weights` are partly the next version's. */
+    bool stepping;
+    model next;
+    journal undo;
+    applier *applier;
+    encoder *encoder;
+    spw_delta_stats stats; /* once the step is checked */
+} replica;
+
+/* `scratch_folder` takes what undoing a dense step needs; see file_create_scratch(). */
+spw_status replica_open(replica *r, unsigned threads, const char *scratch_folder, spw_error *err);
+void replica_close(replica *r);
+
+/* Drops the weights. */
+void replica_clear(replica *r);
+
+/* Takes a copy of a checkpoint, in place of any weights held. */
+spw_status replica_load(replica *r, const model *checkpoint, spw_error *err);
+
+/* Starts a step from a delta's header record. Feed `r->applier`, then check the step.
+ * SPW_MISMATCH means that the delta needs another base. */
+spw_status replica_begin_applying(replica *r, slice header, spw_error *err);
+spw_status replica_check_applied(replica *r, const spw_digest *expected, spw_error *err);
+
+/* Both of those and the commit, for a delta file. */
+spw_status replica_apply_file(replica *r, const char *path, spw_error *err);
+
+/* Starts a step towards `next`, which it copies, and sends the header. Put the tensors of
+ * `r->next.manifest` to `r->encoder`, then finish the encoder into `r->stats`. */
+spw_status replica_begin_encoding(replica *r, const manifest *next, spw_encoding encoding,
+                                  record_sink sink, spw_error *err);
+
+/* Ends a step that has been checked or finished. */
+void replica_commit(replica *r);
+
+/* Ends the step, if there is one, and restores the weights. If that fails, they are dropped. */
+void replica_abort(replica *r);

@@ -1,0 +1,45 @@
+/* A segment holds blocks, from any ranges of any tensors, and a check of their new contents. */
+#pragma once
+
+#include "codec/block.h"
+#include "codec/record.h"
+
+/* Where a block lies if it does not say: straight after the one before. */
+typedef struct {
+    size_t tensor;
+    uint64_t first;
+} segment_cursor;
+
+/* All zeros, with a manifest, is ready for a first block. */
+typedef struct {
+    const manifest *manifest;
+    buffer record;
+    segment_cursor cursor;
+    uint64_t covered; /* bytes of weights; zero between segments */
+    uint64_t check;
+} segment_writer;
+
+/* What a block adds to its segment's check. */
+static inline uint64_t segment_check_of(const range_hasher *hasher) {
+    return (uint64_t)(hasher->whole + hasher->partial);
+}
+
+void segment_add(segment_writer *out, const block *b, uint64_t check);
+/* Hands the segment, if it has any block, to the sink. */
+spw_status segment_flush(segment_writer *out, const record_sink *sink, spw_error *err);
+
+typedef struct {
+    const manifest *manifest;
+    reader in;
+    segment_cursor cursor;
+    uint64_t check;
+} segment_reader;
+
+spw_status segment_open(segment_reader *segment, const manifest *m, slice record, spw_error *err);
+
+static inline bool segment_has_more(const segment_reader *segment) {
+    return segment->in.left > 0;
+}
+
+/* The block lies inside its tensor and within the limits; its payload points into the record. */
+spw_status segment_next(segment_reader *segment, block *b, spw_error *err);

@@ -1,0 +1,18 @@
+# Each test_*.c is a program. The other files here are helpers that any of them may use.
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+file(GLOB tests CONFIGURE_DEPENDS test_*.c)
+file(GLOB helpers CONFIGURE_DEPENDS *.c)
+list(FILTER helpers EXCLUDE REGEX "/test_[^/]*$")
+
+add_library(test_helpers STATIC ${helpers})
+target_include_directories(test_helpers PUBLIC .)
+target_link_libraries(test_helpers PUBLIC sparrow_command PkgConfig::CMOCKA)
+
+foreach(source ${tests})
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE test_helpers)
+    add_test(NAME ${name} COMMAND ${name})
+    set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+endforeach()
