@@ -1,0 +1,85 @@
+/* What status reports may see. */
+#include "ledger/state.h"
+
+ledger_view ledger_describe(const ledger *l) {
+    ledger_view view = {.run = l->run,
+                        .head = l->head,
+                        .batches = l->batch_count,
+                        .jobs = l->job_count,
+                        .actors = l->actor_count,
+                        .payload_bytes = l->payload_bytes,
+                        .lease_ms = lease_length(l),
+                        .accepted_tokens = l->accepted_tokens,
+                        .wasted_tokens = l->wasted_tokens};
+    for (size_t i = 0; i < l->actor_count; i++)
+        view.able_actors += actor_is_able(l->actors[i]);
+    memcpy(view.verdicts, l->verdicts, sizeof view.verdicts);
+    memcpy(view.lost_leases, l->lost_leases, sizeof view.lost_leases);
+    return view;
+}
+
+static bool describe_batch(const batch *b, ledger_batch_view *out) {
+    if (!b)
+        return false;
+    *out = (ledger_batch_view){.row = b->row, .jobs = (uint32_t)b->count};
+    memcpy(out->in_state, b->in_state, sizeof out->in_state);
+    return true;
+}
+
+bool ledger_batch_at(const ledger *l, size_t position, ledger_batch_view *out) {
+    return position < l->batch_count && describe_batch(l->batches[position], out);
+}
+
+bool ledger_find_batch(const ledger *l, uint64_t number, ledger_batch_view *out) {
+    return describe_batch(batch_find(l, number), out);
+}
+
+bool ledger_find_job(const ledger *l, uint64_t number, uint32_t index, ledger_job_row *out) {
+    const batch *b = batch_find(l, number);
+    if (!b || index >= b->count)
+        return false;
+    *out = b->jobs[index]->row;
+    return true;
+}
+
+static bool describe_actor(const actor *a, ledger_actor_view *out) {
+    if (!a)
+        return false;
+    *out = (ledger_actor_view){.id = a->id,
+                               .report = a->report,
+                               .connected = a->connected,
+                               .draining = a->draining,
+                               .leases = actor_load(a),
+                               .started = a->running.count,
+                               .tokens_per_second = 1000 * a->rate};
+    memcpy(out->verdicts, a->verdicts, sizeof out->verdicts);
+    return true;
+}
+
+bool ledger_actor_at(const ledger *l, size_t position, ledger_actor_view *out) {
+    return position < l->actor_count && describe_actor(l->actors[position], out);
+}
+
+bool ledger_find_actor(const ledger *l, uint64_t id, ledger_actor_view *out) {
+    return describe_actor(map_get(&l->actors_by_id, id), out);
+}
+
+#define NAME_OF(names, value) ((unsigned)(value) < COUNT_OF(names) ? (names)[value] : "unknown")
+
+const char *ledger_policy_name(ledger_policy policy) {
+    static const char *const names[] = {"default", "paper", "paper-code", "even"};
+    return NAME_OF(names, policy);
+}
+
+const char *ledger_cause_name(ledger_cause cause) {
+    static const char *const names[] = {"none",    "failed",   "expired", "deadline",
+                                        "refused", "returned", "moved",   "discarded"};
+    return NAME_OF(names, cause);
+}
+
+const char *ledger_verdict_name(ledger_verdict verdict) {
+    static const char *const names[] = {"none",         "accepted",      "repeated",
+                                        "no-lease",     "stale-version", "unknown-version",
+                                        "wrong-digest", "mixed-versions"};
+    return NAME_OF(names, verdict);
+}
