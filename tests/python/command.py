@@ -1,0 +1,32 @@
+"""Runs the real `sparrow` command."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SPARROW = Path(os.environ.get("SPARROW_BINARY", ROOT / "build" / "sparrow"))
+
+
+def run(*arguments, status=0, timeout=120, **options):
+    """Runs the command, and checks its exit status. `options` go to subprocess.run()."""
+    line = [SPARROW, *map(str, arguments)]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=timeout, **options)
+    assert done.returncode == status, f"{line} exited with {done.returncode}:\n{done.stderr}"
+    return done
+
+
+def run_json(*arguments, **options):
+    return json.loads(run(*arguments, "--json", **options).stdout)
+
+
+def failure(*arguments, status=1, **options):
+    """Runs a command that must fail with no result, and returns its message."""
+    done = run(*arguments, status=status, **options)
+    assert done.stdout == ""
+    return done.stderr
+
+
+def digest(checkpoint):
+    return run("digest", checkpoint).stdout.strip()
