@@ -31,7 +31,7 @@ spw_delta_stats encode_delta(codec *c, const model *base, const model *next, spw
     encoder_config config = {.codec = c,
                              .next = &next->manifest,
                              .base = base,
-                             .base_digest = base ? digest_of(base) : (spw_digest){0},
+                             .base_digest = base ? digest_of(base) : (spw_digest){{0}},
                              .encoding = encoding,
                              .sink = record_list_sink(out)};
     spw_delta_stats stats;
