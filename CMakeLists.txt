@@ -35,7 +35,7 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(CORE REQUIRED IMPORTED_TARGET openssl>=3 libzstd>=1.4.8 jansson libxxhash>=0.8)
-pkg_check_modules(HUB REQUIRED IMPORTED_TARGET sqlite3 libevent_core)
+pkg_check_modules(HUB REQUIRED IMPORTED_TARGET sqlite3)
 
 # Lists the sources of folders under src/.
 function(sources_of variable)
@@ -45,7 +45,7 @@ function(sources_of variable)
 endfunction()
 
 # The library: all that a trainer or an actor needs.
-sources_of(core_sources base checkpoint codec codec/kernels store wire sync)
+sources_of(core_sources base checkpoint codec codec/kernels wire sync)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set_source_files_properties(src/base/hash_avx2.c src/codec/kernels/avx2.c
         PROPERTIES COMPILE_OPTIONS "-mavx2;-mbmi;-mbmi2;-mpopcnt")
@@ -68,7 +68,7 @@ add_library(sparrow_core STATIC)
 target_link_libraries(sparrow_core PUBLIC sparrow_objects)
 
 # The rest of the command: the hub, and what only it needs.
-sources_of(command_sources ledger hub sim cli)
+sources_of(command_sources store ledger hub sim cli)
 list(FILTER command_sources EXCLUDE REGEX "cli/main\\.c$")
 add_library(sparrow_command STATIC ${command_sources})
 target_link_libraries(sparrow_command PUBLIC sparrow_core PkgConfig::HUB m)

@@ -19,9 +19,7 @@ static spw_status adopt(file *f, int fd, const char *path, spw_error *err) {
     return FAIL_MEMORY(err);
 }
 
-spw_status file_open(file *f, const char *path, spw_error *err) {
-    /* O_NONBLOCK keeps a named pipe from hanging the open. */
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+static spw_status adopt_regular(file *f, int fd, const char *path, spw_error *err) {
     if (fd < 0)
         return FAIL_ERRNO(err, SPW_IO, "cannot open %s", path);
     struct stat info;
@@ -32,6 +30,19 @@ spw_status file_open(file *f, const char *path, spw_error *err) {
     TRY(adopt(f, fd, path, err));
     f->size = (uint64_t)info.st_size;
     return SPW_OK;
+}
+
+spw_status file_open(file *f, const char *path, spw_error *err) {
+    /* O_NONBLOCK keeps a named pipe from hanging the open. */
+    return adopt_regular(f, open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), path, err);
+}
+
+spw_status file_reopen(file *f, const char *path, spw_error *err) {
+    return adopt_regular(f, open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666), path, err);
+}
+
+spw_status file_share(file *out, const file *f, spw_error *err) {
+    return adopt_regular(out, fcntl(f->fd, F_DUPFD_CLOEXEC, 0), f->path, err);
 }
 
 spw_status file_create(file *f, const char *path, unsigned mode, spw_error *err) {
@@ -81,6 +92,12 @@ spw_status file_write(const file *f, uint64_t offset, const void *data, size_t s
 spw_status file_append(file *f, const void *data, size_t size, spw_error *err) {
     TRY(file_write(f, f->size, data, size, err));
     f->size += size;
+    return SPW_OK;
+}
+
+spw_status file_truncate(const file *f, uint64_t size, spw_error *err) {
+    if (ftruncate(f->fd, (off_t)size) != 0)
+        return FAIL_ERRNO(err, SPW_IO, "cannot write %s", f->path);
     return SPW_OK;
 }
 

@@ -17,12 +17,17 @@ typedef struct {
 spw_status file_open(file *f, const char *path, spw_error *err);
 /* Creates a file that must not exist, for reading and writing. */
 spw_status file_create(file *f, const char *path, unsigned mode, spw_error *err);
+/* Opens a file for reading and writing, and creates it if it is missing. */
+spw_status file_reopen(file *f, const char *path, spw_error *err);
+/* A second handle on an open file. */
+spw_status file_share(file *out, const file *f, spw_error *err);
 /* Creates a file with no name in `folder`, or in $TMPDIR or /var/tmp if that is NULL. */
 spw_status file_create_scratch(file *f, const char *folder, spw_error *err);
 spw_status file_read(const file *f, uint64_t offset, void *out, size_t size, spw_error *err);
 spw_status file_write(const file *f, uint64_t offset, const void *data, size_t size,
                       spw_error *err);
 spw_status file_append(file *f, const void *data, size_t size, spw_error *err);
+spw_status file_truncate(const file *f, uint64_t size, spw_error *err);
 spw_status file_sync(const file *f, spw_error *err);
 void file_close(file *f);
 

@@ -134,7 +134,7 @@ static spw_status feed_file(applier *a, delta_reader *in, buffer *loaded, spw_di
         size_t count = 0;
         buffer_clear(loaded);
         while (kind != RECORD_TRAILER && count < FILE_BATCH_SEGMENTS &&
-               loaded->size < FILE_BATCH_BYTES) {
+               loaded->size < FILE_BATCH_BYTES && (count == 0 || delta_reader_is_ready(in))) {
             size_t start = loaded->size;
             TRY(delta_reader_next(in, loaded, &kind, err));
             records[count++].size = loaded->size - start;

@@ -50,12 +50,16 @@ spw_status record_open(slice record, record_kind *kind, slice *body, spw_error *
     return SPW_OK;
 }
 
-spw_status delta_file_create(file *f, const char *path, spw_error *err) {
+spw_status delta_file_start(file *empty, spw_error *err) {
     uint8_t preamble[DELTA_PREAMBLE_BYTES];
     memcpy(preamble, magic, sizeof magic);
     element_store(preamble + sizeof magic, 0, 4, DELTA_FORMAT);
+    return file_append(empty, preamble, sizeof preamble, err);
+}
+
+spw_status delta_file_create(file *f, const char *path, spw_error *err) {
     TRY(file_create(f, path, 0666, err));
-    spw_status status = file_append(f, preamble, sizeof preamble, err);
+    spw_status status = delta_file_start(f, err);
     if (status != SPW_OK)
         file_close(f);
     return status;
@@ -90,34 +94,55 @@ static spw_status check_preamble(const file *f, spw_error *err) {
     return SPW_OK;
 }
 
-spw_status delta_reader_open(delta_reader *in, const char *path, spw_error *err) {
+static spw_status await_bytes(delta_reader *in, uint64_t size, spw_error *err) {
+    return in->await ? in->await(in->context, in->offset + size, err) : SPW_OK;
+}
+
+spw_status delta_reader_start(delta_reader *in, spw_error *err) {
+    TRY(await_bytes(in, DELTA_PREAMBLE_BYTES, err));
     in->offset = DELTA_PREAMBLE_BYTES;
+    return check_preamble(&in->file, err);
+}
+
+spw_status delta_reader_open(delta_reader *in, const char *path, spw_error *err) {
+    *in = (delta_reader){0};
     TRY(file_open(&in->file, path, err));
-    spw_status status = check_preamble(&in->file, err);
+    spw_status status = delta_reader_start(in, err);
     if (status != SPW_OK)
         file_close(&in->file);
     return status;
 }
 
-spw_status delta_reader_peek(const delta_reader *in, record_kind *kind, size_t *size,
-                             spw_error *err) {
-    uint64_t left = in->file.size - in->offset;
+static uint64_t bytes_left(const delta_reader *in) {
+    return in->file.size - in->offset;
+}
+
+/* A file too short for a record's head gives the size of the smallest record. */
+static spw_status peek(const delta_reader *in, record_kind *kind, size_t *size, spw_error *err) {
     uint8_t head[RECORD_HEAD_BYTES];
+    *kind = RECORD_SEGMENT;
     *size = RECORD_FRAME_BYTES;
-    if (left >= *size) {
-        TRY(file_read(&in->file, in->offset, head, sizeof head, err));
-        TRY(read_head(head, kind, size, err));
-    }
-    if (left < *size)
-        return FAIL(err, SPW_FORMAT, "the delta is truncated, or a record's size is damaged");
-    if (*kind == RECORD_TRAILER && left > *size)
-        return FAIL(err, SPW_FORMAT, "the delta is damaged: bytes follow its end");
-    return SPW_OK;
+    if (bytes_left(in) < *size)
+        return SPW_OK;
+    TRY(file_read(&in->file, in->offset, head, sizeof head, err));
+    return read_head(head, kind, size, err);
+}
+
+bool delta_reader_is_ready(const delta_reader *in) {
+    record_kind kind;
+    size_t size;
+    return !in->await || (peek(in, &kind, &size, NULL) == SPW_OK && size <= bytes_left(in));
 }
 
 spw_status delta_reader_next(delta_reader *in, buffer *out, record_kind *kind, spw_error *err) {
     size_t size;
-    TRY(delta_reader_peek(in, kind, &size, err));
+    TRY(await_bytes(in, RECORD_FRAME_BYTES, err));
+    TRY(peek(in, kind, &size, err));
+    TRY(await_bytes(in, size + (*kind == RECORD_TRAILER), err));
+    if (bytes_left(in) < size)
+        return FAIL(err, SPW_FORMAT, "the delta is truncated, or a record's size is damaged");
+    if (*kind == RECORD_TRAILER && bytes_left(in) > size)
+        return FAIL(err, SPW_FORMAT, "the delta is damaged: bytes follow its end");
     void *room = buffer_extend(out, size);
     if (!room)
         return FAIL_MEMORY(err);

@@ -34,18 +34,24 @@ typedef struct {
 
 /* Creates a delta file with its preamble. The sink appends to it. */
 spw_status delta_file_create(file *f, const char *path, spw_error *err);
+spw_status delta_file_start(file *empty, spw_error *err);
 record_sink delta_file_sink(file *f);
 
 /* Reads a delta file's records in turn. */
 typedef struct {
     file file;
     uint64_t offset;
+    /* For a file that is still arriving: waits until it has `size` bytes or is complete, and
+     * updates the file's size. */
+    spw_status (*await)(void *context, uint64_t size, spw_error *err);
+    void *context;
 } delta_reader;
 
 spw_status delta_reader_open(delta_reader *in, const char *path, spw_error *err);
-/* Tells the next record's kind and whole size, without reading it. */
-spw_status delta_reader_peek(const delta_reader *in, record_kind *kind, size_t *size,
-                             spw_error *err);
+/* Checks the preamble of a file that the caller has opened. */
+spw_status delta_reader_start(delta_reader *in, spw_error *err);
+/* Whether the next record can be read without waiting. */
+bool delta_reader_is_ready(const delta_reader *in);
 /* Appends the next record to `out`, unchecked. */
 spw_status delta_reader_next(delta_reader *in, buffer *out, record_kind *kind, spw_error *err);
 void delta_reader_close(delta_reader *in);

@@ -54,6 +54,21 @@ spw_status replica_load(replica *r, const model *checkpoint, spw_error *err) {
     return status;
 }
 
+spw_status replica_adopt_layout(replica *r, manifest *m, spw_error *err) {
+    bool same = m->tensor_count == r->weights.manifest.tensor_count;
+    for (size_t i = 0; same && i < m->tensor_count; i++)
+        same = manifest_tensor_like(&r->weights.manifest, &m->tensors[i]) != NULL;
+    spw_status status = same ? manifest_inherit_files(m, NULL, err)
+                             : FAIL(err, SPW_MISMATCH, "the layout is of other tensors");
+    if (status == SPW_OK) {
+        manifest old = r->weights.manifest;
+        r->weights.manifest = *m;
+        *m = old;
+    }
+    manifest_free(m);
+    return status;
+}
+
 /* Takes over `*next` even on failure. */
 static spw_status begin_step(replica *r, manifest *next, bool has_base, spw_error *err) {
     spw_status status = manifest_inherit_files(next, has_base ? &r->weights.manifest : NULL, err);
@@ -87,26 +102,28 @@ spw_status replica_check_applied(replica *r, const spw_digest *expected, spw_err
     return applier_finish(r->applier, expected, &r->stats, err);
 }
 
-static spw_status apply_records(replica *r, delta_reader *in, buffer *header, spw_error *err) {
+spw_status replica_apply_records(replica *r, delta_reader *in, spw_error *err) {
+    buffer header = {0};
     record_kind kind;
+    spw_status status = delta_reader_next(in, &header, &kind, err);
+    if (status == SPW_OK)
+        status = replica_begin_applying(r, buffer_slice(&header), err);
+    buffer_free(&header);
+    TRY(status);
     spw_digest expected;
-    TRY(delta_reader_next(in, header, &kind, err));
-    TRY(replica_begin_applying(r, buffer_slice(header), err));
     TRY(applier_feed_file(r->applier, in, &expected, err));
     return replica_check_applied(r, &expected, err);
 }
 
 spw_status replica_apply_file(replica *r, const char *path, spw_error *err) {
     delta_reader in;
-    buffer header = {0};
     TRY(delta_reader_open(&in, path, err));
-    spw_status status = apply_records(r, &in, &header, err);
+    spw_status status = replica_apply_records(r, &in, err);
     if (status == SPW_OK)
         replica_commit(r);
     else
         error_prefix(err, "%s", path);
     replica_abort(r);
-    buffer_free(&header);
     delta_reader_close(&in);
     return status;
 }

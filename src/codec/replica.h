@@ -32,12 +32,18 @@ void replica_clear(replica *r);
 /* Takes a copy of a checkpoint, in place of any weights held. */
 spw_status replica_load(replica *r, const model *checkpoint, spw_error *err);
 
+/* Takes over the layout and side files of `*m`, which has the same tensors, even on failure. */
+spw_status replica_adopt_layout(replica *r, manifest *m, spw_error *err);
+
 /* Starts a step from a delta's header record. Feed `r->applier`, then check the step.
  * SPW_MISMATCH means that the delta needs another base. */
 spw_status replica_begin_applying(replica *r, slice header, spw_error *err);
 spw_status replica_check_applied(replica *r, const spw_digest *expected, spw_error *err);
 
-/* Both of those and the commit, for a delta file. */
+/* Both of those, for the records that `in` has. */
+spw_status replica_apply_records(replica *r, delta_reader *in, spw_error *err);
+
+/* The same and the commit, for a delta file. */
 spw_status replica_apply_file(replica *r, const char *path, spw_error *err);
 
 /* Starts a step towards `next`, which it copies, and sends the header. Put the tensors of
