@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -85,6 +86,8 @@ def describe_machine(steps: list[Step]) -> str:
 
 def main() -> None:
     arguments = parse_arguments()
+    # Unwinding deletes the synthetic pairs, which take many GB.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     cases = recorded_cases(arguments.steps, arguments.cases, record=not arguments.no_record)
     arguments.scratch.mkdir(parents=True, exist_ok=True)
 
