@@ -96,6 +96,215 @@ SPW_API spw_status spw_apply(const char *base, const char *const *deltas, size_t
                              const char *out, const spw_file_options *options, spw_digest *digest,
                              spw_error *err);
 
+/* ---- Weight sync ----------------------------------------------------------------------------- */
+
+/* Publishers and followers connect, and reconnect, on threads of their own. Opening one does not
+ * wait for the hub: a wrong token or a hub that stays unreachable is reported by later calls, and
+ * is final. Waits take a timeout in milliseconds, where 0 only looks. */
+typedef struct spw_client_options {
+    size_t size;
+    const char *hub;     /* a URL, or "@FILE", read again at each attempt; default: $SPARROW_HUB */
+    const char *name;    /* default: the host's name */
+    const char *seed;    /* a checkpoint that may equal some version, to spare its download */
+    const char *scratch; /* a folder for deltas in transit; default: $TMPDIR or /var/tmp */
+    spw_log_fn log;
+    void *user;
+    uint32_t threads;
+    uint32_t streams; /* default: 8 */
+    /* How long the hub may be unreachable. Default: 10 seconds at first, then an hour. */
+    uint32_t timeout_ms;
+    spw_encoding encoding; /* publishers only */
+
+    /* Publishers only: how the hub treats their jobs. */
+    uint32_t max_attempts;    /* before a job is dropped; default: 3 */
+    uint32_t lease_ms;        /* the shortest lease; default: 10 seconds */
+    uint32_t job_deadline_ms; /* for one attempt, however alive its actor; default: an hour */
+    uint32_t in_flight;       /* nonzero lets actors activate a version while jobs are running */
+
+    /* Followers only. */
+    const char *region;     /* followers in one region share a relay */
+    const char *relay;      /* HOST:PORT to listen on, as an offer to serve the region */
+    const char *advertise;  /* the HOST:PORT that the region dials, if it is not `relay` */
+    uint32_t whole_tensors; /* nonzero if updates need no sparse patches */
+    uint32_t capacity;      /* how many jobs the engine runs at once; default: it takes none */
+} spw_client_options;
+
+#define SPW_NO_VERSION (-1)
+
+/* Set `size` before passing one in. */
+typedef struct spw_version {
+    size_t size;
+    int64_t number; /* from 0, or SPW_NO_VERSION */
+    uint64_t step;  /* the trainer's own label */
+    spw_digest digest, parent;
+    uint64_t elements, changed, dense_bytes, delta_bytes; /* as in spw_delta_stats */
+} spw_version;
+
+typedef struct spw_tensor {
+    const char *name;
+    const char *dtype; /* as safetensors spells it, such as "BF16" */
+    const uint64_t *shape;
+    size_t rank;
+} spw_tensor;
+
+/* A config or tokenizer file. */
+typedef struct spw_file {
+    const char *name;
+    const void *data;
+    size_t size;
+} spw_file;
+
+/* A publisher makes versions, and keeps one copy of the newest. A hub has one at a time: opening
+ * another locks this one out. Use it from one thread at a time; the job calls may be on another. */
+typedef struct spw_publisher spw_publisher;
+
+typedef struct spw_publish_options {
+    size_t size;
+    uint64_t step;
+    uint32_t allow_removal; /* nonzero if the version may lack tensors that its parent has */
+    /* For spw_publisher_begin(). With no files, the parent's are kept. */
+    const spw_file *files;
+    size_t file_count;
+} spw_publish_options;
+
+SPW_API spw_status spw_publisher_open(const spw_client_options *options, spw_publisher **out,
+                                      spw_error *err);
+/* Abandons a version that the hub has not yet acknowledged. */
+SPW_API void spw_publisher_close(spw_publisher *publisher);
+
+/* Waits until the publisher has the hub's newest weights and the hub holds its last version
+ * durably, and tells that version if `newest` is not NULL. Call it before each new version.
+ * SPW_REFUSED means that the last one changed nothing; wait again, and it can be repeated. */
+SPW_API spw_status spw_publisher_wait(spw_publisher *publisher, uint32_t timeout_ms,
+                                      spw_version *newest, spw_error *err);
+
+/* Reads a checkpoint as the next version. Sending starts at once, and goes on after it returns. */
+SPW_API spw_status spw_publisher_checkpoint(spw_publisher *publisher, const char *checkpoint,
+                                            const spw_publish_options *options, spw_error *err);
+
+/* The same from memory: begin, put every byte of every tensor once, in any order and any pieces
+ * of whole elements, then end. A failure of any of the three cancels the version. */
+SPW_API spw_status spw_publisher_begin(spw_publisher *publisher, const spw_tensor *tensors,
+                                       size_t tensor_count, const spw_publish_options *options,
+                                       spw_error *err);
+SPW_API spw_status spw_publisher_put(spw_publisher *publisher, const char *tensor, uint64_t offset,
+                                     const void *data, size_t size, spw_error *err);
+SPW_API spw_status spw_publisher_end(spw_publisher *publisher, spw_error *err);
+/* Gives up a version that was begun and not ended. */
+SPW_API void spw_publisher_cancel(spw_publisher *publisher);
+
+/* A follower receives, verifies and stages versions, and keeps one copy of the newest. Take
+ * updates on one thread at a time; other calls may be on others. */
+typedef struct spw_follower spw_follower;
+
+/* Either the whole tensor or a patch. An unchanged tensor is a patch of no elements. */
+typedef struct spw_tensor_update {
+    spw_tensor tensor;
+    const void *whole; /* NULL for a patch */
+    size_t bytes;      /* of the whole tensor */
+    size_t count;
+    const int32_t *indices; /* flat and ascending */
+    const void *values;
+} spw_tensor_update;
+
+/* Takes an engine from the last update that it applied to this version. It lists every tensor. */
+typedef struct spw_update {
+    const spw_version *version;
+    const spw_tensor_update *tensors;
+    size_t tensor_count;
+    const spw_file *files;
+    size_t file_count;
+} spw_update;
+
+/* Set `size` before passing one in. */
+typedef struct spw_follower_state {
+    size_t size;
+    uint32_t connected;
+    int64_t staged, active; /* versions, or SPW_NO_VERSION */
+    uint64_t received_bytes;
+} spw_follower_state;
+
+SPW_API spw_status spw_follower_open(const spw_client_options *options, spw_follower **out,
+                                     spw_error *err);
+SPW_API void spw_follower_close(spw_follower *follower);
+
+/* Fails if the follower has stopped for good. */
+SPW_API spw_status spw_follower_get_state(spw_follower *follower, spw_follower_state *state,
+                                          spw_error *err);
+
+/* Waits for a version that has not been applied. The update is valid, and staging waits, until it
+ * is ended. */
+SPW_API spw_status spw_follower_begin_update(spw_follower *follower, uint32_t timeout_ms,
+                                             const spw_update **update, spw_error *err);
+
+/* With `applied` zero, the engine counts as holding nothing: it gets no jobs, and the next update
+ * has every tensor whole. */
+SPW_API void spw_follower_end_update(spw_follower *follower, int applied);
+
+/* ---- Jobs ------------------------------------------------------------------------------------ */
+
+/* Jobs and results are opaque bytes, up to 16 MiB each. */
+typedef struct spw_bytes {
+    const void *data;
+    size_t size;
+} spw_bytes;
+
+typedef struct spw_version_id {
+    int64_t number;
+    spw_digest digest;
+} spw_version_id;
+
+typedef struct spw_result {
+    const char *dropped; /* why the job has no result, or NULL if it has one */
+    const char *actor;
+    spw_bytes payload;
+    const spw_version_id *versions; /* every one that the job used, in order */
+    size_t version_count;
+} spw_result;
+
+/* Adds jobs to a batch, without waiting. A new batch has a higher number than those before it. Its
+ * jobs run on `min_version` or later, and wait for it if need be: that is what bounds the lag. */
+SPW_API spw_status spw_publisher_submit(spw_publisher *publisher, uint64_t batch,
+                                        int64_t min_version, const spw_bytes *jobs, size_t count,
+                                        spw_error *err);
+
+/* Waits until each job of the batch has a result or is dropped. The results are in the jobs' order,
+ * and valid until the batch is added to or released. A timeout's message says what is awaited. */
+SPW_API spw_status spw_publisher_collect(spw_publisher *publisher, uint64_t batch,
+                                         uint32_t timeout_ms, const spw_result **results,
+                                         size_t *count, spw_error *err);
+
+/* Forgets a batch, finished or not. */
+SPW_API void spw_publisher_release(spw_publisher *publisher, uint64_t batch);
+
+/* Valid until it is finished or failed. */
+typedef struct spw_job {
+    uint64_t batch, index;
+    spw_bytes payload;
+} spw_job;
+
+/* Waits for a job that the active version may run. It times out early if no job is running and an
+ * update is ready, so a loop of "update if there is one, then take a job" never idles. The lease is
+ * renewed for as long as the process lives, up to the job's deadline. */
+SPW_API spw_status spw_follower_take_job(spw_follower *follower, uint32_t timeout_ms,
+                                         const spw_job **job, spw_error *err);
+
+/* Reports the tokens made so far. SPW_REFUSED means that the lease is gone: fail the job. */
+SPW_API spw_status spw_follower_progress(spw_follower *follower, const spw_job *job,
+                                         uint64_t tokens, spw_error *err);
+
+/* Both end the job, and do not wait. A result is kept and resent until the hub answers; one that
+ * cannot be sent counts as a failure. */
+SPW_API spw_status spw_follower_finish_job(spw_follower *follower, const spw_job *job,
+                                           spw_bytes result, uint64_t tokens, spw_error *err);
+SPW_API void spw_follower_fail_job(spw_follower *follower, const spw_job *job, const char *why);
+
+/* Takes no more jobs. Those that are running can still be finished. */
+SPW_API void spw_follower_drain(spw_follower *follower);
+
+/* Waits for the hub to answer the finished jobs, then hands back all others. */
+SPW_API spw_status spw_follower_leave(spw_follower *follower, uint32_t timeout_ms, spw_error *err);
+
 #ifdef __cplusplus
 }
 #endif

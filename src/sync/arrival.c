@@ -1,0 +1,24 @@
+#include "sync/arrival.h"
+
+static spw_status await(void *context, uint64_t size, spw_error *err) {
+    arrival *a = context;
+    const parcel *p = a->parcel;
+    int64_t began = clock_ms();
+    monitor_lock(&a->loop->lock);
+    /* The wait is bounded by the loop, which fails a parcel whose sender has gone. */
+    while (parcel_ready_bytes(p) < size && !parcel_complete(p) && !parcel_failed(p) &&
+           !a->loop->stopping)
+        monitor_wait(&a->loop->lock);
+    a->reader.file.size = parcel_ready_bytes(p);
+    spw_status status = a->loop->stopping ? FAIL(err, SPW_CANCELLED, "shutting down")
+                                          : error_copy(err, &p->failure);
+    monitor_unlock(&a->loop->lock);
+    a->waited_ms += clock_ms() - began;
+    return status;
+}
+
+spw_status arrival_start(arrival *a, loop *l, const parcel *p, spw_error *err) {
+    *a = (arrival){.loop = l, .parcel = p};
+    a->reader = (delta_reader){.file = {p->file.path, p->file.fd, 0}, .await = await, .context = a};
+    return delta_reader_start(&a->reader, err);
+}

@@ -1,0 +1,243 @@
+/* The trainer's side of jobs. Nothing is acknowledged: each connection submits every kept batch
+ * again, and the hub answers each job with its outcome, at once if it has one. */
+#include "sync/publisher.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define SUBMIT_BACKLOG MIB
+
+/* `bytes` holds the job until its outcome comes, and then all that the result points to. */
+typedef struct {
+    buffer bytes;
+    bool finished;
+} job_slot;
+
+struct batch {
+    uint64_t number;
+    int64_t min_version;
+    job_slot *jobs;
+    spw_result *results;
+    size_t count, job_capacity, result_capacity;
+    size_t sent, finished;
+};
+
+static struct batch *find_batch(batch_list *list, uint64_t number) {
+    for (size_t i = 0; i < list->count; i++)
+        if (list->items[i].number == number)
+            return &list->items[i];
+    return NULL;
+}
+
+static void shrink_batch(struct batch *b, size_t count) {
+    while (b->count > count)
+        buffer_free(&b->jobs[--b->count].bytes);
+}
+
+static void remove_batch(batch_list *list, struct batch *b) {
+    shrink_batch(b, 0);
+    free(b->jobs);
+    free(b->results);
+    memmove(b, b + 1, (size_t)(list->items + --list->count - b) * sizeof *b);
+    list->list_told = false;
+}
+
+void batches_free(spw_publisher *p) {
+    while (p->batches.count)
+        remove_batch(&p->batches, p->batches.items);
+    free(p->batches.items);
+}
+
+void batches_on_up(spw_publisher *p) {
+    p->batches.list_told = p->batches.next_number == 0;
+    for (size_t i = 0; i < p->batches.count; i++)
+        p->batches.items[i].sent = 0;
+}
+
+static void send_jobs(const spw_client_options *options, struct batch *b, conn *hub) {
+    size_t end = b->sent;
+    for (size_t bytes = 0; end < b->count; end++) {
+        bytes += 8 + (b->jobs[end].finished ? 0 : b->jobs[end].bytes.size);
+        if (bytes > MAX_PAYLOAD_BYTES && end > b->sent)
+            break;
+    }
+    buffer *out = conn_begin(hub, MSG_SUBMIT);
+    buffer_put_varint(out, options->max_attempts);
+    buffer_put_varint(out, options->lease_ms);
+    buffer_put_varint(out, options->job_deadline_ms);
+    buffer_put_u8(out, options->in_flight != 0);
+    buffer_put_varint(out, b->number);
+    buffer_put_varint(out, (uint64_t)b->min_version);
+    buffer_put_varint(out, b->sent);
+    buffer_put_varint(out, end - b->sent);
+    for (; b->sent < end; b->sent++) {
+        const job_slot *job = &b->jobs[b->sent];
+        buffer_put_u8(out, job->finished);
+        buffer_put_blob(out, job->bytes.data, job->finished ? 0 : job->bytes.size);
+    }
+    conn_end(hub);
+}
+
+void batches_settle(spw_publisher *p) {
+    batch_list *list = &p->batches;
+    conn *hub = p->client.link.up;
+    if (hub && !list->list_told) {
+        buffer *out = conn_begin(hub, MSG_KEEP);
+        buffer_put_varint(out, list->count);
+        for (size_t i = 0; i < list->count; i++)
+            buffer_put_varint(out, list->items[i].number);
+        conn_end(hub);
+        list->list_told = true;
+    }
+    for (size_t i = 0; hub && i < list->count; i++) {
+        while (list->items[i].sent < list->items[i].count) {
+            if (conn_backlog(hub) > SUBMIT_BACKLOG)
+                return;
+            send_jobs(&p->client.options, &list->items[i], hub);
+        }
+    }
+}
+
+/* Lays out the versions, the text and the payload in `bytes`, and points `result` at them. */
+static spw_status read_outcome(reader *body, buffer *bytes, spw_result *result, spw_error *err) {
+    bool dropped = read_u8(body);
+    char text[sizeof err->message];
+    read_text(body, text, sizeof text);
+    size_t version_count = dropped ? 0 : read_bounded(body, MAX_RESULT_VERSIONS);
+    for (size_t i = 0; i < version_count; i++) {
+        holding used = holding_read(body);
+        buffer_put(bytes, &(spw_version_id){used.version, used.digest}, sizeof(spw_version_id));
+    }
+    slice payload = dropped ? (slice){0} : read_blob(body);
+    size_t text_at = bytes->size;
+    buffer_put(bytes, text, strlen(text) + 1);
+    buffer_put(bytes, payload.data, payload.size);
+    TRY(message_check(body, err));
+    TRY(buffer_status(bytes, err));
+    const char *kept_text = (const char *)bytes->data + text_at;
+    *result = (spw_result){.dropped = dropped ? kept_text : NULL,
+                           .actor = dropped ? "" : kept_text,
+                           .payload = {bytes->data + bytes->size - payload.size, payload.size},
+                           .versions = (const spw_version_id *)bytes->data,
+                           .version_count = version_count};
+    return SPW_OK;
+}
+
+spw_status batches_on_frame(spw_publisher *p, unsigned type, reader *body, spw_error *err) {
+    if (type == MSG_FLEET) {
+        p->batches.able_actors = read_varint(body);
+        return message_check(body, err);
+    }
+    if (type != MSG_OUTCOME)
+        return message_unexpected(type, err);
+    struct batch *b = find_batch(&p->batches, read_varint(body));
+    uint64_t index = read_varint(body);
+    if (!b || index >= b->count || b->jobs[index].finished)
+        return message_check(body, err);
+    buffer bytes = {0};
+    spw_status status = read_outcome(body, &bytes, &b->results[index], err);
+    buffer_free(status == SPW_OK ? &b->jobs[index].bytes : &bytes);
+    if (status == SPW_OK) {
+        b->jobs[index] = (job_slot){bytes, true};
+        b->finished++;
+    }
+    return status;
+}
+
+static spw_status add_jobs(struct batch *b, const spw_bytes *jobs, size_t count, spw_error *err) {
+    for (size_t i = 0; i < count; i++) {
+        if (jobs[i].size > MAX_PAYLOAD_BYTES)
+            return FAIL(err, SPW_INVALID, "a job of %zu bytes is above the limit of %d MiB",
+                        jobs[i].size, (int)(MAX_PAYLOAD_BYTES / MIB));
+        if (!ARRAY_RESERVE(b->jobs, b->job_capacity, b->count) ||
+            !ARRAY_RESERVE(b->results, b->result_capacity, b->count))
+            return FAIL_MEMORY(err);
+        job_slot *job = &b->jobs[b->count++];
+        *job = (job_slot){0};
+        buffer_put(&job->bytes, jobs[i].data, jobs[i].size);
+        TRY(buffer_status(&job->bytes, err));
+    }
+    return SPW_OK;
+}
+
+static spw_status open_batch(batch_list *list, uint64_t number, int64_t min_version,
+                             struct batch **out, spw_error *err) {
+    *out = find_batch(list, number);
+    if (*out && (*out)->min_version != min_version)
+        return FAIL(err, SPW_INVALID, "batch %" PRIu64 " has another least version", number);
+    if (*out)
+        return SPW_OK;
+    if (number < list->next_number || number > INT64_MAX || min_version < 0)
+        return FAIL(err, SPW_INVALID,
+                    "a new batch needs a number from %" PRIu64 " on, and a version from 0 on",
+                    list->next_number);
+    if (list->count == MAX_OPEN_BATCHES)
+        return FAIL(err, SPW_REFUSED, "%d batches are open: release those that are consumed",
+                    MAX_OPEN_BATCHES);
+    if (!ARRAY_RESERVE(list->items, list->capacity, list->count))
+        return FAIL_MEMORY(err);
+    *out = &list->items[list->count++];
+    **out = (struct batch){.number = number, .min_version = min_version};
+    return SPW_OK;
+}
+
+static spw_status submit(spw_publisher *p, uint64_t number, int64_t min_version,
+                         const spw_bytes *jobs, size_t count, spw_error *err) {
+    batch_list *list = &p->batches;
+    struct batch *b;
+    TRY(client_status(&p->client, err));
+    if (count == 0)
+        return FAIL(err, SPW_INVALID, "there are no jobs to submit");
+    TRY(open_batch(list, number, min_version, &b, err));
+    size_t before = b->count;
+    spw_status status = add_jobs(b, jobs, count, err);
+    if (status == SPW_OK)
+        list->next_number = max_u64(list->next_number, number + 1);
+    else if (before)
+        shrink_batch(b, before);
+    else
+        remove_batch(list, b);
+    return status;
+}
+
+spw_status spw_publisher_submit(spw_publisher *p, uint64_t batch, int64_t min_version,
+                                const spw_bytes *jobs, size_t count, spw_error *err) {
+    client_lock(&p->client);
+    return client_unlock(&p->client, submit(p, batch, min_version, jobs, count, err));
+}
+
+static spw_status collect(spw_publisher *p, uint64_t number, int64_t deadline,
+                          const spw_result **results, size_t *count, spw_error *err) {
+    for (bool in_time = true;; in_time = client_wait(&p->client, deadline)) {
+        const struct batch *b = find_batch(&p->batches, number);
+        if (!b)
+            return FAIL(err, SPW_INVALID, "there is no batch %" PRIu64, number);
+        if (b->finished == b->count) {
+            *results = b->results;
+            *count = b->count;
+            return SPW_OK;
+        }
+        if (in_time)
+            continue;
+        char awaited[160];
+        snprintf(awaited, sizeof awaited, "%zu of %zu jobs%s", b->count - b->finished, b->count,
+                 p->batches.able_actors ? "" : ", and no actor is ready to take one");
+        return client_timed_out(&p->client, awaited, err);
+    }
+}
+
+spw_status spw_publisher_collect(spw_publisher *p, uint64_t batch, uint32_t timeout_ms,
+                                 const spw_result **results, size_t *count, spw_error *err) {
+    client_lock(&p->client);
+    return client_unlock(&p->client,
+                         collect(p, batch, clock_ms() + timeout_ms, results, count, err));
+}
+
+void spw_publisher_release(spw_publisher *p, uint64_t batch) {
+    client_lock(&p->client);
+    struct batch *b = find_batch(&p->batches, batch);
+    if (b)
+        remove_batch(&p->batches, b);
+    client_unlock(&p->client, SPW_OK);
+}

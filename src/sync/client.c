@@ -1,0 +1,160 @@
+#include "sync/client.h"
+
+#include "base/sized.h"
+#include "base/text.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#define DEFAULT_STREAMS 8
+
+static void on_up(void *owner) {
+    client *c = owner;
+    c->role->link.on_up(c->owner);
+}
+
+static void on_down(void *owner) {
+    client *c = owner;
+    transfer_break(c);
+    source_reset(&c->source);
+    c->role->link.on_down(c->owner);
+}
+
+static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
+    client *c = owner;
+    if (type == MSG_ROUTE)
+        return source_take_route(&c->source, body, err);
+    if (c->following && type >= MSG_CURRENT && type <= MSG_WITHDRAWN)
+        return transfer_on_frame(c, type, body, err);
+    return c->role->link.on_frame(c->owner, type, body, err);
+}
+
+static const link_handler handler = {on_up, on_down, on_frame};
+
+static void settle(void *owner) {
+    client *c = owner;
+    link_settle(&c->link);
+    c->role->settle(c->owner);
+    source_settle(&c->source);
+    transfer_settle(c);
+    relay_settle(&c->relay);
+}
+
+static spw_status copy_name(char out[MAX_NAME + 1], const char *name, const char *what,
+                            spw_error *err) {
+    size_t length = name ? strlen(name) : 0;
+    if (length > MAX_NAME || !text_is_utf8(name, length))
+        return FAIL(err, SPW_INVALID, "a %s is at most %d bytes of UTF-8", what, MAX_NAME);
+    memcpy(out, name ? name : "", length + 1);
+    return SPW_OK;
+}
+
+static spw_status introduce(client *c, purpose aim, spw_error *err) {
+    const spw_client_options *options = &c->options;
+    hello *h = &c->link.hello;
+    if (options->streams > MAX_STREAMS)
+        return FAIL(err, SPW_INVALID, "%u streams are above the limit of %d", options->streams,
+                    MAX_STREAMS);
+    h->purpose = aim;
+    h->streams = options->streams ? options->streams : DEFAULT_STREAMS;
+    char host[MAX_NAME + 1] = "";
+    gethostname(host, MAX_NAME);
+    text_make_printable(host);
+    TRY(copy_name(h->name, options->name ? options->name : host, "name", err));
+    TRY(copy_name(h->region, options->region, "region's name", err));
+    if (options->advertise && !options->relay)
+        return FAIL(err, SPW_INVALID, "only a relay has an address to advertise");
+    if (!options->relay)
+        return SPW_OK;
+    if (!h->region[0] || aim != FOR_FOLLOWER)
+        return FAIL(err, SPW_INVALID, "a relay is a follower, and needs a region to serve");
+    h->offers_relay = true;
+    return relay_open(&c->relay, &c->loop, options->relay, options->advertise, &h->relay, err);
+}
+
+static bool keep_text(char **out, const char *text) {
+    *out = text ? strdup(text) : NULL;
+    return *out || !text;
+}
+
+spw_status client_open(client *c, const spw_client_options *options, const client_extras *extras,
+                       purpose aim, const client_role *role, void *owner, spw_error *err) {
+    const client_extras none = {.target = SPW_NO_VERSION};
+    extras = extras ? extras : &none;
+    *c = (client){.role = role,
+                  .owner = owner,
+                  .target = extras->target,
+                  .following = true,
+                  .held = version_none()};
+    TRY(sized_read(&c->options, sizeof c->options, options, err));
+    if (c->options.encoding > SPW_DENSE)
+        return FAIL(err, SPW_INVALID, "there is no encoding %u", (unsigned)c->options.encoding);
+    if (!keep_text(&c->scratch, c->options.scratch) || !keep_text(&c->seed, c->options.seed) ||
+        !keep_text(&c->kept, extras->kept) || !keep_text(&c->resume_file, extras->resume_file))
+        return FAIL_MEMORY(err);
+    c->log = (logger){c->options.log, c->options.user};
+    c->link = (hub_link){.loop = &c->loop,
+                         .log = &c->log,
+                         .handler = &handler,
+                         .owner = c,
+                         .timeout_ms = c->options.timeout_ms};
+    TRY(loop_open(&c->loop, settle, c, err));
+    TRY(link_open(&c->link, c->options.hub, err));
+    TRY(tls_open_client(&c->link.tls, err));
+    TRY(source_open(&c->source, &c->link, role->find, owner, err));
+    TRY(introduce(c, aim, err));
+    TRY(replica_open(&c->replica, c->options.threads, c->scratch, err));
+    TRY(thread_start(&c->catch_up_thread, catch_up_run, c, err));
+    c->catch_up_started = true;
+    return loop_start(&c->loop, err);
+}
+
+void client_stop(client *c) {
+    loop_stop(&c->loop);
+    if (c->catch_up_started)
+        pthread_join(c->catch_up_thread, NULL);
+    c->catch_up_started = false;
+}
+
+void client_close(client *c) {
+    client_stop(c);
+    bundle_reset(&c->source.streams);
+    relay_close(&c->relay);
+    parcel_release(&c->transfer.parcel);
+    file_close(&c->leftover);
+    loop_close(&c->loop);
+    tls_close(c->link.tls);
+    link_close(&c->link);
+    patch_free(&c->patch);
+    replica_close(&c->replica);
+    free(c->scratch);
+    free(c->seed);
+    free(c->kept);
+    free(c->resume_file);
+}
+
+void client_lock(client *c) {
+    monitor_lock(&c->loop.lock);
+}
+
+spw_status client_unlock(client *c, spw_status status) {
+    monitor_unlock(&c->loop.lock);
+    loop_wake(&c->loop);
+    return status;
+}
+
+spw_status client_status(const client *c, spw_error *err) {
+    return c->link.failure.status == SPW_OK ? SPW_OK : error_copy(err, &c->link.failure);
+}
+
+bool client_wait(client *c, int64_t deadline) {
+    return client_status(c, NULL) == SPW_OK && monitor_wait_until(&c->loop.lock, deadline);
+}
+
+spw_status client_timed_out(const client *c, const char *awaited, spw_error *err) {
+    TRY(client_status(c, err));
+    if (c->link.up)
+        return FAIL(err, SPW_TIMEOUT, "still waiting for %s", awaited);
+    return FAIL(err, SPW_TIMEOUT, "still trying to reach the hub at %s: %s",
+                address_format(&c->link.url.address).text, c->link.last_trouble.message);
+}

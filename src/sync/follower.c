@@ -1,0 +1,176 @@
+/* Hands staged versions to an engine, and tells the hub what the engine has. */
+#include "sync/follower.h"
+
+#include "base/sized.h"
+
+#include <stdlib.h>
+
+static int64_t staged_version(const client *c) {
+    return c->staged ? c->held.number : SPW_NO_VERSION;
+}
+
+static void on_up(void *owner) {
+    ((spw_follower *)owner)->reported = false;
+}
+
+static void on_down(void *owner) {
+    leases_on_down(owner);
+}
+
+static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
+    return leases_on_frame(owner, type, body, err);
+}
+
+static void report(spw_follower *f) {
+    client *c = &f->client;
+    if (f->reported && f->reported_staged == staged_version(c) &&
+        f->reported_active.version == f->active.version &&
+        digest_equal(&f->reported_active.digest, &f->active.digest))
+        return;
+    f->reported = true;
+    f->reported_active = f->active;
+    f->reported_staged = staged_version(c);
+    buffer *out = conn_begin(c->link.up, MSG_REPORT);
+    holding_put(out, &f->active);
+    version_number_put(out, f->reported_staged);
+    buffer_put_varint(out, c->options.capacity);
+    conn_end(c->link.up);
+}
+
+static void settle(void *owner) {
+    spw_follower *f = owner;
+    if (!f->client.link.up)
+        return;
+    report(f);
+    leases_settle(f);
+}
+
+static const client_role role = {{on_up, on_down, on_frame}, settle, NULL};
+
+spw_status follower_open(const spw_client_options *options, const client_extras *extras,
+                         spw_follower **out, spw_error *err) {
+    spw_follower *f = calloc(1, sizeof *f);
+    if (!f)
+        return FAIL_MEMORY(err);
+    f->active = HOLDING_NOTHING;
+    spw_status status = client_open(&f->client, options, extras, FOR_FOLLOWER, &role, f, err);
+    if (status == SPW_OK)
+        *out = f;
+    else
+        spw_follower_close(f);
+    return status;
+}
+
+spw_status spw_follower_open(const spw_client_options *options, spw_follower **out,
+                             spw_error *err) {
+    return follower_open(options, NULL, out, err);
+}
+
+static void free_update(spw_follower *f) {
+    free(f->update_tensors);
+    free(f->update_files);
+    f->update_tensors = NULL;
+    f->update_files = NULL;
+}
+
+void spw_follower_close(spw_follower *f) {
+    if (!f)
+        return;
+    client_close(&f->client);
+    free_update(f);
+    leases_free(f);
+    free(f);
+}
+
+spw_status spw_follower_get_state(spw_follower *f, spw_follower_state *state, spw_error *err) {
+    client *c = &f->client;
+    client_lock(c);
+    spw_follower_state now = {.connected = c->link.up != NULL,
+                              .staged = staged_version(c),
+                              .active = f->active.version,
+                              .received_bytes = c->source.streams.receiving.bytes};
+    sized_write(state, &now, sizeof now);
+    return client_unlock(c, client_status(c, err));
+}
+
+static bool patch_is_sparse(const patch *p) {
+    for (size_t i = 0; i < p->count; i++)
+        if (p->tensors[i].whole)
+            return false;
+    return p->tensors != NULL;
+}
+
+bool follower_has_update(const spw_follower *f) {
+    const client *c = &f->client;
+    /* A sparse patch stands on its own, so it can be taken while the next step is under way. */
+    return c->staged && !c->taken && !c->reading && leases_allow_update(f) &&
+           (c->use == WEIGHTS_IDLE || (c->use == WEIGHTS_STEPPING && patch_is_sparse(&c->patch)));
+}
+
+static spw_status describe_update(spw_follower *f, spw_error *err) {
+    const model *weights = follower_weights(f);
+    const manifest *m = &weights->manifest;
+    f->update_tensors = calloc(m->tensor_count + 1, sizeof *f->update_tensors);
+    f->update_files = calloc(m->file_count + 1, sizeof *f->update_files);
+    if (!f->update_tensors || !f->update_files) {
+        free_update(f);
+        return FAIL_MEMORY(err);
+    }
+    for (size_t i = 0; i < m->tensor_count; i++) {
+        const tensor_info *t = &m->tensors[i];
+        tensor_patch owed = patch_of_tensor(&f->client.patch, i);
+        f->update_tensors[i] =
+            (spw_tensor_update){.tensor = {t->name, t->type->name, t->shape, t->rank},
+                                .whole = owed.whole ? weights->places[i].memory : NULL,
+                                .bytes = t->bytes,
+                                .count = owed.count,
+                                .indices = owed.indices,
+                                .values = owed.values};
+    }
+    for (size_t i = 0; i < m->file_count; i++)
+        f->update_files[i] = (spw_file){m->files[i].name, m->files[i].data, m->files[i].size};
+    f->update_version = f->client.held;
+    f->update = (spw_update){&f->update_version, f->update_tensors, m->tensor_count,
+                             f->update_files, m->file_count};
+    return SPW_OK;
+}
+
+static spw_status begin_update(spw_follower *f, int64_t deadline, spw_error *err) {
+    client *c = &f->client;
+    if (c->reading)
+        return FAIL(err, SPW_INVALID, "the last update has not been ended");
+    while (!follower_has_update(f)) {
+        c->awaited = leases_allow_update(f);
+        if (!client_wait(c, deadline))
+            return client_timed_out(c, "a new version", err);
+    }
+    TRY(describe_update(f, err));
+    c->reading = true;
+    return SPW_OK;
+}
+
+spw_status spw_follower_begin_update(spw_follower *f, uint32_t timeout_ms,
+                                     const spw_update **update, spw_error *err) {
+    client_lock(&f->client);
+    spw_status status = begin_update(f, clock_ms() + timeout_ms, err);
+    f->client.awaited = false;
+    *update = status == SPW_OK ? &f->update : NULL;
+    return client_unlock(&f->client, status);
+}
+
+void spw_follower_end_update(spw_follower *f, int applied) {
+    client *c = &f->client;
+    client_lock(c);
+    if (c->reading) {
+        if (applied && !c->options.whole_tensors)
+            patch_mark_written(&c->patch, &follower_weights(f)->manifest);
+        else
+            patch_free(&c->patch);
+        f->active = applied ? (holding){true, c->held.number, c->held.digest} : HOLDING_NOTHING;
+        c->taken = applied;
+        c->reading = false;
+        free_update(f);
+        leases_note_update(f);
+    }
+    client_unlock(c, SPW_OK);
+}

@@ -1,0 +1,49 @@
+/* The follower's state, for its two halves: updates (follower.c) and jobs (leases.c). */
+#pragma once
+
+#include "sync/client.h"
+
+typedef struct {
+    struct lease **items; /* in the order granted */
+    size_t count, capacity;
+    bool joined; /* on the present connection */
+    bool draining, left;
+    int64_t renewed_at;
+} lease_list;
+
+struct spw_follower {
+    client client;
+    holding active; /* what the engine has */
+    holding reported_active;
+    int64_t reported_staged;
+    bool reported; /* on the present connection */
+
+    spw_update update;
+    spw_version update_version;
+    spw_tensor_update *update_tensors;
+    spw_file *update_files;
+
+    lease_list leases;
+};
+
+spw_status follower_open(const spw_client_options *options, const client_extras *extras,
+                         spw_follower **out, spw_error *err);
+
+/* The weights, while an update of whole tensors is open. */
+static inline const model *follower_weights(const spw_follower *f) {
+    return &f->client.replica.weights;
+}
+
+/* The rest need the lock, but for leases_free(). */
+
+/* Whether spw_follower_begin_update() would succeed at once. */
+bool follower_has_update(const spw_follower *f);
+
+void leases_on_down(spw_follower *f);
+spw_status leases_on_frame(spw_follower *f, unsigned type, reader *body, spw_error *err);
+void leases_settle(spw_follower *f);
+/* False while a job runs that must keep to one version. */
+bool leases_allow_update(const spw_follower *f);
+/* Notes the engine's new weights, or that it has none, in the jobs that are running. */
+void leases_note_update(spw_follower *f);
+void leases_free(spw_follower *f);

@@ -1,0 +1,314 @@
+/* The actor's side of jobs. It notes which versions each job ran on, so no engine can misreport
+ * them, and keeps each ending until the hub has answered it. */
+#include "sync/follower.h"
+
+#include "base/text.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define RENEW_EVERY_MS 500
+#define RESULT_BACKLOG MIB
+
+typedef enum {
+    GRANTED,
+    RUNNING,
+    ENDED
+} lease_stage;
+
+typedef struct lease {
+    spw_job job; /* first, so that the caller's pointer is the lease's */
+    uint64_t id, tokens;
+    int64_t min_version;
+    lease_stage stage;
+    bool in_flight, revoked;
+    bool tainted; /* an update failed while it ran */
+    bool told;    /* the hub has heard of this stage, on the present connection */
+    buffer payload;
+    buffer used; /* the versions, as RESULT spells them */
+    size_t used_count;
+    message_type ending_type;
+    buffer ending;
+} lease;
+
+static void remove_lease(lease_list *list, lease *gone) {
+    size_t kept = 0;
+    for (size_t i = 0; i < list->count; i++)
+        if (list->items[i] != gone)
+            list->items[kept++] = list->items[i];
+    list->count = kept;
+    buffer_free(&gone->payload);
+    buffer_free(&gone->used);
+    buffer_free(&gone->ending);
+    free(gone);
+}
+
+void leases_free(spw_follower *f) {
+    for (size_t i = f->leases.count; i-- > 0;)
+        remove_lease(&f->leases, f->leases.items[i]);
+    free(f->leases.items);
+}
+
+static lease *find_lease(const lease_list *list, uint64_t id) {
+    for (size_t i = 0; i < list->count; i++)
+        if (list->items[i]->id == id)
+            return list->items[i];
+    return NULL;
+}
+
+static size_t count_in_stage(const lease_list *list, lease_stage stage) {
+    size_t count = 0;
+    for (size_t i = 0; i < list->count; i++)
+        count += list->items[i]->stage == stage;
+    return count;
+}
+
+/* A running job stays in the list, since the caller still holds it. */
+static void revoke_lease(lease_list *list, lease *l) {
+    l->revoked = true;
+    if (l->stage != RUNNING)
+        remove_lease(list, l);
+}
+
+/* ---- On the loop's thread ---- */
+
+void leases_on_down(spw_follower *f) {
+    lease_list *list = &f->leases;
+    list->joined = false;
+    /* The hub gives jobs that were not started to others. */
+    for (size_t i = list->count; i-- > 0;) {
+        list->items[i]->told = false;
+        if (list->items[i]->stage == GRANTED)
+            remove_lease(list, list->items[i]);
+    }
+}
+
+static spw_status take_grant(lease_list *list, uint64_t id, reader *body, spw_error *err) {
+    lease granted = {.id = id, .job.batch = read_varint(body)};
+    granted.job.index = read_varint(body);
+    granted.min_version = (int64_t)read_bounded(body, INT64_MAX);
+    granted.in_flight = read_u8(body);
+    slice payload = read_blob(body);
+    TRY(message_check(body, err));
+    if (find_lease(list, id) || list->count == MAX_HELD_LEASES || list->left)
+        return SPW_OK;
+    lease *l = ARRAY_RESERVE(list->items, list->capacity, list->count) ? malloc(sizeof *l) : NULL;
+    if (!l)
+        return FAIL_MEMORY(err);
+    *l = granted;
+    list->items[list->count++] = l;
+    buffer_put(&l->payload, payload.data, payload.size);
+    l->job.payload = (spw_bytes){l->payload.data, l->payload.size};
+    spw_status status = buffer_status(&l->payload, err);
+    if (status != SPW_OK)
+        remove_lease(list, l);
+    return status;
+}
+
+spw_status leases_on_frame(spw_follower *f, unsigned type, reader *body, spw_error *err) {
+    if (type != MSG_GRANT && type != MSG_REVOKE && type != MSG_VERDICT)
+        return type >= MSG_HASHES && type <= MSG_WITHDRAWN ? SPW_OK : message_unexpected(type, err);
+    uint64_t id = read_u64(body);
+    if (type == MSG_GRANT)
+        return take_grant(&f->leases, id, body, err);
+    char refusal[64] = "";
+    if (type == MSG_VERDICT)
+        read_text(body, refusal, sizeof refusal);
+    lease *l = find_lease(&f->leases, id);
+    if (l && *refusal)
+        log_line(&f->client.log,
+                 "the hub refused the result of job %" PRIu64 " in batch %" PRIu64 ": %s",
+                 l->job.index, l->job.batch, refusal);
+    if (l)
+        revoke_lease(&f->leases, l);
+    return message_check(body, err);
+}
+
+static void join(lease_list *list, conn *hub) {
+    buffer *out = conn_begin(hub, MSG_JOIN);
+    buffer_put_u8(out, list->draining);
+    buffer_put_varint(out, list->count);
+    for (size_t i = 0; i < list->count; i++)
+        buffer_put_u64(out, list->items[i]->id);
+    conn_end(hub);
+    list->joined = true;
+}
+
+static void tell(lease *l, conn *hub) {
+    buffer *out = conn_begin(hub, l->stage == ENDED ? l->ending_type : MSG_PROGRESS);
+    buffer_put_u64(out, l->id);
+    buffer_put_varint(out, l->tokens);
+    buffer_put(out, l->ending.data, l->ending.size);
+    conn_end(hub);
+    l->told = true;
+}
+
+void leases_settle(spw_follower *f) {
+    lease_list *list = &f->leases;
+    conn *hub = f->client.link.up;
+    if (!f->client.options.capacity || list->left)
+        return;
+    if (!list->joined)
+        join(list, hub);
+    bool renewing = f->client.loop.now - list->renewed_at >= RENEW_EVERY_MS;
+    list->renewed_at = renewing ? f->client.loop.now : list->renewed_at;
+    for (size_t i = 0; i < list->count; i++) {
+        lease *l = list->items[i];
+        if (l->stage == RUNNING
+                ? !l->revoked && (renewing || !l->told)
+                : l->stage == ENDED && !l->told && conn_backlog(hub) < RESULT_BACKLOG)
+            tell(l, hub);
+    }
+}
+
+/* ---- On callers' threads ---- */
+
+bool leases_allow_update(const spw_follower *f) {
+    for (size_t i = 0; i < f->leases.count; i++)
+        if (f->leases.items[i]->stage == RUNNING && !f->leases.items[i]->in_flight)
+            return false;
+    return true;
+}
+
+static void note_version(lease *l, const holding *active) {
+    l->tainted |= !active->any || ++l->used_count > MAX_RESULT_VERSIONS;
+    if (!l->tainted)
+        holding_put(&l->used, active);
+}
+
+void leases_note_update(spw_follower *f) {
+    for (size_t i = 0; i < f->leases.count; i++)
+        if (f->leases.items[i]->stage == RUNNING)
+            note_version(f->leases.items[i], &f->active);
+}
+
+static lease *next_runnable(const spw_follower *f) {
+    const lease_list *list = &f->leases;
+    if (f->client.reading || list->draining ||
+        count_in_stage(list, RUNNING) >= f->client.options.capacity)
+        return NULL;
+    for (size_t i = 0; i < list->count; i++)
+        if (list->items[i]->stage == GRANTED && f->active.version >= list->items[i]->min_version)
+            return list->items[i];
+    return NULL;
+}
+
+static spw_status take_job(spw_follower *f, int64_t deadline, const spw_job **job, spw_error *err) {
+    client *c = &f->client;
+    if (!c->options.capacity)
+        return FAIL(err, SPW_INVALID, "a follower takes jobs only if it is opened with a capacity");
+    lease *l;
+    for (;;) {
+        if (count_in_stage(&f->leases, RUNNING) == 0 && follower_has_update(f))
+            return FAIL(err, SPW_TIMEOUT, "an update is ready, and comes before the next job");
+        if ((l = next_runnable(f)))
+            break;
+        if (!client_wait(c, deadline))
+            return client_timed_out(c, "a job", err);
+    }
+    l->stage = RUNNING;
+    l->told = false;
+    note_version(l, &f->active);
+    *job = &l->job;
+    return SPW_OK;
+}
+
+spw_status spw_follower_take_job(spw_follower *f, uint32_t timeout_ms, const spw_job **job,
+                                 spw_error *err) {
+    client_lock(&f->client);
+    return client_unlock(&f->client, take_job(f, clock_ms() + timeout_ms, job, err));
+}
+
+spw_status spw_follower_progress(spw_follower *f, const spw_job *job, uint64_t tokens,
+                                 spw_error *err) {
+    lease *l = (lease *)job;
+    client_lock(&f->client);
+    l->tokens = tokens;
+    return client_unlock(&f->client,
+                         l->revoked ? FAIL(err, SPW_REFUSED, "the job's lease is gone") : SPW_OK);
+}
+
+static void end_lease(spw_follower *f, lease *l, message_type type) {
+    l->stage = ENDED;
+    l->ending_type = type;
+    l->told = false;
+    buffer_free(&l->payload);
+    if (l->revoked || l->ending.failed)
+        remove_lease(&f->leases, l);
+}
+
+static void fail_lease(spw_follower *f, lease *l, const char *why) {
+    char text[256];
+    snprintf(text, sizeof text, "%.*s", (int)sizeof text - 1, why ? why : "");
+    text_make_printable(text);
+    buffer_clear(&l->ending);
+    buffer_put_text(&l->ending, text);
+    end_lease(f, l, MSG_FAIL);
+}
+
+static spw_status write_result(lease *l, spw_bytes result, spw_error *err) {
+    if (result.size > MAX_PAYLOAD_BYTES)
+        return FAIL(err, SPW_INVALID, "a result of %zu bytes is above the limit of %d MiB",
+                    result.size, (int)(MAX_PAYLOAD_BYTES / MIB));
+    if (l->tainted)
+        return FAIL(err, SPW_MISMATCH, "the job ran on weights that are no known version");
+    TRY(buffer_status(&l->used, err));
+    buffer_put_varint(&l->ending, l->used_count);
+    buffer_put(&l->ending, l->used.data, l->used.size);
+    buffer_put_blob(&l->ending, result.data, result.size);
+    return buffer_status(&l->ending, err);
+}
+
+spw_status spw_follower_finish_job(spw_follower *f, const spw_job *job, spw_bytes result,
+                                   uint64_t tokens, spw_error *err) {
+    lease *l = (lease *)job;
+    spw_error why;
+    client_lock(&f->client);
+    l->tokens = tokens;
+    l->tainted |= f->client.reading;
+    if (write_result(l, result, &why) != SPW_OK) {
+        fail_lease(f, l, why.message);
+        return client_unlock(&f->client, error_copy(err, &why));
+    }
+    end_lease(f, l, MSG_RESULT);
+    return client_unlock(&f->client, SPW_OK);
+}
+
+void spw_follower_fail_job(spw_follower *f, const spw_job *job, const char *why) {
+    client_lock(&f->client);
+    fail_lease(f, (lease *)job, why);
+    client_unlock(&f->client, SPW_OK);
+}
+
+static void drain(spw_follower *f) {
+    if (f->leases.joined && !f->leases.draining)
+        empty_send(f->client.link.up, MSG_DRAIN);
+    f->leases.draining = true;
+    loop_wake(&f->client.loop);
+}
+
+void spw_follower_drain(spw_follower *f) {
+    client_lock(&f->client);
+    drain(f);
+    client_unlock(&f->client, SPW_OK);
+}
+
+spw_status spw_follower_leave(spw_follower *f, uint32_t timeout_ms, spw_error *err) {
+    client *c = &f->client;
+    lease_list *list = &f->leases;
+    int64_t deadline = clock_ms() + timeout_ms;
+    spw_status status = SPW_OK;
+    client_lock(c);
+    drain(f);
+    while (status == SPW_OK && count_in_stage(list, ENDED))
+        if (!client_wait(c, deadline))
+            status = client_timed_out(c, "the hub to take the last results", err);
+    if (list->joined)
+        empty_send(c->link.up, MSG_LEAVE);
+    list->left = true;
+    list->joined = false;
+    for (size_t i = list->count; i-- > 0;)
+        revoke_lease(list, list->items[i]);
+    return client_unlock(c, status);
+}

@@ -1,0 +1,324 @@
+/* Makes versions. The caller's thread encodes into a parcel, which the loop sends as it grows. The
+ * replica's step stays open until the hub has answered, so that a refusal can be undone. */
+#include "sync/publisher.h"
+
+#include "base/sized.h"
+#include "checkpoint/checkpoint.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* ---- On the loop's thread ---- */
+
+static void on_up(void *owner) {
+    batches_on_up(owner);
+}
+
+static void on_down(void *owner) {
+    ((spw_publisher *)owner)->upload.offered = false;
+}
+
+static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
+    spw_publisher *p = owner;
+    if (type != MSG_COMMITTED && type != MSG_WITHDRAWN)
+        return type == MSG_HASHES ? SPW_OK : batches_on_frame(p, type, body, err);
+    upload *u = &p->upload;
+    uint64_t id = read_u64(body);
+    if (u->parcel && id == u->parcel->id) {
+        if (type == MSG_WITHDRAWN) {
+            u->parcel->failure = reason_read(body);
+        } else {
+            spw_version version = version_read(body);
+            u->committed = body->failed ? version_none() : version;
+        }
+    }
+    return message_check(body, err);
+}
+
+static bool is_answered(const upload *u) {
+    return u->committed.number != SPW_NO_VERSION || parcel_failed(u->parcel);
+}
+
+static void settle(void *owner) {
+    spw_publisher *p = owner;
+    upload *u = &p->upload;
+    conn *hub = p->client.link.up;
+    batches_settle(p);
+    if (!u->parcel || is_answered(u) || !hub)
+        return;
+    if (!u->offered) {
+        buffer *out = conn_begin(hub, MSG_UPLOAD);
+        buffer_put_u64(out, u->parcel->id);
+        holding_put(out, &u->parent);
+        buffer_put_varint(out, u->step);
+        conn_end(hub);
+        u->offered = true;
+        u->announcer = (announcer){0};
+    }
+    p->client.loop.busy |= !parcel_scan(u->parcel, u->written, u->stage == UPLOAD_SENDING);
+    parcel_announce(u->parcel, &u->announcer, hub);
+}
+
+static parcel *find_upload(void *owner, uint64_t id) {
+    parcel *p = ((spw_publisher *)owner)->upload.parcel;
+    return p && p->id == id ? p : NULL;
+}
+
+static const client_role role = {{on_up, on_down, on_frame}, settle, find_upload};
+
+/* ---- On the caller's thread ---- */
+
+spw_status spw_publisher_open(const spw_client_options *options, spw_publisher **out,
+                              spw_error *err) {
+    spw_publisher *p = calloc(1, sizeof *p);
+    if (!p)
+        return FAIL_MEMORY(err);
+    spw_status status = client_open(&p->client, options, NULL, FOR_PUBLISHER, &role, p, err);
+    if (status == SPW_OK)
+        *out = p;
+    else
+        spw_publisher_close(p);
+    return status;
+}
+
+void spw_publisher_close(spw_publisher *p) {
+    if (!p)
+        return;
+    client_stop(&p->client);
+    parcel_release(&p->upload.parcel);
+    batches_free(p);
+    client_close(&p->client);
+    free(p);
+}
+
+/* Undoes the step, then has the catch-up thread check what the hub holds. */
+static void abandon(spw_publisher *p, const spw_error *why) {
+    client *c = &p->client;
+    upload *u = &p->upload;
+    /* The hub could not reproduce these weights, so the copy here is not to be trusted. */
+    if (why->status == SPW_MISMATCH)
+        replica_clear(&c->replica);
+    replica_abort(&c->replica);
+    client_lock(c);
+    if (c->link.up && u->offered)
+        withdrawn_send(c->link.up, u->parcel->id, why);
+    u->parcel->failure = *why;
+    parcel_release(&u->parcel);
+    u->stage = UPLOAD_NONE;
+    c->held = c->replica.holds_weights ? c->held : version_none();
+    c->following = true;
+    client_unlock(c, SPW_OK);
+}
+
+static spw_status refusal(const spw_error *why, spw_error *err) {
+    return FAIL(err, SPW_REFUSED, "the version was not published: %s", why->message);
+}
+
+static spw_status await_answer(spw_publisher *p, int64_t deadline, spw_error *err) {
+    client *c = &p->client;
+    upload *u = &p->upload;
+    client_lock(c);
+    while (!is_answered(u))
+        if (!client_wait(c, deadline))
+            return client_unlock(c, client_timed_out(c, "the hub to store the version", err));
+    spw_error why = u->parcel->failure;
+    if (u->committed.number == SPW_NO_VERSION) {
+        client_unlock(c, SPW_OK);
+        abandon(p, &why);
+        return refusal(&why, err);
+    }
+    replica_commit(&c->replica);
+    c->held = u->committed;
+    parcel_release(&u->parcel);
+    u->stage = UPLOAD_NONE;
+    return client_unlock(c, SPW_OK);
+}
+
+spw_status spw_publisher_wait(spw_publisher *p, uint32_t timeout_ms, spw_version *newest,
+                              spw_error *err) {
+    client *c = &p->client;
+    int64_t deadline = clock_ms() + timeout_ms;
+    if (p->upload.stage == UPLOAD_ENCODING)
+        return FAIL(err, SPW_INVALID, "a version is begun: end or cancel it before waiting");
+    if (p->upload.stage == UPLOAD_SENDING)
+        TRY(await_answer(p, deadline, err));
+    client_lock(c);
+    while (c->following)
+        if (!client_wait(c, deadline))
+            return client_unlock(c, client_timed_out(c, "the hub's newest weights", err));
+    sized_write(newest, &c->held, sizeof c->held);
+    return client_unlock(c, SPW_OK);
+}
+
+static spw_status append_record(void *context, slice record, spw_error *err) {
+    spw_publisher *p = context;
+    upload *u = &p->upload;
+    TRY(file_write(&u->parcel->file, u->written, record.data, record.size, err));
+    client_lock(&p->client);
+    u->written += record.size;
+    return client_unlock(&p->client, parcel_failed(u->parcel) ? refusal(&u->parcel->failure, err)
+                                                              : client_status(&p->client, err));
+}
+
+static spw_status check_nothing_is_lost(const manifest *parent, const manifest *next,
+                                        spw_error *err) {
+    size_t lost = 0;
+    char names[256] = "";
+    for (size_t i = 0; i < parent->tensor_count; i++) {
+        size_t used = strlen(names);
+        if (!manifest_tensor(next, parent->tensors[i].name) && lost++ < 3)
+            snprintf(names + used, sizeof names - used, "%s%s", used ? ", " : "",
+                     parent->tensors[i].name);
+    }
+    if (lost == 0)
+        return SPW_OK;
+    return FAIL(err, SPW_INVALID,
+                "this version lacks %zu of its parent's tensors (%s%s): allow their removal if "
+                "that is meant",
+                lost, names, lost > 3 ? ", ..." : "");
+}
+
+static spw_status open_upload(spw_publisher *p, uint64_t step, spw_error *err) {
+    client *c = &p->client;
+    upload u = {.stage = UPLOAD_ENCODING,
+                .step = step,
+                .written = DELTA_PREAMBLE_BYTES,
+                .parent = {c->replica.holds_weights, c->held.number, c->replica.digest},
+                .committed = version_none()};
+    uint64_t id;
+    file spool;
+    TRY(random_fill(&id, sizeof id, err));
+    TRY(file_create_scratch(&spool, c->scratch, err));
+    TRY(parcel_open(id, &spool, &u.parcel, err));
+    spw_status status = delta_file_start(&u.parcel->file, err);
+    if (status != SPW_OK) {
+        parcel_release(&u.parcel);
+        return status;
+    }
+    client_lock(c);
+    p->upload = u;
+    return client_unlock(c, SPW_OK);
+}
+
+static spw_status check_ready(spw_publisher *p, spw_error *err) {
+    client_lock(&p->client);
+    spw_status status = client_status(&p->client, err);
+    if (status == SPW_OK && (p->client.following || p->upload.stage != UPLOAD_NONE))
+        status = FAIL(err, SPW_INVALID, "spw_publisher_wait() must succeed before each version");
+    return client_unlock(&p->client, status);
+}
+
+/* Passes on the result of a step in making a version, and cancels the version if it failed. */
+static spw_status or_cancel(spw_publisher *p, spw_status status, const spw_error *why,
+                            spw_error *err) {
+    if (status == SPW_OK)
+        return SPW_OK;
+    if (p->upload.stage == UPLOAD_ENCODING)
+        abandon(p, why);
+    return error_copy(err, why);
+}
+
+static spw_status begin(spw_publisher *p, const manifest *next, const spw_publish_options *options,
+                        spw_error *err) {
+    replica *r = &p->client.replica;
+    TRY(check_ready(p, err));
+    if (options->step > INT64_MAX)
+        return FAIL(err, SPW_INVALID, "a step's label must be below 2^63");
+    if (!options->allow_removal)
+        TRY(check_nothing_is_lost(&r->weights.manifest, next, err));
+    TRY(open_upload(p, options->step, err));
+    return replica_begin_encoding(r, next, p->client.options.encoding,
+                                  (record_sink){append_record, p}, err);
+}
+
+static spw_status describe(manifest *m, const spw_tensor *tensors, size_t count,
+                           const spw_publish_options *options, spw_error *err) {
+    m->lone_file = options->file_count == 0;
+    TRY(manifest_add_shard(m, DEFAULT_SHARD, "{\"format\":\"pt\"}", err));
+    for (const spw_tensor *t = tensors; t < tensors + count; t++) {
+        const dtype *type = dtype_named(t->dtype);
+        if (!type)
+            return FAIL(err, SPW_INVALID, "tensor \"%s\" has the unknown dtype %s", t->name,
+                        t->dtype);
+        TRY(manifest_add_tensor(m, t->name, type, t->shape, t->rank, 0, err));
+    }
+    for (size_t i = 0; i < options->file_count; i++) {
+        const spw_file *f = &options->files[i];
+        TRY(manifest_add_file(m, f->name, (slice){f->data, f->size}, err));
+    }
+    return manifest_seal(m, err);
+}
+
+spw_status spw_publisher_begin(spw_publisher *p, const spw_tensor *tensors, size_t tensor_count,
+                               const spw_publish_options *given, spw_error *err) {
+    spw_publish_options options;
+    spw_error why;
+    manifest next = {0};
+    TRY(sized_read(&options, sizeof options, given, err));
+    spw_status status = describe(&next, tensors, tensor_count, &options, &why);
+    if (status == SPW_OK)
+        status = begin(p, &next, &options, &why);
+    else if (status == SPW_FORMAT)
+        status = why.status = SPW_INVALID;
+    manifest_free(&next);
+    return or_cancel(p, status, &why, err);
+}
+
+static spw_status check_begun(const spw_publisher *p, spw_error *err) {
+    return p->upload.stage == UPLOAD_ENCODING ? SPW_OK
+                                              : FAIL(err, SPW_INVALID, "no version is begun");
+}
+
+static spw_status put(spw_publisher *p, const char *name, uint64_t offset, const void *data,
+                      size_t size, spw_error *err) {
+    TRY(check_begun(p, err));
+    replica *r = &p->client.replica;
+    const tensor_info *tensor = manifest_tensor(&r->next.manifest, name);
+    if (!tensor)
+        return FAIL(err, SPW_INVALID, "tensor \"%s\" is not among those of this version", name);
+    unsigned width = tensor->type->width;
+    if (offset % width || size % width || (size && !data))
+        return FAIL(err, SPW_INVALID, "a piece of tensor \"%s\" is not whole elements", name);
+    return encoder_put(r->encoder, tensor, offset / width, size / width, data, err);
+}
+
+spw_status spw_publisher_put(spw_publisher *p, const char *tensor, uint64_t offset,
+                             const void *data, size_t size, spw_error *err) {
+    spw_error why;
+    return or_cancel(p, put(p, tensor, offset, data, size, &why), &why, err);
+}
+
+static spw_status end(spw_publisher *p, spw_error *err) {
+    TRY(check_begun(p, err));
+    replica *r = &p->client.replica;
+    TRY(encoder_finish(r->encoder, &r->stats, err));
+    client_lock(&p->client);
+    p->upload.stage = UPLOAD_SENDING;
+    return client_unlock(&p->client, SPW_OK);
+}
+
+spw_status spw_publisher_end(spw_publisher *p, spw_error *err) {
+    spw_error why;
+    return or_cancel(p, end(p, &why), &why, err);
+}
+
+void spw_publisher_cancel(spw_publisher *p) {
+    spw_error why;
+    or_cancel(p, FAIL(&why, SPW_CANCELLED, "the publisher cancelled it"), &why, NULL);
+}
+
+spw_status spw_publisher_checkpoint(spw_publisher *p, const char *checkpoint,
+                                    const spw_publish_options *given, spw_error *err) {
+    spw_publish_options options;
+    spw_error why;
+    model next;
+    TRY(sized_read(&options, sizeof options, given, err));
+    TRY(checkpoint_open(&next, checkpoint, &p->client.log, err));
+    spw_status status = begin(p, &next.manifest, &options, &why);
+    if (status == SPW_OK)
+        status = encoder_put_model(p->client.replica.encoder, &next, &why);
+    if (status == SPW_OK)
+        status = end(p, &why);
+    model_free(&next);
+    return or_cancel(p, status, &why, err);
+}

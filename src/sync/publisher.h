@@ -1,0 +1,41 @@
+/* The publisher's state, for its two halves: versions (publisher.c) and jobs (batches.c). */
+#pragma once
+
+#include "sync/client.h"
+
+typedef enum {
+    UPLOAD_NONE,
+    UPLOAD_ENCODING, /* the caller's thread is putting tensors */
+    UPLOAD_SENDING
+} upload_stage;
+
+typedef struct {
+    upload_stage stage;
+    parcel *parcel; /* its failure is the hub's refusal */
+    uint64_t step, written;
+    holding parent;
+    bool offered; /* on the present connection */
+    announcer announcer;
+    spw_version committed;
+} upload;
+
+/* Kept until released, so that whatever the hub may lack can be sent again. */
+typedef struct {
+    struct batch *items; /* by number */
+    size_t count, capacity;
+    uint64_t next_number;
+    bool list_told; /* the hub knows which batches are kept */
+    uint64_t able_actors;
+} batch_list;
+
+struct spw_publisher {
+    client client;
+    upload upload;
+    batch_list batches;
+};
+
+/* All but the last need the lock. */
+void batches_on_up(spw_publisher *p);
+spw_status batches_on_frame(spw_publisher *p, unsigned type, reader *body, spw_error *err);
+void batches_settle(spw_publisher *p);
+void batches_free(spw_publisher *p);

@@ -1,0 +1,93 @@
+#include "sync/relay.h"
+
+#include <stdlib.h>
+
+struct relayed {
+    uint64_t client;
+    bundle streams;
+};
+
+static parcel *find_parcel(void *owner, uint64_t id) {
+    relay *r = owner;
+    for (size_t i = 0; i < RELAY_PARCELS; i++)
+        if (r->recent[i] && r->recent[i]->id == id && !parcel_failed(r->recent[i]))
+            return r->recent[i];
+    return NULL;
+}
+
+static struct relayed *find_or_add(relay *r, uint64_t client) {
+    for (size_t i = 0; i < r->peer_count; i++)
+        if (r->peers[i]->client == client)
+            return r->peers[i];
+    struct relayed *added = r->peer_count < MAX_RELAYED ? malloc(sizeof *added) : NULL;
+    if (added) {
+        added->client = client;
+        bundle_open(&added->streams, r->gate.loop, find_parcel, r);
+        r->peers[r->peer_count++] = added;
+    }
+    return added;
+}
+
+static void admit(void *owner, conn *c, const hello *h) {
+    relay *r = owner;
+    if (h->purpose != FOR_STREAM || !token_equal(&h->token, &r->token)) {
+        conn_deny(c, SPW_DENIED, "this is a relay, and the token is not its own");
+        return;
+    }
+    struct relayed *peer = find_or_add(r, h->client);
+    if (peer)
+        bundle_admit(&peer->streams, c, MAX_STREAMS);
+    else
+        conn_deny(c, SPW_UNREACHABLE, "it serves its limit of %d followers", MAX_RELAYED);
+}
+
+spw_status relay_open(relay *r, loop *l, const char *listen, const char *advertise, url *out,
+                      spw_error *err) {
+    address at;
+    TRY(address_parse(listen, &at, err));
+    if (advertise)
+        TRY(address_parse(advertise, &out->address, err));
+    TRY(random_fill(&r->token, sizeof r->token, err));
+    buffer identity = {0};
+    spw_status status = tls_make_identity(&identity, err);
+    if (status == SPW_OK)
+        status = gate_open(&r->gate, l, &at, buffer_slice(&identity), admit, r, err);
+    buffer_free(&identity);
+    *out = (url){advertise ? out->address : r->gate.bound, r->token, r->gate.fingerprint};
+    return status;
+}
+
+void relay_stock(relay *r, parcel *p) {
+    if (!r->gate.loop)
+        return;
+    parcel_release(&r->recent[RELAY_PARCELS - 1]);
+    for (size_t i = RELAY_PARCELS - 1; i > 0; i--)
+        r->recent[i] = r->recent[i - 1];
+    r->recent[0] = parcel_retain(p);
+}
+
+static void drop_peer(relay *r, size_t index) {
+    bundle_reset(&r->peers[index]->streams);
+    free(r->peers[index]);
+    r->peers[index] = r->peers[--r->peer_count];
+}
+
+void relay_settle(relay *r) {
+    if (!r->gate.loop)
+        return;
+    gate_settle(&r->gate);
+    for (size_t i = r->peer_count; i-- > 0;) {
+        if (r->peers[i]->streams.count)
+            bundle_send(&r->peers[i]->streams);
+        else
+            drop_peer(r, i);
+    }
+}
+
+void relay_close(relay *r) {
+    while (r->peer_count)
+        drop_peer(r, 0);
+    for (size_t i = 0; i < RELAY_PARCELS; i++)
+        parcel_release(&r->recent[i]);
+    gate_close(&r->gate);
+}

@@ -1,0 +1,25 @@
+/* Serves the parcels that a follower receives to others in its region, as they arrive.
+ * All calls need the loop's lock. */
+#pragma once
+
+#include "wire/bundle.h"
+#include "wire/gate.h"
+
+#define RELAY_PARCELS 4
+#define MAX_RELAYED 256
+
+/* All zeros is a follower that does not relay. */
+typedef struct {
+    gate gate;
+    token token;
+    parcel *recent[RELAY_PARCELS]; /* newest first */
+    struct relayed *peers[MAX_RELAYED];
+    size_t peer_count;
+} relay;
+
+/* Tells the URL that the hub should pass on. Call relay_close() even if this fails. */
+spw_status relay_open(relay *r, loop *l, const char *listen, const char *advertise, url *out,
+                      spw_error *err);
+void relay_stock(relay *r, parcel *p);
+void relay_settle(relay *r);
+void relay_close(relay *r);

@@ -1,0 +1,29 @@
+/* Keeps a client's streams open to wherever the hub routes it: the hub itself, or a relay.
+ * All calls need the loop's lock. */
+#pragma once
+
+#include "sync/link.h"
+#include "wire/bundle.h"
+
+typedef struct {
+    hub_link *link;
+    bundle streams;
+
+    bool routed; /* the hub has said where to go */
+    uint32_t hub_streams;
+    uint64_t relay; /* the relay's number, or zero */
+    url relay_url;
+    uint64_t alias; /* what relays know this client by: its id would let them pose as it */
+
+    bool bypassing; /* the relay lacks the present parcel, so the hub serves it */
+    endpoint_list relay_endpoints;
+    int64_t dial_at;
+} source;
+
+spw_status source_open(source *s, hub_link *link, parcel_finder find, void *owner, spw_error *err);
+spw_status source_take_route(source *s, reader *body, spw_error *err);
+/* Starts fetching a parcel, or with NULL stops. */
+void source_want(source *s, parcel *p);
+void source_settle(source *s);
+/* Closes the streams until the hub gives a route again. */
+void source_reset(source *s);

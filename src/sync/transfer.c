@@ -1,0 +1,92 @@
+/* The loop's half of catching up: takes the hub's answer to a NEED, and fetches the parcel. */
+#include "sync/client.h"
+
+/* A shorter transfer says more about the round trip than about bandwidth. */
+#define LEAST_MEASURED_BYTES (8 * PIECE_BYTES)
+
+static spw_status open_spool(client *c, file *spool, spw_error *err) {
+    if (c->resume_file)
+        return file_reopen(spool, c->resume_file, err);
+    if (!c->leftover.path)
+        return file_create_scratch(spool, c->scratch, err);
+    *spool = c->leftover;
+    c->leftover = (file){0};
+    return SPW_OK;
+}
+
+static spw_status take_offer(client *c, reader *body, spw_error *err) {
+    transfer *t = &c->transfer;
+    uint64_t id = read_u64(body);
+    parcel_kind kind = (parcel_kind)read_bounded(body, PARCEL_COVER);
+    int64_t head = version_number_read(body);
+    TRY(message_check(body, err));
+    if (!t->open || t->parcel)
+        return message_unexpected(MSG_OFFER, err);
+    /* A cover must not overwrite a download that is yet to be resumed. */
+    file spool;
+    if ((kind == PARCEL_COVER ? file_create_scratch(&spool, c->scratch, err)
+                              : open_spool(c, &spool, err)) != SPW_OK ||
+        parcel_open(id, &spool, &t->parcel, err) != SPW_OK) {
+        link_fail(&c->link, err);
+        return SPW_OK;
+    }
+    t->kind = kind;
+    t->head = head;
+    source_want(&c->source, t->parcel);
+    relay_stock(&c->relay, t->parcel);
+    return SPW_OK;
+}
+
+spw_status transfer_on_frame(client *c, unsigned type, reader *body, spw_error *err) {
+    transfer *t = &c->transfer;
+    if (type == MSG_OFFER)
+        return take_offer(c, body, err);
+    if (type == MSG_CURRENT) {
+        t->current = t->open;
+        return SPW_OK;
+    }
+    /* The hub may go on about a parcel for a moment after this side has given it up. */
+    if (read_u64(body) != (t->parcel ? t->parcel->id : 0) || !t->parcel || !t->open)
+        return message_check(body, err);
+    if (type == MSG_HASHES)
+        return parcel_take_hashes(t->parcel, body, err);
+    if (type == MSG_COMMITTED) {
+        spw_version version = version_read(body);
+        t->version = body->failed ? version_none() : version;
+    } else {
+        error_set(&t->parcel->failure, SPW_CANCELLED, "%s", reason_read(body).message);
+    }
+    return message_check(body, err);
+}
+
+static void measure_bandwidth(client *c) {
+    transfer *t = &c->transfer;
+    uint64_t received = c->source.streams.receiving.bytes;
+    if (!t->first_piece_at && t->parcel->seen) {
+        t->first_piece_at = c->loop.now;
+        t->bytes_before = received;
+    }
+    if (parcel_complete(t->parcel) && !t->bandwidth &&
+        received - t->bytes_before >= LEAST_MEASURED_BYTES)
+        t->bandwidth =
+            (received - t->bytes_before) * 1000 / (uint64_t)(c->loop.now - t->first_piece_at + 1);
+}
+
+void transfer_settle(client *c) {
+    parcel *p = c->transfer.parcel;
+    if (!p || parcel_failed(p))
+        return;
+    measure_bandwidth(c);
+    /* A relay's forgery is dealt with by changing the source, so this one is the hub's. */
+    if (p->forged && (!c->source.relay || c->source.bypassing))
+        error_set(&p->failure, SPW_FORMAT, "a piece from the hub does not match its hash");
+}
+
+void transfer_break(client *c) {
+    transfer *t = &c->transfer;
+    t->open = false;
+    /* One that is here in full, and committed, needs the hub no more. */
+    if (t->parcel && !parcel_failed(t->parcel) &&
+        !(parcel_complete(t->parcel) && t->version.number != SPW_NO_VERSION))
+        error_set(&t->parcel->failure, SPW_UNREACHABLE, "the connection was lost");
+}

@@ -1,0 +1,76 @@
+/* The parallel streams to one peer. Either side may want a parcel of the other.
+ *
+ * The receiver says once which pieces it lacks, and the sender feeds them from that one queue to
+ * whichever stream has room. If nothing arrives for a while the receiver asks again, which moves
+ * what a stalled stream swallowed to the others. All calls need the loop's lock. */
+#pragma once
+
+#include "wire/parcel.h"
+
+#define MAX_WANTED_RANGES 1024
+
+typedef struct {
+    uint64_t begin, end;
+} piece_range;
+
+typedef struct {
+    conn *conn;
+    bool open; /* one that was dialled is not, until it is welcomed */
+    uint64_t bytes_read;
+    uint64_t last_sent; /* the piece, plus one */
+    int64_t avoid_until;
+} stream;
+
+/* Finds the parcel that a peer wants. NULL if there is none, or none yet. */
+typedef parcel *(*parcel_finder)(void *owner, uint64_t id);
+
+typedef struct {
+    loop *loop;
+    stream streams[MAX_STREAMS];
+    size_t count;
+    spw_error last_loss; /* why a stream last closed; whoever acts on it clears it */
+
+    struct {
+        parcel_finder find;
+        void *owner;
+        uint64_t serial, id;
+        parcel *parcel;
+        int64_t wanted_at, sent_at; /* `wanted_at` is zero once there is nothing to do */
+        piece_range *ranges;
+        size_t range_count, range_at, next_stream;
+        uint64_t bytes;
+    } sending;
+
+    struct {
+        parcel *parcel;
+        uint64_t serial;
+        bool asked;
+        bool missing;                     /* the peer says that it lacks the parcel */
+        int64_t progress_at, quiet_since; /* asking again restarts only the second */
+        unsigned repeats;
+        uint64_t bytes;
+    } receiving;
+} bundle;
+
+/* `find` may be NULL if this side has nothing to give. */
+void bundle_open(bundle *b, loop *l, parcel_finder find, void *owner);
+/* Closes the streams and lets go of the parcels. The bundle can be used again. */
+void bundle_reset(bundle *b);
+
+/* Adds a stream that was accepted, and welcomes it. The oldest make way to keep to `limit`. */
+void bundle_admit(bundle *b, conn *c, size_t limit);
+spw_status bundle_dial(bundle *b, SSL_CTX *tls, const endpoint *to, const url *peer,
+                       uint64_t client, spw_error *err);
+/* Closes all but the first `count` streams. */
+void bundle_trim(bundle *b, size_t count);
+size_t bundle_open_count(const bundle *b);
+
+/* Starts fetching what the parcel lacks, in place of any other. NULL stops fetching. */
+void bundle_want(bundle *b, parcel *p);
+
+/* Call these two at each turn of the loop; leaving out the second pauses sending. */
+void bundle_settle(bundle *b);
+void bundle_send(bundle *b);
+
+/* For how long pieces that exist have not come. */
+int64_t bundle_stalled_ms(const bundle *b);

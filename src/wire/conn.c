@@ -1,0 +1,344 @@
+#include "wire/conn.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#define FRAME_HEAD_BYTES 5
+#define HANDSHAKE_LIMIT_MS 8000
+#define LINGER_MS 1000
+/* What one connection may move in a turn, so that none holds up the rest. */
+#define TURN_BYTES (256 * KIB)
+#define READ_BYTES (16 * KIB)
+/* A peer that lets more than this pile up is not reading. */
+#define MAX_BACKLOG (128 * MIB)
+#define KEPT_BUFFER_BYTES (128 * KIB)
+#define UNSENT_LIMIT_BYTES (32 * KIB)
+
+struct conn {
+    loop *loop;
+    conn *next;
+    int fd;
+    SSL *tls;
+    const conn_handler *handler; /* NULL once the owner has let go */
+    void *owner;
+    bool pinned, secured;
+    sha256 fingerprint;
+
+    /* Sockets are edge-triggered: an event sets `ready`, and work goes on until it would block. */
+    bool ready, can_read, can_write;
+    int64_t heard_at, spoke_at, closed_at;
+    uint64_t bytes_read;
+    buffer in, out;
+    size_t sent, frame_start;
+    spw_error failure;
+};
+
+static void set_option(int fd, int option, int value) {
+    setsockopt(fd, IPPROTO_TCP, option, &value, sizeof value);
+}
+
+static void destroy(conn *c) {
+    SSL_free(c->tls);
+    /* A forked child may share the socket, in which case closing alone ends nothing. */
+    epoll_ctl(c->loop->poller, EPOLL_CTL_DEL, c->fd, NULL);
+    shutdown(c->fd, SHUT_RDWR);
+    close(c->fd);
+    buffer_free(&c->in);
+    buffer_free(&c->out);
+    free(c);
+}
+
+static spw_status adopt(loop *l, SSL_CTX *tls, int fd, const conn_handler *handler, void *owner,
+                        conn **out, spw_error *err) {
+    conn *c = calloc(1, sizeof *c);
+    if (!c) {
+        close(fd);
+        return FAIL_MEMORY(err);
+    }
+    *c = (conn){.loop = l, .fd = fd, .tls = SSL_new(tls), .handler = handler, .owner = owner};
+    c->heard_at = c->spoke_at = clock_ms();
+    set_option(fd, TCP_NODELAY, 1);
+    spw_status status = c->tls && SSL_set_fd(c->tls, fd)
+                            ? loop_watch(l, fd, EPOLLIN | EPOLLOUT | EPOLLET, &c->ready, err)
+                            : FAIL_MEMORY(err);
+    if (status != SPW_OK) {
+        destroy(c);
+        return status;
+    }
+    c->next = l->conns;
+    *out = l->conns = c;
+    return SPW_OK;
+}
+
+spw_status conn_dial(loop *l, SSL_CTX *tls, const endpoint *to, const sha256 *fingerprint,
+                     const conn_handler *handler, void *owner, conn **out, spw_error *err) {
+    int fd = socket(to->socket.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return FAIL_ERRNO(err, SPW_UNREACHABLE, "cannot open a socket");
+    if (connect(fd, (const struct sockaddr *)&to->socket, to->size) != 0 && errno != EINPROGRESS) {
+        error_set_errno(err, SPW_UNREACHABLE, "cannot connect");
+        close(fd);
+        return SPW_UNREACHABLE;
+    }
+    TRY(adopt(l, tls, fd, handler, owner, out, err));
+    (*out)->pinned = true;
+    (*out)->fingerprint = *fingerprint;
+    SSL_set_connect_state((*out)->tls);
+    return SPW_OK;
+}
+
+spw_status conn_accept(loop *l, SSL_CTX *tls, int fd, const conn_handler *handler, void *owner,
+                       conn **out, spw_error *err) {
+    TRY(adopt(l, tls, fd, handler, owner, out, err));
+    SSL_set_accept_state((*out)->tls);
+    return SPW_OK;
+}
+
+void conn_hand_over(conn *c, const conn_handler *handler, void *owner) {
+    c->handler = handler;
+    c->owner = owner;
+}
+
+void conn_close(conn *c) {
+    if (!c)
+        return;
+    c->handler = NULL;
+    c->closed_at = clock_ms();
+}
+
+static bool is_broken(const conn *c) {
+    return c->failure.status != SPW_OK;
+}
+
+buffer *conn_begin(conn *c, unsigned type) {
+    c->frame_start = c->out.size;
+    buffer_put_u32(&c->out, 0);
+    buffer_put_u8(&c->out, (uint8_t)type);
+    return &c->out;
+}
+
+void conn_end(conn *c) {
+    if (c->out.failed)
+        error_set(&c->failure, SPW_NO_MEMORY, "out of memory");
+    else if (conn_backlog(c) > MAX_BACKLOG)
+        error_set(&c->failure, SPW_UNREACHABLE, "the other side has stopped reading");
+    if (is_broken(c))
+        c->out.size = c->frame_start;
+    else
+        element_store(c->out.data + c->frame_start, 0, 4,
+                      c->out.size - c->frame_start - FRAME_HEAD_BYTES);
+    c->spoke_at = c->loop->now;
+}
+
+size_t conn_backlog(const conn *c) {
+    return is_broken(c) ? SIZE_MAX : c->out.size - c->sent;
+}
+
+/* Takes the result of an OpenSSL call that did not succeed. */
+static void note_stop(conn *c, int result) {
+    int cause = errno, kind = SSL_get_error(c->tls, result);
+    if (kind == SSL_ERROR_WANT_READ || kind == SSL_ERROR_WANT_WRITE)
+        return;
+    errno = cause;
+    if (kind == SSL_ERROR_SSL)
+        error_set(&c->failure, SPW_UNREACHABLE, "TLS failed: %s", tls_take_reason());
+    else if (kind == SSL_ERROR_SYSCALL && cause)
+        error_set_errno(&c->failure, SPW_UNREACHABLE,
+                        c->secured ? "connection lost" : "cannot connect");
+    else
+        error_set(&c->failure, SPW_UNREACHABLE, "the other side closed the connection");
+}
+
+static void clear_errors(void) {
+    ERR_clear_error();
+    errno = 0;
+}
+
+static void drop_front(buffer *bytes, size_t size) {
+    if (size)
+        memmove(bytes->data, bytes->data + size, bytes->size - size);
+    bytes->size -= size;
+    if (bytes->size == 0 && bytes->capacity > KEPT_BUFFER_BYTES)
+        buffer_free(bytes);
+}
+
+void conn_flush(conn *c) {
+    for (size_t moved = 0; c->secured && c->can_write && !is_broken(c) && conn_backlog(c);) {
+        if (moved >= TURN_BYTES) {
+            c->loop->busy = true;
+            break;
+        }
+        size_t written;
+        clear_errors();
+        c->can_write = SSL_write_ex(c->tls, c->out.data + c->sent, conn_backlog(c), &written);
+        if (!c->can_write) {
+            note_stop(c, 0);
+            break;
+        }
+        c->sent += written;
+        moved += written;
+    }
+    if (c->sent && c->sent >= c->out.size / 2) {
+        drop_front(&c->out, c->sent);
+        c->sent = 0;
+    }
+}
+
+static void shake_hands(conn *c) {
+    clear_errors();
+    int result = SSL_do_handshake(c->tls);
+    if (result != 1) {
+        c->can_read = false;
+        note_stop(c, result);
+        return;
+    }
+    sha256 shown = tls_peer_fingerprint(c->tls);
+    if (c->pinned && !sha256_equal(&shown, &c->fingerprint))
+        error_set(&c->failure, SPW_DENIED,
+                  "its certificate is not the one in the URL: the URL is another run's, or "
+                  "something else answers there");
+    c->secured = !is_broken(c);
+}
+
+static void deliver_frames(conn *c) {
+    size_t used = 0;
+    while (c->handler && !is_broken(c) && c->in.size - used >= FRAME_HEAD_BYTES) {
+        const uint8_t *frame = c->in.data + used;
+        size_t size = element_load(frame, 0, 4);
+        if (size > c->handler->max_body)
+            error_set(&c->failure, SPW_FORMAT, "a frame of %zu bytes is above the limit of %zu",
+                      size, c->handler->max_body);
+        if (is_broken(c) || c->in.size - used < FRAME_HEAD_BYTES + size)
+            break;
+        reader body = reader_of((slice){frame + FRAME_HEAD_BYTES, size});
+        spw_error err;
+        if (frame[4] && c->handler->on_frame(c->owner, c, frame[4], &body, &err) != SPW_OK)
+            c->failure = err;
+        used += FRAME_HEAD_BYTES + size;
+    }
+    drop_front(&c->in, c->handler ? used : c->in.size);
+}
+
+static void receive(conn *c) {
+    if (!c->secured)
+        shake_hands(c);
+    for (size_t moved = 0; c->secured && c->can_read && !is_broken(c); deliver_frames(c)) {
+        if (moved >= TURN_BYTES) {
+            c->loop->busy = true;
+            break;
+        }
+        uint8_t plain[READ_BYTES];
+        size_t got = 0;
+        clear_errors();
+        c->can_read = SSL_read_ex(c->tls, plain, sizeof plain, &got);
+        if (!c->can_read) {
+            note_stop(c, 0);
+            break;
+        }
+        buffer_put(&c->in, plain, got);
+        if (c->in.failed)
+            error_set(&c->failure, SPW_NO_MEMORY, "out of memory");
+        moved += got;
+    }
+    uint64_t bytes_read = BIO_number_read(SSL_get_rbio(c->tls));
+    if (c->secured && bytes_read != c->bytes_read)
+        c->heard_at = c->loop->now;
+    c->bytes_read = bytes_read;
+}
+
+static void watch_silence(conn *c) {
+    int64_t silent = c->loop->now - c->heard_at;
+    if (silent <= (c->secured ? SILENCE_LIMIT_MS : HANDSHAKE_LIMIT_MS) || is_broken(c))
+        return;
+    /* If it is this process that stood still, the answer may be waiting. */
+    c->can_read = true;
+    receive(c);
+    if (c->heard_at != c->loop->now && !is_broken(c))
+        error_set(&c->failure, SPW_UNREACHABLE, "no answer for %d seconds", (int)(silent / 1000));
+}
+
+void conns_receive(loop *l) {
+    for (conn *c = l->conns; c; c = c->next) {
+        if (c->ready)
+            c->can_read = c->can_write = true;
+        c->ready = false;
+        if (c->can_read && !is_broken(c))
+            receive(c);
+        watch_silence(c);
+        if (is_broken(c) && c->handler) {
+            const conn_handler *handler = c->handler;
+            c->handler = NULL;
+            handler->on_closed(c->owner, c, &c->failure);
+        }
+    }
+}
+
+void conns_send(loop *l) {
+    for (conn **link = &l->conns; *link;) {
+        conn *c = *link;
+        if (c->handler && c->secured && !conn_backlog(c) && l->now - c->spoke_at >= HEARTBEAT_MS) {
+            conn_begin(c, 0);
+            conn_end(c);
+        }
+        if (c->out.size)
+            conn_flush(c);
+        l->busy |= is_broken(c);
+        bool lingering =
+            c->secured && !is_broken(c) && conn_backlog(c) && l->now - c->closed_at < LINGER_MS;
+        if (c->handler || lingering) {
+            link = &c->next;
+        } else {
+            *link = c->next;
+            destroy(c);
+        }
+    }
+}
+
+void conns_free(loop *l) {
+    while (l->conns) {
+        conn *c = l->conns;
+        l->conns = c->next;
+        destroy(c);
+    }
+}
+
+void conn_tune_for_bulk(conn *c) {
+    /* Buffer sizes are left alone: setting one turns off the kernel's own tuning. */
+    const char *wanted = getenv("SPARROW_CONGESTION");
+    wanted = wanted && *wanted ? wanted : "bbr";
+    setsockopt(c->fd, IPPROTO_TCP, TCP_CONGESTION, wanted, (socklen_t)strlen(wanted));
+    set_option(c->fd, TCP_NOTSENT_LOWAT, UNSENT_LIMIT_BYTES);
+}
+
+congestion_name conn_congestion(const conn *c) {
+    congestion_name out = {0};
+    socklen_t size = sizeof out.name - 1;
+    getsockopt(c->fd, IPPROTO_TCP, TCP_CONGESTION, out.name, &size);
+    return out;
+}
+
+uint32_t conn_round_trip_us(const conn *c) {
+    struct tcp_info info = {0};
+    socklen_t size = sizeof info;
+    getsockopt(c->fd, IPPROTO_TCP, TCP_INFO, &info, &size);
+    return info.tcpi_rtt;
+}
+
+uint64_t conn_bytes_read(const conn *c) {
+    return c->bytes_read;
+}
+
+endpoint conn_endpoint(const conn *c, bool local) {
+    endpoint e = {.size = sizeof e.socket};
+    if (local)
+        getsockname(c->fd, (struct sockaddr *)&e.socket, &e.size);
+    else
+        getpeername(c->fd, (struct sockaddr *)&e.socket, &e.size);
+    return e;
+}

@@ -1,0 +1,158 @@
+#include "wire/parcel.h"
+
+#include <stdlib.h>
+
+/* Pieces may overtake their hashes by this many. */
+#define MAX_UNHASHED 4096
+/* These two bound the hashing that holds up a turn of the loop. */
+#define SCAN_PIECES 128
+#define HASHES_A_FRAME 256
+#define ANNOUNCE_BACKLOG (64 * KIB)
+
+/* Below `hashed`, the hash is the true one. From there on it is that of what arrived. */
+struct piece {
+    sha256 hash;
+    bool present;
+};
+
+spw_status parcel_open(uint64_t id, file *f, parcel **out, spw_error *err) {
+    *out = calloc(1, sizeof **out);
+    if (!*out) {
+        file_close(f);
+        return FAIL_MEMORY(err);
+    }
+    **out = (parcel){.id = id, .file = *f, .references = 1, .leftover_bytes = f->size};
+    *f = (file){0};
+    return SPW_OK;
+}
+
+parcel *parcel_retain(parcel *p) {
+    p->references++;
+    return p;
+}
+
+void parcel_release(parcel **holder) {
+    parcel *p = *holder;
+    *holder = NULL;
+    if (!p || --p->references)
+        return;
+    file_close(&p->file);
+    free(p->pieces);
+    free(p);
+}
+
+bool parcel_has(const parcel *p, size_t index) {
+    return index < p->capacity && p->pieces[index].present;
+}
+
+size_t parcel_piece_bytes(const parcel *p, size_t index) {
+    return p->sealed ? min_u64(PIECE_BYTES, p->size - index * PIECE_BYTES) : PIECE_BYTES;
+}
+
+static bool reserve(parcel *p, size_t index) {
+    size_t before = p->capacity;
+    if (!ARRAY_RESERVE(p->pieces, p->capacity, index)) {
+        error_set(&p->failure, SPW_NO_MEMORY, "out of memory");
+        return false;
+    }
+    memset(p->pieces + before, 0, (p->capacity - before) * sizeof *p->pieces);
+    return true;
+}
+
+static spw_status hash_from_file(const parcel *p, size_t index, size_t size, sha256 *hash,
+                                 spw_error *err) {
+    uint8_t data[PIECE_BYTES];
+    TRY(file_read(&p->file, index * PIECE_BYTES, data, size, err));
+    *hash = sha256_of((slice){data, size});
+    return SPW_OK;
+}
+
+bool parcel_scan(parcel *p, uint64_t size, bool final) {
+    size_t count = (size + (final ? PIECE_BYTES - 1 : 0)) / PIECE_BYTES;
+    for (size_t budget = SCAN_PIECES; p->hashed < count && !parcel_failed(p); budget--) {
+        if (budget == 0)
+            return false;
+        size_t bytes = min_u64(PIECE_BYTES, size - p->hashed * PIECE_BYTES);
+        if (reserve(p, p->hashed) &&
+            hash_from_file(p, p->hashed, bytes, &p->pieces[p->hashed].hash, &p->failure) == SPW_OK)
+            p->pieces[p->hashed++].present = true;
+        p->ready = p->hashed;
+    }
+    if (final && !parcel_failed(p)) {
+        p->sealed = true;
+        p->size = size;
+    }
+    return true;
+}
+
+void parcel_announce(const parcel *p, announcer *state, conn *to) {
+    while (!state->finished && (state->told < p->ready || parcel_complete(p)) &&
+           conn_backlog(to) < ANNOUNCE_BACKLOG) {
+        size_t count = min_u64(p->ready - state->told, HASHES_A_FRAME);
+        state->finished = parcel_complete(p) && state->told + count == p->ready;
+        buffer *out = conn_begin(to, MSG_HASHES);
+        buffer_put_u64(out, p->id);
+        buffer_put_varint(out, state->finished ? p->size : 0);
+        buffer_put_varint(out, count);
+        for (; count; count--)
+            buffer_put(out, &p->pieces[state->told++].hash, sizeof(sha256));
+        conn_end(to);
+    }
+}
+
+static void advance(parcel *p) {
+    while (p->ready < p->hashed && p->pieces[p->ready].present)
+        p->ready++;
+}
+
+static void learn_hash(parcel *p, const sha256 *hash) {
+    size_t index = p->hashed++, bytes = parcel_piece_bytes(p, index);
+    struct piece *piece = &p->pieces[index];
+    if (piece->present) {
+        piece->present = sha256_equal(&piece->hash, hash);
+        p->forged |= !piece->present;
+    } else if (index * PIECE_BYTES + bytes <= p->leftover_bytes) {
+        piece->present = hash_from_file(p, index, bytes, &piece->hash, NULL) == SPW_OK &&
+                         sha256_equal(&piece->hash, hash);
+        p->seen = piece->present ? max_u64(p->seen, index + 1) : p->seen;
+    }
+    piece->hash = *hash;
+}
+
+spw_status parcel_take_hashes(parcel *p, reader *body, spw_error *err) {
+    uint64_t size = read_bounded(body, MAX_PIECES * PIECE_BYTES);
+    size_t count = read_bounded(body, min_u64(HASHES_A_FRAME, MAX_PIECES - p->hashed));
+    slice hashes = read_slice(body, count * sizeof(sha256));
+    body->failed |= p->sealed || (size && (size - 1) / PIECE_BYTES + 1 != p->hashed + count);
+    TRY(message_check(body, err));
+    if (parcel_failed(p) || !reserve(p, p->hashed + count))
+        return SPW_OK;
+    p->sealed = size != 0;
+    p->size = size;
+    for (size_t i = 0; i < count; i++)
+        learn_hash(p, (const sha256 *)hashes.data + i);
+    advance(p);
+    return SPW_OK;
+}
+
+spw_status parcel_take_piece(parcel *p, reader *body, spw_error *err) {
+    size_t index = read_bounded(body, MAX_PIECES);
+    slice data = read_blob(body);
+    body->failed |= data.size > PIECE_BYTES;
+    TRY(message_check(body, err));
+    if (parcel_failed(p) || parcel_has(p, index) ||
+        index >= p->hashed + (p->sealed ? 0 : MAX_UNHASHED) || !reserve(p, index))
+        return SPW_OK;
+    struct piece *piece = &p->pieces[index];
+    sha256 hash = sha256_of(data);
+    if (index < p->hashed && !sha256_equal(&hash, &piece->hash)) {
+        p->forged = true;
+        return SPW_OK;
+    }
+    if (file_write(&p->file, index * PIECE_BYTES, data.data, data.size, &p->failure) != SPW_OK)
+        return SPW_OK;
+    *piece = (struct piece){hash, true};
+    p->seen = max_u64(p->seen, index + 1);
+    advance(p);
+    return SPW_OK;
+}

@@ -1,0 +1,74 @@
+#include "wire/url.h"
+
+#include "base/file.h"
+#include "base/text.h"
+
+#include <ctype.h>
+#include <openssl/crypto.h>
+#include <stdio.h>
+
+#define SCHEME "sparrow://"
+#define MAX_URL_FILE (4 * KIB)
+
+bool token_equal(const token *a, const token *b) {
+    return CRYPTO_memcmp(a, b, sizeof *a) == 0;
+}
+
+url_text url_format(const url *u) {
+    char secret[2 * sizeof u->token + 1], fingerprint[2 * sizeof u->fingerprint + 1];
+    hex_encode(u->token.bytes, sizeof u->token, secret);
+    hex_encode(u->fingerprint.bytes, sizeof u->fingerprint, fingerprint);
+    url_text out;
+    snprintf(out.text, sizeof out.text, SCHEME "%s@%s/%s", secret, address_format(&u->address).text,
+             fingerprint);
+    return out;
+}
+
+/* A URL is ASCII with no spaces. Dropping everything else undoes what editors and shells do to a
+ * saved one: line ends, wrapping, byte order marks and UTF-16. */
+static bool keep_graphic(slice text, char *out, size_t capacity) {
+    size_t length = 0;
+    for (size_t i = 0; i < text.size && length < capacity; i++)
+        if (text.data[i] < 0x80 && isgraph(text.data[i]) && !strchr("\"'", text.data[i]))
+            out[length++] = (char)text.data[i];
+    out[length < capacity ? length : 0] = '\0';
+    return length < capacity;
+}
+
+spw_status url_parse(slice text, url *out, spw_error *err) {
+    url_text clean;
+    if (!keep_graphic(text, clean.text, sizeof clean.text) || !text_starts_with(clean.text, SCHEME))
+        return FAIL(err, SPW_INVALID,
+                    "the hub's URL is not one " SCHEME " line: give the contents of the hub's "
+                    "trainer.url or actor.url, or @ and that file's path");
+    char *secret = clean.text + strlen(SCHEME);
+    char *at = strchr(secret, '@'), *slash = at ? strchr(at, '/') : NULL;
+    if (!slash)
+        return FAIL(err, SPW_INVALID, "the hub's URL is not " SCHEME "TOKEN@HOST:PORT/FINGERPRINT");
+    *at = *slash = '\0';
+    if (strlen(secret) != 2 * sizeof out->token ||
+        !hex_decode(secret, sizeof out->token, out->token.bytes))
+        return FAIL(err, SPW_INVALID, "the token in the hub's URL is not %zu hex digits",
+                    2 * sizeof out->token);
+    if (strlen(slash + 1) != 2 * sizeof out->fingerprint ||
+        !hex_decode(slash + 1, sizeof out->fingerprint, out->fingerprint.bytes))
+        return FAIL(err, SPW_INVALID, "the fingerprint in the hub's URL is not %zu hex digits",
+                    2 * sizeof out->fingerprint);
+    spw_status status = address_parse(at + 1, &out->address, err);
+    if (status != SPW_OK)
+        error_prefix(err, "the hub's URL");
+    return status;
+}
+
+spw_status url_load(const char *given, url *out, spw_error *err) {
+    if (given[0] != '@')
+        return url_parse((slice){(const uint8_t *)given, strlen(given)}, out, err);
+    if (strstr(given, SCHEME))
+        return FAIL(err, SPW_INVALID, "@ goes before a file's path, not before a URL");
+    buffer text = {0};
+    spw_status status = file_load(given + 1, MAX_URL_FILE, &text, err);
+    if (status == SPW_OK && (status = url_parse(buffer_slice(&text), out, err)))
+        error_prefix(err, "%s", given + 1);
+    buffer_free(&text);
+    return status;
+}

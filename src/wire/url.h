@@ -1,0 +1,28 @@
+/* sparrow://TOKEN@HOST:PORT/FINGERPRINT: all that a client needs. No message repeats a URL. */
+#pragma once
+
+#include "wire/address.h"
+#include "wire/tls.h"
+
+typedef struct {
+    uint8_t bytes[16];
+} token;
+
+/* Takes the same time wherever they differ. */
+bool token_equal(const token *a, const token *b);
+
+typedef struct {
+    address address;
+    token token;
+    sha256 fingerprint;
+} url;
+
+typedef struct {
+    char text[sizeof(address_text) + 128];
+} url_text;
+
+url_text url_format(const url *u);
+spw_status url_parse(slice text, url *out, spw_error *err);
+
+/* Takes a URL, or "@FILE". */
+spw_status url_load(const char *given, url *out, spw_error *err);
