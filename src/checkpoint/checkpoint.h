@@ -4,6 +4,10 @@
 #include "base/log.h"
 #include "checkpoint/model.h"
 
+#define INDEX_ENDING ".safetensors.index.json"
+#define DEFAULT_INDEX "model" INDEX_ENDING
+#define MAX_INDEX_BYTES (100 * MIB)
+
 /* A larger file beside the weights is a log or a data set, and is left behind. */
 #define MAX_SIDE_FILE_BYTES (48 * MIB)
 

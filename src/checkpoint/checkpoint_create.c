@@ -8,17 +8,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static bool needs_index(const manifest *m) {
-    return m->shard_count > 1 || strstr(m->shards[0].name, "-of-");
-}
-
-/* model-00001-of-00002.safetensors is indexed by model.safetensors.index.json. */
+/* Shards that are all called NAME-00001-of-00002.safetensors and so on are indexed by
+ * NAME.safetensors.index.json. Any others get the index that loaders look for first. */
 static void name_index(const manifest *m, char *out, size_t capacity) {
-    const char *shard = m->shards[0].name, *numbered = strstr(shard, "-0");
-    if (numbered && numbered > shard && !text_starts_with(shard, "model"))
-        snprintf(out, capacity, "%.*s.safetensors.index.json", (int)(numbered - shard), shard);
-    else
-        snprintf(out, capacity, "model.safetensors.index.json");
+    const char *first = m->shards[0].name, *numbered = strstr(first, "-0");
+    size_t stem = numbered && !text_starts_with(first, "model") ? (size_t)(numbered - first) : 0;
+    for (size_t i = 1; stem && i < m->shard_count; i++)
+        if (strncmp(m->shards[i].name, first, stem + 1) != 0)
+            stem = 0;
+    if (!stem || snprintf(out, capacity, "%.*s" INDEX_ENDING, (int)stem, first) >= (int)capacity)
+        snprintf(out, capacity, DEFAULT_INDEX);
 }
 
 static spw_status save_in(const char *folder, const char *name, slice contents, spw_error *err) {
@@ -41,6 +40,9 @@ static spw_status write_index(const manifest *m, const char *folder, spw_error *
     char name[NAME_MAX + 1];
     name_index(m, name, sizeof name);
     spw_status status = buffer_status(&text, err);
+    if (status == SPW_OK && text.size > MAX_INDEX_BYTES)
+        status = FAIL(err, SPW_FORMAT, "the index would be above the limit of %d MiB",
+                      (int)(MAX_INDEX_BYTES / MIB));
     if (status == SPW_OK)
         status = save_in(folder, name, buffer_slice(&text), err);
     buffer_free(&text);
@@ -80,7 +82,7 @@ static spw_status create_files(model *out, const manifest *m, const char *path, 
     if (!lone_file) {
         TRY(folder_create(path, 0777, err));
         TRY(write_side_files(m, path, err));
-        if (needs_index(m))
+        if (manifest_is_sharded(m))
             TRY(write_index(m, path, err));
     }
     for (size_t i = 0; i < m->shard_count; i++) {

@@ -9,8 +9,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#define INDEX_ENDING ".safetensors.index.json"
-#define MAX_INDEX_BYTES (100 * MIB)
+#define ADAPTER_SHARD "adapter_model.safetensors"
 
 typedef struct {
     model *out;
@@ -62,17 +61,21 @@ static spw_status seal(opening *o, spw_error *err) {
     return status;
 }
 
+/* Editors on Windows add a byte order mark, and PowerShell writes UTF-16. */
+static spw_status parse_index(slice text, json_t **index, spw_error *err) {
+    if (text.size >= 2 &&
+        (memcmp(text.data, "\xFF\xFE", 2) == 0 || memcmp(text.data, "\xFE\xFF", 2) == 0))
+        return FAIL(err, SPW_FORMAT, "the file is in UTF-16: save it as UTF-8");
+    size_t mark = text.size >= 3 && memcmp(text.data, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+    return json_parse_object((slice){text.data + mark, text.size - mark}, index, err);
+}
+
 static spw_status load_weight_map(const char *path, json_t **map, spw_error *err) {
     buffer text = {0};
     json_t *index = NULL;
     spw_status status = file_load(path, MAX_INDEX_BYTES, &text, err);
-    if (status == SPW_OK) {
-        /* Editors on Windows add a byte order mark. */
-        size_t mark = text.size >= 3 && memcmp(text.data, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
-        status = json_parse_object((slice){text.data + mark, text.size - mark}, &index, err);
-        if (status != SPW_OK)
-            error_prefix(err, "%s", path);
-    }
+    if (status == SPW_OK && (status = parse_index(buffer_slice(&text), &index, err)))
+        error_prefix(err, "%s", path);
     buffer_free(&text);
     TRY(status);
     *map = json_incref(json_object_get(index, "weight_map"));
@@ -129,20 +132,30 @@ static spw_status open_sharded(opening *o, const char *index_name, spw_error *er
     return status;
 }
 
-/* Saving in shards leaves an earlier single file behind, and transformers goes on loading it. */
-static void warn_if_shards_compete(const opening *o) {
+/* Beside model.safetensors, an index that lists it makes it one shard of several. Any other is
+ * left from another save, and transformers loads the single file. */
+static bool index_outranks_single(const opening *o) {
     char index[PATH_MAX];
-    json_t *map;
-    if (path_join(index, o->folder, "model" INDEX_ENDING, NULL) != SPW_OK ||
+    json_t *map, *value;
+    if (path_join(index, o->folder, DEFAULT_INDEX, NULL) != SPW_OK ||
         load_weight_map(index, &map, NULL) != SPW_OK)
-        return;
-    const char *shard = json_plain_string(json_object_iter_value(json_object_iter(map)));
-    if (shard && strcmp(shard, DEFAULT_SHARD) != 0 && folder_has(o->folder, shard))
+        return false;
+    bool lists_single = false;
+    const char *tensor, *other = NULL;
+    json_object_foreach(map, tensor, value) {
+        const char *shard = json_plain_string(value);
+        if (shard && strcmp(shard, DEFAULT_SHARD) == 0)
+            lists_single = true;
+        else if (shard)
+            other = shard;
+    }
+    if (!lists_single && other && folder_has(o->folder, other))
         log_line(o->log,
                  "%s holds both " DEFAULT_SHARD " and shards; using " DEFAULT_SHARD
                  ", as transformers does. Delete it if the shards are the newer save",
                  o->folder);
     json_decref(map);
+    return lists_single && other;
 }
 
 /* What a folder holds, for when none of the usual names is there. */
@@ -173,22 +186,28 @@ static spw_status open_single(opening *o, const char *name, spw_error *err) {
 }
 
 static spw_status open_weights(opening *o, spw_error *err) {
-    if (folder_has(o->folder, DEFAULT_SHARD)) {
-        warn_if_shards_compete(o);
-        return open_single(o, DEFAULT_SHARD, err);
+    const bool single = folder_has(o->folder, DEFAULT_SHARD);
+    const bool indexed = folder_has(o->folder, DEFAULT_INDEX);
+    if (folder_has(o->folder, ADAPTER_SHARD)) {
+        if (!single && !indexed)
+            return open_single(o, ADAPTER_SHARD, err);
+        log_line(o->log,
+                 "%s holds both a model and an adapter; leaving out " ADAPTER_SHARD
+                 ". Save each in a folder of its own",
+                 o->folder);
     }
-    if (folder_has(o->folder, "model" INDEX_ENDING))
-        return open_sharded(o, "model" INDEX_ENDING, err);
-    if (folder_has(o->folder, "adapter_model.safetensors"))
-        return open_single(o, "adapter_model.safetensors", err);
+    if (single && !index_outranks_single(o))
+        return open_single(o, DEFAULT_SHARD, err);
+    if (indexed)
+        return open_sharded(o, DEFAULT_INDEX, err);
 
     survey found = {0};
     TRY(folder_visit(o->folder, survey_entry, &found, err));
     if (found.indexes == 1)
         return open_sharded(o, found.index, err);
     if (found.shards && strstr(found.shard, "-of-") && !found.indexes)
-        return FAIL(err, SPW_FORMAT, "%s holds shards such as %s, but no model" INDEX_ENDING,
-                    o->folder, found.shard);
+        return FAIL(err, SPW_FORMAT, "%s holds shards such as %s, but no " DEFAULT_INDEX, o->folder,
+                    found.shard);
     if (found.shards == 1)
         return open_single(o, found.shard, err);
     if (found.shards)

@@ -9,6 +9,8 @@
 #define MAX_JSON_VALUES 2000000
 #define MAX_JSON_DEPTH 128
 
+spw_status json_check_limits(slice text, spw_error *err);
+
 /* Parses an object, refusing duplicate keys. The caller owns the reference. */
 spw_status json_parse_object(slice text, json_t **out, spw_error *err);
 

@@ -171,9 +171,21 @@ static spw_status sort_unique(void *items, size_t count, size_t size, const char
     return SPW_OK;
 }
 
-spw_status manifest_seal(manifest *m, spw_error *err) {
+/* An index names a shard only through its tensors, so an empty one would be lost on saving. */
+static spw_status check_shards(const manifest *m, spw_error *err) {
     if (m->shard_count == 0)
         return FAIL(err, SPW_FORMAT, "no weights file is listed");
+    bool used[MAX_SHARDS] = {0};
+    for (size_t i = 0; i < m->tensor_count; i++)
+        used[m->tensors[i].shard] = true;
+    for (size_t i = 0; manifest_is_sharded(m) && i < m->shard_count; i++)
+        if (!used[i])
+            return FAIL(err, SPW_FORMAT, "the shard %s holds no tensor", m->shards[i].name);
+    return SPW_OK;
+}
+
+spw_status manifest_seal(manifest *m, spw_error *err) {
+    TRY(check_shards(m, err));
     TRY(sort_unique(m->tensors, m->tensor_count, sizeof *m->tensors, "tensor", err));
     TRY(sort_unique(m->files, m->file_count, sizeof *m->files, "file", err));
     uint64_t chunks = 0;
@@ -194,11 +206,23 @@ static spw_status copy_files(manifest *out, const manifest *from, spw_error *err
     return SPW_OK;
 }
 
-spw_status manifest_inherit_files(manifest *m, const manifest *base, spw_error *err) {
-    if (m->lone_file && base) {
-        m->lone_file = base->lone_file;
-        return copy_files(m, base, err);
+/* A lone file takes the place of the base's weights, and of a single file's name too: loaders look
+ * for adapter_model.safetensors beside an adapter's config. */
+static spw_status inherit_folder(manifest *m, const manifest *base, spw_error *err) {
+    m->lone_file = base->lone_file;
+    if (!manifest_is_sharded(base) && !manifest_is_sharded(m)) {
+        char *name = strdup(base->shards[0].name);
+        if (!name)
+            return FAIL_MEMORY(err);
+        free(m->shards[0].name);
+        m->shards[0].name = name;
     }
+    return copy_files(m, base, err);
+}
+
+spw_status manifest_inherit_files(manifest *m, const manifest *base, spw_error *err) {
+    if (m->lone_file && base)
+        return inherit_folder(m, base, err);
     for (size_t i = 0; i < m->file_count; i++) {
         side_file *f = &m->files[i];
         if (f->data)

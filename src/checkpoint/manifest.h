@@ -80,6 +80,11 @@ const tensor_info *manifest_tensor_like(const manifest *m, const tensor_info *li
 /* The file with the same name and contents. `m` may be NULL. */
 const side_file *manifest_file_like(const manifest *m, const side_file *like);
 
+/* Whether its folder needs an index. It has at least one shard. */
+static inline bool manifest_is_sharded(const manifest *m) {
+    return m->shard_count > 1 || strstr(m->shards[0].name, "-of-");
+}
+
 /* Whether the two would be saved as the same files, but for the tensors' contents. */
 bool manifest_same_layout(const manifest *a, const manifest *b);
 

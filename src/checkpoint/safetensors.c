@@ -15,7 +15,9 @@ typedef struct {
 static const char *identify_stranger(const char *start) {
     if (text_starts_with(start, "version https://git-lfs"))
         return "this is a Git LFS pointer, not the weights: run `git lfs pull`";
-    if (text_starts_with(start, "PK\3\4") || (start[0] == '\x80' && start[1] >= 2 && start[1] <= 5))
+    /* A header of 640 bytes starts as a bare pickle does, but its size goes on with zeros. */
+    bool bare_pickle = start[0] == '\x80' && start[1] >= 2 && start[1] <= 5 && start[2];
+    if (bare_pickle || text_starts_with(start, "PK\3\4"))
         return "this is a PyTorch pickle, which Sparrow never loads: save it as safetensors";
     if (text_starts_with(start, "SPWDELTA"))
         return "this is a Sparrow delta, where a checkpoint is expected";
@@ -218,6 +220,9 @@ spw_status safetensors_lay_out(model *weights, size_t shard, spw_error *err) {
     if (status == SPW_OK && header.size - 8 > MAX_SAFETENSORS_HEADER)
         status = FAIL(err, SPW_FORMAT, "a safetensors header would be above the limit of %d bytes",
                       MAX_SAFETENSORS_HEADER);
+    if (status == SPW_OK &&
+        (status = json_check_limits((slice){header.data + 8, header.size - 8}, err)))
+        error_prefix(err, "a safetensors header could not be read back");
     if (status == SPW_OK) {
         element_store(header.data, 0, 8, header.size - 8);
         status = file_append(&weights->files[shard], header.data, header.size, err);
