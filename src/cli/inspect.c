@@ -76,7 +76,9 @@ static void print_survey(const delta_survey *survey) {
 
 spw_status run_inspect(const arguments *args, spw_error *err) {
     delta_survey survey;
-    TRY(survey_delta(args->operands[0], &survey, err));
+    progress work = {.report = console_file_options(args).progress};
+    TRY(survey_delta_watched(args->operands[0], &work, &survey, err));
+    console_clear_progress();
     spw_status status = SPW_OK;
     if (args->text[FLAG_JSON])
         status = console_print_json(survey_as_json(&survey), err);

@@ -29,13 +29,21 @@ static spw_status check_output(const chain *c, const char *const *deltas, size_t
     return path_is_folder(out) ? folder_visit(out, refuse_entry, (void *)out, err) : SPW_OK;
 }
 
+static int stand_still(void *work, uint64_t done, uint64_t total) {
+    (void)done, (void)total;
+    return progress_add(work, 0, NULL) != SPW_OK;
+}
+
 /* Every delta is checked, and so is their order, before anything is written. */
 static spw_status check_deltas(chain *c, const char *base, const char *const *deltas, size_t count,
                                spw_digest *result, spw_error *err) {
     delta_header first = {0};
+    /* The total is not known yet, so this only gives the caller a chance to cancel. */
+    progress checking = {.report = c->job.progress.report ? stand_still : NULL,
+                         .user = &c->job.progress};
     for (size_t i = 0; i < count; i++) {
         delta_survey survey;
-        TRY(survey_delta(deltas[i], &survey, err));
+        TRY(survey_delta_watched(deltas[i], &checking, &survey, err));
         delta_header needs = {.has_base = survey.header.has_base, .base = survey.header.base};
         spw_digest before = *result;
         *result = survey.stats.digest;
@@ -48,8 +56,10 @@ static spw_status check_deltas(chain *c, const char *base, const char *const *de
                         "wrong base: %s needs digest %s, and %s before it leads to %s", deltas[i],
                         digest_hex(&needs.base).text, deltas[i - 1], digest_hex(&before).text);
     }
-    if (!first.has_base)
+    if (!first.has_base) {
+        c->job.progress.total -= c->job.base.manifest.tensor_bytes; /* it is never read */
         return SPW_OK;
+    }
     if (!base)
         return FAIL(err, SPW_MISMATCH, "%s is not an anchor: it needs a base", deltas[0]);
     TRY(file_job_digest_base(&c->job, err));
@@ -113,6 +123,7 @@ static spw_status apply_chain(chain *c, const char *base, const char *const *del
     c->has_base = base != NULL;
     c->to_file = c->job.base.manifest.lone_file;
     TRY(check_output(c, deltas, count, out, err));
+    TRY(file_job_begin_output(&c->job, out, err));
     TRY(check_deltas(c, base, deltas, count, digest, err));
     for (size_t i = 0; i < count; i++)
         TRY(apply_file(c, deltas[i], out, err));

@@ -22,7 +22,7 @@ static spw_status diff(file_job *job, bool has_base, const model *next, const ch
     TRY(file_job_spare(next, out, err));
     if (path_is_folder(out))
         return FAIL(err, SPW_INVALID, "%s is a folder, and a delta is a file", out);
-    TRY(draft_begin(&job->output, out, err));
+    TRY(file_job_begin_output(job, out, err));
     job->progress.total += next->manifest.tensor_bytes;
     if (has_base)
         TRY(file_job_digest_base(job, err));

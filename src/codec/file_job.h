@@ -24,5 +24,8 @@ spw_status file_job_digest_base(file_job *job, spw_error *err);
 /* Refuses an output that would replace a file of `input`. */
 spw_status file_job_spare(const model *input, const char *out, spw_error *err);
 
+/* Checks that `out` can be written, and begins the job's draft of it. */
+spw_status file_job_begin_output(file_job *job, const char *out, spw_error *err);
+
 /* Removes any unfinished output, and returns `status`. */
 spw_status file_job_close(file_job *job, spw_status status, spw_error *err);

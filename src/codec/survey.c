@@ -37,7 +37,7 @@ static spw_status survey_segment(delta_survey *out, slice record, coverage *cove
 }
 
 static spw_status survey_records(delta_reader *in, delta_survey *out, buffer *record,
-                                 coverage *covered, spw_error *err) {
+                                 coverage *covered, progress *work, spw_error *err) {
     TRY(delta_read_header(in, &out->header, err));
     const manifest *m = &out->header.manifest;
     out->stats.dense_bytes = m->tensor_bytes;
@@ -53,18 +53,26 @@ static spw_status survey_records(delta_reader *in, delta_survey *out, buffer *re
         if (kind == RECORD_TRAILER)
             break;
         TRY(survey_segment(out, buffer_slice(record), covered, err));
+        TRY(progress_add(work, record->size, err));
     }
     TRY(trailer_read(buffer_slice(record), &out->stats.digest, err));
     return coverage_check_complete(covered, err);
 }
 
 spw_status survey_delta(const char *path, delta_survey *out, spw_error *err) {
+    return survey_delta_watched(path, NULL, out, err);
+}
+
+spw_status survey_delta_watched(const char *path, progress *work, delta_survey *out,
+                                spw_error *err) {
     *out = (delta_survey){.stats.size = sizeof out->stats};
     delta_reader in;
     TRY(delta_reader_open(&in, path, err));
+    if (work)
+        work->total += in.file.size;
     buffer record = {0};
     coverage covered = {0};
-    spw_status status = survey_records(&in, out, &record, &covered, err);
+    spw_status status = survey_records(&in, out, &record, &covered, work, err);
     coverage_close(&covered);
     buffer_free(&record);
     delta_reader_close(&in);
