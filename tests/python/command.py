@@ -1,5 +1,6 @@
 """Runs the real `sparrow` command."""
 
+import ctypes
 import json
 import os
 import subprocess
@@ -30,3 +31,9 @@ def failure(*arguments, status=1, **options):
 
 def digest(checkpoint):
     return run("digest", checkpoint).stdout.strip()
+
+
+def write_anchor(source, out):
+    """The command has no way to ask for one, but the library has."""
+    library = ctypes.CDLL(str(SPARROW.with_name("libsparrow.so")))
+    assert library.spw_diff(None, bytes(source), bytes(out), None, None, None) == 0

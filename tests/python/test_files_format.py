@@ -1,0 +1,73 @@
+"""The C code and docs/format.md, as the reference decoder reads it, describe the same format."""
+
+import json
+from random import Random
+
+import pytest
+
+import delta_writer as writer
+import reference_decoder as reference
+from checkpoints import INDEX, every_dtype, load, models, save, side_files
+from command import ROOT, digest, run
+
+GOLDEN = ROOT / "tests" / "golden" / "delta-1"
+DIGESTS = json.loads((GOLDEN / "digests.json").read_text())
+
+
+def decode_golden(name):
+    delta = (GOLDEN / f"{name}.delta").read_bytes()
+    return reference.Decoder(delta, load(GOLDEN / "base"), side_files(GOLDEN / "base"))
+
+
+@pytest.mark.parametrize("kernel", ["portable", "best"])
+@pytest.mark.parametrize("name", DIGESTS)
+def test_both_decoders_agree_on_a_golden_file(tmp_path, monkeypatch, name, kernel):
+    monkeypatch.setenv("SPARROW_KERNEL", kernel)
+    expected, out = decode_golden(name), tmp_path / "out"
+    printed = run("apply", GOLDEN / "base", GOLDEN / f"{name}.delta", "-o", out).stdout
+    assert printed.strip() == digest(out) == DIGESTS[name]
+    assert load(out) == expected.tensors
+    lone = "lone file" in expected.seen
+    assert side_files(out) == (side_files(GOLDEN / "base") if lone else expected.files)
+    assert {path.name for path in out.glob("*.safetensors")} == set(expected.shards)
+    if len(expected.shards) > 1:
+        assert json.loads((out / INDEX).read_text())["weight_map"] == expected.shard_of
+
+
+def test_the_golden_files_use_the_whole_format():
+    seen = set().union(*(decode_golden(name).seen for name in DIGESTS))
+    floats = [dtype for dtype, (_, exponent) in reference.DTYPES.items() if exponent]
+    assert seen >= {
+        *reference.ENCODINGS,
+        *(("dense", dtype) for dtype in reference.DTYPES),
+        *(("varint", dtype) for dtype in ["F4", "F6_E2M3", "BF16", "F32", "I64"]),
+        *(("conditioned", dtype) for dtype in floats),
+        *(f"{count} classes" for count in range(1, 9)),
+        *["plain list", "sparse list", "list of zeros", "escape", "class with no change"],
+        *["zstd plane", "raw plane", "stated place", "stated length"],
+        *["anchor", "has a base", "lone file", "folder", "included file", "file from the base"],
+    }
+
+
+@pytest.mark.parametrize("encoding", ["adaptive", "varint", "dense"])
+def test_the_reference_reads_what_the_encoder_writes_today(tmp_path, encoding):
+    base, stepped = every_dtype(2000)
+    # The second of these is longer than one block.
+    large = models({"bf16": ("BF16", (50_000,)), "u64": ("U64", (2**17 + 5,))}, share=0.01)
+    base, stepped = base | large[0], stepped | large[1]
+    paths = save(tmp_path / "base", base), save(tmp_path / "next", stepped)
+    run("diff", *paths, "-o", tmp_path / "delta", "--encoding", encoding)
+    assert reference.Decoder((tmp_path / "delta").read_bytes(), base, {}).tensors == stepped
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_decoder_takes_any_valid_choice_of_cuts_edges_and_parameters(tmp_path, seed):
+    base, stepped = every_dtype(600)
+    (tmp_path / "delta").write_bytes(
+        writer.PREAMBLE
+        + writer.header(stepped, reference.digest(base))
+        + writer.cut_at_random(base, stepped, Random(seed))
+        + writer.record(3, reference.digest(stepped))
+    )
+    run("apply", save(tmp_path / "base", base), tmp_path / "delta", "-o", tmp_path / "out")
+    assert load(tmp_path / "out") == stepped
