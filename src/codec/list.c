@@ -65,7 +65,7 @@ void list_put(bit_writer *out, const uint32_t *values, size_t count, uint32_t *s
         sum += values[i];
         nonzero += values[i] != 0;
     }
-    bool sparse = (size_t)nonzero * 3 < count;
+    bool sparse = nonzero == 0 || (size_t)nonzero * 3 < count;
     bits_put(out, sparse, 1);
     if (sparse) {
         put_sparse(out, values, count, nonzero, sum, spare);

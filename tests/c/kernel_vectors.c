@@ -1,0 +1,207 @@
+#include "kernel_vectors.h"
+
+#include "checkpoint/dtype.h"
+#include "seeded.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Around the sizes of vectors, groups, runs of 16 groups, and the tile. */
+static const size_t lengths[] = {1,
+                                 15,
+                                 16,
+                                 31,
+                                 33,
+                                 63,
+                                 64,
+                                 65,
+                                 127,
+                                 128,
+                                 1000,
+                                 1023,
+                                 1024,
+                                 1025,
+                                 4097,
+                                 TILE_ELEMENTS - 1,
+                                 TILE_ELEMENTS};
+static const double shares[] = {0, 0.002, 0.07, 0.5, 1};
+static const char *const floats[] = {"BF16", "F16", "F32", "F8_E4M3", "F8_E5M2", "F8_E8M0"};
+
+#define FIRST ((uint32_t)(5 * TILE_ELEMENTS))
+
+/* Misaligned bytes that end where their allocation does, so that a sanitizer sees any overrun. */
+static uint8_t *allocate(size_t size) {
+    uint8_t *memory = malloc(size + 1);
+    if (!memory)
+        abort();
+    return memory + 1;
+}
+
+static bool finds_changes(const kernel *k, seeded *random, unsigned width, size_t length,
+                          double share) {
+    static uint32_t wanted[TILE_ELEMENTS];
+    uint8_t *base = allocate(length * width), *next = allocate(length * width);
+    seeded_fill(random, base, length * width);
+    memcpy(next, base, length * width);
+    size_t count = 0;
+    for (uint32_t i = 0; i < length; i++) {
+        if (seeded_fraction(random) < share) {
+            next[i * width + seeded_below(random, width)] ^= 1U << seeded_below(random, 8);
+            wanted[count++] = FIRST + i;
+        }
+    }
+    uint32_t *found = calloc(count + POSITION_SLACK, sizeof *found);
+    bool right = found && k->find_changes(base, next, length, width, FIRST, found) == count &&
+                 memcmp(found, wanted, count * sizeof *found) == 0;
+    free(found);
+    free(base - 1);
+    free(next - 1);
+    return right;
+}
+
+static bool lists_set_bits(const kernel *k, seeded *random, size_t length, double share) {
+    static uint32_t wanted[TILE_ELEMENTS];
+    uint64_t bitmap[TILE_GROUPS] = {0};
+    size_t count = 0;
+    for (uint32_t i = 0; i < length; i++) {
+        if (seeded_fraction(random) < share) {
+            bitmap[i / 64] |= (uint64_t)1 << i % 64;
+            wanted[count++] = i;
+        }
+    }
+    uint32_t *found = calloc(count + POSITION_SLACK, sizeof *found);
+    bool right = found && k->list_set_bits(bitmap, (length + 63) / 64, found) == count &&
+                 memcmp(found, wanted, count * sizeof *found) == 0;
+    free(found);
+    return right;
+}
+
+/* A tile as the naive model sees it, and some of its elements. */
+typedef struct {
+    uint32_t earlier[CLASS_LIMIT], totals[CLASS_LIMIT];
+    size_t count;
+    uint32_t positions[TILE_ELEMENTS], ranks[TILE_ELEMENTS];
+    uint8_t classes[TILE_ELEMENTS];
+} ranking;
+
+static classifier random_sorter(seeded *random, const dtype *type) {
+    classifier sorter = {.width = type->width,
+                         .exponent_shift = type->exponent_shift,
+                         .exponent_mask = (uint8_t)((1U << type->exponent_bits) - 1)};
+    sorter.lowest = (uint8_t)seeded_below(random, sorter.exponent_mask);
+    const double rise = seeded_fraction(random);
+    for (unsigned i = 1; i < WINDOW_EXPONENTS; i++)
+        sorter.class_of[i] = (uint8_t)min_u64(
+            CLASS_LIMIT - 1, sorter.class_of[i - 1] + (unsigned)(seeded_fraction(random) < rise));
+    return sorter;
+}
+
+/* Exponents lie in and around the window, but for some outliers. Or else they are all the same,
+ * which makes the counts as large as they can be. */
+static void fill_tile(seeded *random, const classifier *sorter, uint8_t *base, size_t length) {
+    const bool alike = seeded_below(random, 6) == 0;
+    const uint64_t field = (uint64_t)sorter->exponent_mask << sorter->exponent_shift;
+    for (size_t i = 0; i < length; i++) {
+        uint64_t bits = seeded_next(random);
+        uint64_t exponent = sorter->lowest + (alike ? 9 : seeded_below(random, 20) - 2);
+        if (alike || seeded_below(random, 10))
+            bits = (bits & ~field) | (exponent << sorter->exponent_shift & field);
+        element_store(base, i, sorter->width, bits);
+    }
+}
+
+static void rank_naively(ranking *r, seeded *random, const classifier *sorter, const uint8_t *base,
+                         size_t length, double share) {
+    r->count = 0;
+    for (unsigned class = 0; class < CLASS_LIMIT; class++) {
+        r->earlier[class] = (uint32_t)seeded_below(random, FIRST);
+        r->totals[class] = 0;
+    }
+    for (uint32_t i = 0; i < length || i % GROUP_ELEMENTS; i++) {
+        uint64_t bits = i < length ? element_load(base, i, sorter->width) : 0;
+        uint64_t exponent = bits >> sorter->exponent_shift & sorter->exponent_mask;
+        uint8_t class = sorter->class_of[min_u64(max_u64(exponent, sorter->lowest) - sorter->lowest,
+                                                 WINDOW_EXPONENTS - 1)];
+        if (i < length && seeded_fraction(random) < share) {
+            r->positions[r->count] = FIRST + i;
+            r->classes[r->count] = class;
+            r->ranks[r->count++] = r->earlier[class] + r->totals[class];
+        }
+        r->totals[class]++;
+    }
+}
+
+static bool selects(const kernel *k, const tile_index *index, const ranking *r, unsigned class,
+                    read_ahead ahead) {
+    static uint32_t ranks[TILE_ELEMENTS + 2 * POSITION_SLACK], wanted[TILE_ELEMENTS],
+        found[TILE_ELEMENTS + POSITION_SLACK];
+    size_t count = 0;
+    for (size_t i = 0; i < r->count; i++) {
+        if (r->classes[i] == class) {
+            ranks[count] = r->ranks[i];
+            wanted[count++] = r->positions[i];
+        }
+    }
+    ranks[count] = r->earlier[class] + r->totals[class]; /* the next tile's first */
+    ranks[count + 1] = UINT32_MAX;
+    return k->select(index, class, r->earlier[class], ranks, FIRST, found, &ahead) == count &&
+           memcmp(found, wanted, count * sizeof *found) == 0;
+}
+
+/* Returns the name of the call that went wrong, if one did. */
+static const char *ranks_and_selects(const kernel *k, seeded *random, const dtype *type,
+                                     size_t length, double share) {
+    static ranking wanted, found;
+    static tile_index index;
+    const classifier sorter = random_sorter(random, type);
+    uint8_t *base = allocate(length * type->width);
+    fill_tile(random, &sorter, base, length);
+    rank_naively(&wanted, random, &sorter, base, length, share);
+
+    const read_ahead ahead = {base, base + length * type->width};
+    const char *fault = NULL;
+    k->index_tile(base, length, &sorter, &index, ahead);
+    k->rank(&index, wanted.earlier, wanted.positions, wanted.count, found.classes, found.ranks,
+            ahead);
+    if (memcmp(index.totals, wanted.totals, sizeof wanted.totals) != 0)
+        fault = "index_tile";
+    else if (memcmp(found.classes, wanted.classes, wanted.count) != 0 ||
+             memcmp(found.ranks, wanted.ranks, wanted.count * sizeof *found.ranks) != 0)
+        fault = "rank";
+    for (unsigned class = 0; !fault && class < CLASS_LIMIT; class++)
+        if (!selects(k, &index, &wanted, class, ahead))
+            fault = "select";
+    free(base - 1);
+    return fault;
+}
+
+static const char *describe(const char *call, unsigned width, size_t length, double share) {
+    static char text[128];
+    snprintf(text, sizeof text, "%s is wrong for %zu elements of %u bytes, a share of %g taken",
+             call, length, width, share);
+    return text;
+}
+
+static const char *fault_at(const kernel *k, seeded *random, size_t length, double share) {
+    for (unsigned width = 1; width <= 8; width *= 2)
+        if (!finds_changes(k, random, width, length, share))
+            return describe("find_changes", width, length, share);
+    if (!lists_set_bits(k, random, length, share))
+        return describe("list_set_bits", 0, length, share);
+    for (size_t i = 0; i < 3 * COUNT_OF(floats); i++) {
+        const dtype *type = dtype_named(floats[i / 3]);
+        const char *call = ranks_and_selects(k, random, type, length, share);
+        if (call)
+            return describe(call, type->width, length, share);
+    }
+    return NULL;
+}
+
+const char *kernel_first_fault(const kernel *k) {
+    seeded random = {1};
+    const char *fault = NULL;
+    for (size_t i = 0; !fault && i < COUNT_OF(lengths); i++)
+        for (size_t j = 0; !fault && j < COUNT_OF(shares); j++)
+            fault = fault_at(k, &random, lengths[i], shares[j]);
+    return fault;
+}
