@@ -13,6 +13,8 @@ void actors_forget_absent(ledger *l) {
         if (a->connected || actor_load(a)) {
             l->actors[kept++] = a;
         } else {
+            while (a->assigned.first)
+                baselines_unassign(a, a->assigned.first);
             map_remove(&l->actors_by_id, a->id);
             free(a);
         }
@@ -31,6 +33,7 @@ spw_status actor_find_or_add(ledger *l, uint64_t id, actor **out, spw_error *err
         return FAIL_MEMORY(err);
     }
     a->id = id;
+    a->staged_at = a->measured_at = l->now;
     a->report.active.version = a->report.staged = LEDGER_NO_VERSION;
     *out = l->actors[l->actor_count++] = a;
     return SPW_OK;
@@ -42,6 +45,8 @@ static void take_back_queued(ledger *l, actor *a) {
 }
 
 spw_status actor_report(ledger *l, actor *a, const ledger_report *report, spw_error *err) {
+    if (report->staged != a->report.staged)
+        a->staged_at = l->now;
     a->report = *report;
     a->report.capacity = (uint32_t)min_u64(report->capacity, LEDGER_MAX_CAPACITY);
     const version_record *known = ledger_version(l, report->active.version);

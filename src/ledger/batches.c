@@ -41,7 +41,7 @@ static job *add_job(ledger *l, batch *b, ledger_job_row row) {
     b->jobs[b->count++] = j;
     b->in_state[row.state]++;
     if (row.state == LEDGER_JOB_WAITING)
-        jobs_insert(&b->queue, j, NULL);
+        jobs_insert(&b->queue, j, row.attempts ? b->queue.first : NULL);
     l->job_count++;
     l->payload_bytes += row.size;
     return j;

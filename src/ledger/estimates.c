@@ -1,14 +1,24 @@
 /* What the past says about speeds and durations. */
 #include "ledger/state.h"
 
+#include <math.h>
 #include <stdlib.h>
 
-#define KEPT_SHARE 0.8
+#define KEPT_PER_RESULT 0.97
+#define KEPT_JOB_TOKENS 0.99
 #define DURATIONS_PER_MEDIAN 8
+/* A pace that changes by this factor is no noise, and replaces the past. */
+#define REAL_CHANGE 2.0
+
+/* These are in mean durations of the actor's jobs. */
+#define LONG_JOB 1.5
+#define OVERDUE_JOB 2.5
+#define LEAST_LEFT 0.25
+#define STALE_IDLENESS 32
 
 void estimate_advance(const ledger *l, actor *a) {
     if (a->running.count)
-        a->busy_ms += (double)(l->now - a->measured_at);
+        a->unsettled.busy_ms += (double)(l->now - a->measured_at);
     a->measured_at = l->now;
 }
 
@@ -28,14 +38,116 @@ static void add_duration(ledger *l, int64_t duration) {
     l->median_ms = later(1, sorted[count / 2]);
 }
 
+static void settle(actor *a) {
+    const history *past = &a->past, *recent = &a->unsettled;
+    double kept = 0;
+    if (past->tokens > 0) {
+        double change = (recent->job_ms / recent->tokens) / (past->job_ms / past->tokens);
+        bool covers_its_jobs = recent->busy_ms * a->unsettled_results >= recent->job_ms;
+        if (!covers_its_jobs || (change < REAL_CHANGE && change > 1 / REAL_CHANGE))
+            kept = pow(KEPT_PER_RESULT, a->unsettled_results);
+    }
+    a->past = (history){kept * past->tokens + recent->tokens, kept * past->job_ms + recent->job_ms,
+                        kept * past->busy_ms + fmax(1, recent->busy_ms)};
+    a->unsettled = (history){0};
+    a->unsettled_results = a->exclusions = 0;
+}
+
 void estimate_result(ledger *l, const job *j, uint64_t tokens) {
     actor *a = j->holder;
     if (!j->started)
         return;
+    /* Jobs that report no tokens are taken to be all of a size. */
+    double size = (double)max_u64(1, tokens);
     add_duration(l, l->now - j->started_at);
+    l->job_tokens =
+        l->job_tokens > 0 ? KEPT_JOB_TOKENS * l->job_tokens + (1 - KEPT_JOB_TOKENS) * size : size;
     estimate_advance(l, a);
-    a->busy_tokens = KEPT_SHARE * a->busy_tokens + (double)tokens;
-    if (a->busy_ms > 0)
-        a->rate = a->busy_tokens / a->busy_ms;
-    a->busy_ms *= KEPT_SHARE;
+    a->unsettled.tokens += size;
+    a->unsettled.job_ms += (double)later(1, l->now - j->started_at);
+    /* Jobs that start together end shortest first, so only whole rounds give a true speed. */
+    if (++a->unsettled_results >= 2 * a->report.capacity || a->running.count == 1)
+        settle(a);
+}
+
+/* Scaled to a job of the mean size, so that luck with lengths is not taken for speed. */
+static pace pace_from(const ledger *l, const history *past) {
+    double jobs = past->tokens / l->job_tokens;
+    return (pace){past->job_ms / jobs, past->busy_ms / jobs};
+}
+
+pace estimate_fleet(const ledger *l) {
+    history sum = {0};
+    for (size_t i = 0; i < l->actor_count; i++) {
+        const history *past = &l->actors[i]->past;
+        sum.tokens += past->tokens;
+        sum.job_ms += past->job_ms;
+        sum.busy_ms += past->busy_ms;
+    }
+    return sum.tokens > 0 ? pace_from(l, &sum) : (pace){0};
+}
+
+static pace pace_of(const ledger *l, const actor *a, pace fleet) {
+    pace p = a->past.tokens > 0 ? pace_from(l, &a->past) : fleet;
+    if (p.duration_ms == 0) {
+        p.duration_ms = (double)lease_length(l) / MEDIANS_PER_LEASE;
+        p.interval_ms = p.duration_ms / a->report.capacity;
+    }
+    /* An actor that has slowed sends no results to say so, but its jobs grow old. */
+    double age = a->running.first ? (double)(l->now - a->running.first->started_at) : 0;
+    double slowdown = fmax(1, age / (OVERDUE_JOB * p.duration_ms));
+    return (pace){slowdown * p.duration_ms, slowdown * p.interval_ms};
+}
+
+/* What is late is expected to take as long again, so no job waits for good. */
+static double ms_until(const ledger *l, double expected_at) {
+    return fabs(expected_at - (double)l->now);
+}
+
+static double ms_until_staged(const ledger *l, const actor *a, uint64_t version) {
+    if (actor_newest(a) >= version)
+        return 0;
+    const version_record *from = ledger_version(l, actor_newest(a)),
+                         *to = ledger_version(l, version);
+    if (!from || !to)
+        return INFINITY;
+    double bytes = (double)(to->bytes_so_far - from->bytes_so_far);
+    double transfer_ms = a->report.bandwidth ? 1000 * bytes / (double)a->report.bandwidth : 0;
+    return ms_until(l, (double)later(a->staged_at, to->committed_at) + transfer_ms);
+}
+
+static double ms_until_active(const ledger *l, const actor *a, uint64_t version, pace p) {
+    double staging = ms_until_staged(l, a, version);
+    bool drains = !l->run.options.in_flight;
+    if (drains && a->running.last) {
+        double age = (double)(l->now - a->running.last->started_at);
+        return fmax(staging, fmax(LONG_JOB * p.duration_ms - age, LEAST_LEFT * p.duration_ms));
+    }
+    if (actor_newest(a) < version)
+        return staging;
+    return ms_until(l, (double)(drains ? later(a->staged_at, a->measured_at) : a->staged_at));
+}
+
+/* Lengths have a long tail, so a job of the mean age is taken to be only half done. */
+static double running_jobs_left(const ledger *l, const actor *a, pace p) {
+    if (!a->running.count)
+        return 0;
+    int64_t age = l->now - (a->running.first->started_at + a->running.last->started_at) / 2;
+    return a->running.count * fmax(LEAST_LEFT, 1 - (double)age / (2 * p.duration_ms));
+}
+
+forecast estimate_forecast(const ledger *l, actor *a, uint64_t min_version, pace fleet) {
+    pace p = pace_of(l, a, fleet);
+    bool is_ready = actor_has(a, min_version);
+    double wait = is_ready ? 0 : ms_until_active(l, a, min_version, p);
+    double backlog = a->queued.count;
+    if (is_ready || l->run.options.in_flight)
+        backlog += running_jobs_left(l, a, p);
+    /* However few jobs it gets, the last takes a whole duration: that keeps slow engines out. */
+    return (forecast){a, wait + p.duration_ms + backlog * p.interval_ms, p.interval_ms};
+}
+
+bool estimate_is_stale(const ledger *l, const actor *a) {
+    return !actor_load(a) && a->past.tokens > 0 &&
+           (double)(l->now - a->measured_at) > STALE_IDLENESS * pace_from(l, &a->past).duration_ms;
 }

@@ -5,7 +5,6 @@
 
 /* Ids are reserved in blocks, so that the run's row is seldom written. */
 #define LEASES_PER_BLOCK 65536
-#define MEDIANS_PER_LEASE 3
 #define FIRST_REST_MS 250
 #define MOST_REST_DOUBLINGS 7
 
@@ -31,6 +30,7 @@ static bool was_accepted(const ledger *l, const actor *a, uint64_t lease) {
 void lease_attach(ledger *l, job *j, actor *a, int64_t until) {
     j->holder = a;
     j->started = false;
+    j->granted_at = l->now;
     j->tokens = 0;
     jobs_insert(&a->queued, j, NULL);
     l->out_of_memory |= !timer_set(&l->expiries, &j->expiry, until);
@@ -129,7 +129,7 @@ void lease_lose(ledger *l, job *j, ledger_cause cause) {
         return;
     }
     job_enter(j, LEDGER_JOB_WAITING);
-    jobs_insert(&j->batch->queue, j, j->batch->queue.first);
+    jobs_insert(&j->batch->queue, j, j->row.attempts ? j->batch->queue.first : NULL);
     ledger_emit_job(l, LEDGER_SAVE_JOB, j);
 }
 
@@ -151,6 +151,8 @@ void leases_expire(ledger *l) {
             lease_revoke(l, j, LEDGER_CAUSE_DEADLINE);
         } else {
             j->holder->silent = true;
+            if (!j->started)
+                strike(l, j->holder);
             lease_revoke(l, j, j->started ? LEDGER_CAUSE_EXPIRED : LEDGER_CAUSE_MOVED);
         }
         schedule_soon(l);
@@ -210,7 +212,9 @@ static void remember_accepted(ledger *l, uint64_t lease) {
 }
 
 void lease_forget(ledger *l, job *j) {
-    if (j->holder) {
+    if (j->assignee) {
+        baselines_unassign(j->assignee, j);
+    } else if (j->holder) {
         tell_holder(l, j, LEDGER_CAUSE_DISCARDED);
         end_without_result(l, j, LEDGER_CAUSE_DISCARDED);
     } else if (j->row.state == LEDGER_JOB_DONE) {

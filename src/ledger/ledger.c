@@ -51,8 +51,9 @@ static spw_status commit_version(ledger *l, const ledger_event *event, spw_error
     if (version == LEDGER_NO_VERSION || (l->head != LEDGER_NO_VERSION && version <= l->head))
         return FAIL(err, SPW_INVALID, "version numbers must grow");
     l->head = version;
+    l->delta_bytes += event->bytes;
     l->versions[version % LEDGER_KEPT_VERSIONS] =
-        (version_record){event->weights, event->bytes, l->now};
+        (version_record){event->weights, l->delta_bytes, l->now};
     return SPW_OK;
 }
 
@@ -66,6 +67,8 @@ static spw_status hear_actor(ledger *l, const ledger_event *event, ledger_verdic
         if (event->kind != LEDGER_LEAVE)
             return FAIL(err, SPW_INVALID, "the actor has not joined");
     }
+    if (a->silent)
+        schedule_soon(l);
     a->silent = false;
     switch (event->kind) {
     case LEDGER_REPORT:
@@ -128,7 +131,8 @@ spw_status ledger_step(ledger *l, const ledger_event *event, int64_t now, ledger
     /* First, so that whether a lease is live never depends on how promptly ticks come. */
     leases_expire(l);
     spw_status status = handle(l, event, &out->verdict, err);
-    if (event->kind != LEDGER_TICK)
+    /* Progress is most of all events, and frees nothing. */
+    if (event->kind != LEDGER_TICK && event->kind != LEDGER_PROGRESS)
         schedule_soon(l);
     schedule_if_due(l);
     if (status == SPW_NO_MEMORY || l->out_of_memory) {

@@ -4,9 +4,10 @@
  * durable, in order, before it sends any message of that step or a later one, replies included.
  * Times are milliseconds on one monotonic clock. One thread at a time may use a ledger.
  *
- * An actor starts its grants in order as it has room, and activates the version it has staged
- * whenever no job is running (or at once, if the run activates in flight). It need not decide when
- * to drain: grants stop once its version is too old for the jobs that wait. */
+ * An actor may be granted a few more jobs than its capacity. It starts them in order as it has
+ * room, reports each start at once and progress well within `least_lease_ms`, and activates the
+ * version it has staged whenever no job is running (or at once, if the run activates in flight). It
+ * need not decide when to drain: grants stop once its version is too old for the jobs that wait. */
 #pragma once
 
 #include "base/bytes.h"

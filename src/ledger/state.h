@@ -6,6 +6,7 @@
 #include "ledger/timers.h"
 
 #define RECENT_DURATIONS 64
+#define MEDIANS_PER_LEASE 3
 
 typedef struct job job;
 typedef struct batch batch;
@@ -20,11 +21,11 @@ struct job {
     timer expiry; /* first, so that a timer leads back to its job */
     ledger_job_row row;
     batch *batch;
-    job *previous, *next; /* in its batch's queue, or one of its holder's lists */
-    actor *holder;
+    job *previous, *next; /* in its batch's queue, or in a list of one of these two: */
+    actor *holder, *assignee;
     bool started;
     bool claimed; /* scratch, while its holder joins */
-    int64_t started_at;
+    int64_t granted_at, started_at;
     uint64_t tokens;
 };
 
@@ -33,8 +34,16 @@ struct batch {
     job **jobs;
     size_t count, capacity;
     uint32_t in_state[LEDGER_JOB_STATE_COUNT];
-    job_list queue;
+    job_list queue; /* jobs that have failed come first */
+    bool was_split; /* by a baseline */
 };
+
+/* Sums over an actor's results, in which older ones fade. */
+typedef struct {
+    double tokens;
+    double job_ms;  /* added up over jobs, which overlap */
+    double busy_ms; /* with any job running */
+} history;
 
 struct actor {
     uint64_t id;
@@ -43,17 +52,32 @@ struct actor {
     bool silent;           /* a lease ran out, and nothing has been heard since */
     uint32_t strikes;      /* failed attempts since its last accepted result */
     int64_t resting_until; /* no grants before this */
+    int64_t staged_at;
     job_list queued, running;
+    job_list assigned; /* waiting jobs that a baseline keeps for it */
     uint64_t verdicts[LEDGER_VERDICT_COUNT];
 
-    double rate; /* tokens a millisecond, or 0 until measured */
-    double busy_ms, busy_tokens;
-    int64_t measured_at;
+    history past;
+    history unsettled; /* not yet in `past` */
+    uint32_t unsettled_results;
+    uint32_t exclusions; /* by the paper's policy, since `past` last changed */
+    int64_t measured_at; /* when a job last started or ended */
 };
 
 typedef struct {
+    double duration_ms; /* of a job, from start to end */
+    double interval_ms; /* between results, while there is work */
+} pace;
+
+/* The actor would end n more jobs `base_ms + n * job_ms` from now. */
+typedef struct {
+    actor *actor;
+    double base_ms, job_ms;
+} forecast;
+
+typedef struct {
     ledger_weights weights;
-    uint64_t bytes;
+    uint64_t bytes_so_far; /* of its delta and all before it */
     int64_t committed_at;
 } version_record;
 
@@ -63,7 +87,7 @@ struct ledger {
     ledger_run_row run;
     uint64_t next_lease;
 
-    uint64_t head;
+    uint64_t head, delta_bytes;
     version_record versions[LEDGER_KEPT_VERSIONS];
 
     batch *batches[LEDGER_MAX_BATCHES]; /* by number */
@@ -84,7 +108,10 @@ struct ledger {
     uint64_t duration_count;
     int64_t median_ms; /* 0 until known */
 
+    double job_tokens; /* the recent mean */
+
     int64_t scheduled_at, schedule_due;
+    forecast forecasts[LEDGER_MAX_ACTORS]; /* scratch */
 
     uint64_t verdicts[LEDGER_VERDICT_COUNT], lost_leases[LEDGER_CAUSE_COUNT];
     uint64_t accepted_tokens, wasted_tokens;
@@ -128,6 +155,26 @@ static inline uint32_t actor_load(const actor *a) {
 static inline bool actor_is_able(const actor *a) {
     return a->connected && !a->draining && a->report.capacity &&
            a->report.active.version != LEDGER_NO_VERSION;
+}
+
+static inline bool actor_has(const actor *a, uint64_t version) {
+    return a->report.active.version != LEDGER_NO_VERSION && a->report.active.version >= version;
+}
+
+/* The newest version that an actor with weights holds, active or not. */
+static inline uint64_t actor_newest(const actor *a) {
+    uint64_t staged = a->report.staged;
+    return max_u64(a->report.active.version, staged == LEDGER_NO_VERSION ? 0 : staged);
+}
+
+/* Tokens a millisecond while it has work, or 0 until measured. */
+static inline double actor_rate(const actor *a) {
+    return a->past.busy_ms > 0 ? a->past.tokens / a->past.busy_ms : 0;
+}
+
+/* An actor that keeps failing gets one job at a time. */
+static inline uint32_t actor_slots(const actor *a) {
+    return a->strikes > 1 ? 1 : a->report.capacity;
 }
 
 /* ledger.c */
@@ -174,6 +221,20 @@ void lease_forget(ledger *l, job *j);
 void estimate_advance(const ledger *l, actor *a);
 void estimate_result(ledger *l, const job *j, uint64_t tokens);
 
-/* schedule.c: who gets which job */
+/* All zeros until measured. */
+pace estimate_fleet(const ledger *l);
+forecast estimate_forecast(const ledger *l, actor *a, uint64_t min_version, pace fleet);
+/* True if the actor has been idle for so long that its past says little. */
+bool estimate_is_stale(const ledger *l, const actor *a);
+
+/* schedule.c: when jobs are handed out */
 void schedule_soon(ledger *l);
+void schedule_by(ledger *l, int64_t at);
 void schedule_if_due(ledger *l);
+bool schedule_counts_on(const ledger *l, const actor *a);
+
+/* policy.c and baselines.c: who gets them */
+void policy_schedule(ledger *l);
+void baselines_schedule(ledger *l);
+/* Puts a job that was kept for an actor back in its batch's queue. */
+void baselines_unassign(actor *a, job *j);

@@ -51,7 +51,7 @@ static bool describe_actor(const actor *a, ledger_actor_view *out) {
                                .draining = a->draining,
                                .leases = actor_load(a),
                                .started = a->running.count,
-                               .tokens_per_second = 1000 * a->rate};
+                               .tokens_per_second = 1000 * actor_rate(a)};
     memcpy(out->verdicts, a->verdicts, sizeof out->verdicts);
     return true;
 }
