@@ -1,0 +1,97 @@
+/* Faults, as they begin and end. Those that overlap last until the last has ended. */
+#include "sim/world.h"
+
+#include <stdlib.h>
+
+struct incident_run {
+    wakeup change;
+    const sim_incident *incident;
+};
+
+bool incidents_open(world *w) {
+    w->incidents = calloc(w->scenario->incident_count + 1, sizeof *w->incidents);
+    return w->incidents != NULL;
+}
+
+/* The hub's and the trainer's incidents are counted on the first host. */
+static host *victim_of(const world *w, const sim_incident *incident) {
+    return &w->hosts[incident->kind >= SIM_HUB_CRASH ? 0 : incident->host];
+}
+
+static void end(world *w, void *owner) {
+    const sim_incident *incident = ((incident_run *)owner)->incident;
+    host *h = victim_of(w, incident);
+    trace_incident(w, incident, "ends");
+    engine_advance(w, h);
+    bool is_last = --h->suffering[incident->kind] == 0;
+    if (incident->kind == SIM_SLOW) {
+        h->slowdown /= incident->factor;
+        bounds_note_speed(w);
+    } else if (is_last && incident->kind == SIM_HUB_CRASH) {
+        hub_model_start(w);
+    } else if (is_last && incident->kind == SIM_TRAINER_CRASH) {
+        trainer_model_start(w);
+    } else if (incident->kind <= SIM_DRAIN && !h->suffering[SIM_CRASH] &&
+               !h->suffering[SIM_PREEMPT] && !h->suffering[SIM_DRAIN]) {
+        host_stop(w, h);
+        host_start(w, h, LEDGER_NO_VERSION);
+    }
+    host_connect(w, h);
+    host_fetch(w, h);
+    host_work(w, h);
+}
+
+static void begin(world *w, void *owner) {
+    incident_run *run = owner;
+    const sim_incident *incident = run->incident;
+    host *h = victim_of(w, incident);
+    trace_incident(w, incident, "begins");
+    engine_advance(w, h);
+    bool is_first = h->suffering[incident->kind]++ == 0;
+    switch (incident->kind) {
+    case SIM_PREEMPT:
+        send_to_hub(w, h, (ledger_event){.kind = LEDGER_LEAVE}, NULL);
+        host_stop(w, h);
+        break;
+    case SIM_CRASH:
+        host_stop(w, h);
+        break;
+    case SIM_DRAIN:
+        h->draining = h->id != 0;
+        send_to_hub(w, h, (ledger_event){.kind = LEDGER_DRAIN}, NULL);
+        break;
+    case SIM_PARTITION:
+        connection_break(w, h);
+        break;
+    case SIM_SLOW:
+        h->slowdown *= incident->factor;
+        bounds_note_speed(w);
+        break;
+    case SIM_HUB_CRASH:
+        hub_model_stop(w);
+        break;
+    case SIM_TRAINER_CRASH:
+        if (is_first)
+            trainer_model_stop(w);
+        break;
+    default: /* the engine looks these up */
+        break;
+    }
+    host_work(w, h);
+    run->change.ring = end;
+    wake_after(w, &run->change, incident->duration_ms);
+}
+
+void incidents_arm(world *w, uint32_t step) {
+    if (w->steps[step].begun)
+        return;
+    w->steps[step].begun = true;
+    for (size_t i = 0; i < w->scenario->incident_count; i++) {
+        const sim_incident *incident = &w->scenario->incidents[i];
+        incident_run *run = &w->incidents[i];
+        if (incident->step == step) {
+            *run = (incident_run){{.ring = begin, .owner = run}, incident};
+            wake_after(w, &run->change, incident->delay_ms);
+        }
+    }
+}

@@ -1,0 +1,104 @@
+/* A whole run in virtual time: a trainer, a hub around the real ledger, actors and their engines.
+ *
+ * A scenario and its seed decide everything. Every run checks the ledger's promises from outside.
+ */
+#pragma once
+
+#include "base/log.h"
+#include "ledger/ledger.h"
+
+#define SIM_MAX_GROUP 32
+#define SIM_FOREVER (-1)
+
+/* An engine decodes all its sequences together. Each gets `stream_speed`, or an equal share of
+ * `speed` if that is less. */
+typedef struct {
+    double speed, stream_speed; /* tokens a second */
+    uint32_t capacity;          /* jobs at once */
+    uint64_t bandwidth;         /* bytes a second */
+    int64_t latency_ms;         /* one way */
+} sim_host;
+
+typedef enum {
+    SIM_CRASH,     /* the actor dies without a word; a new one starts after the duration */
+    SIM_PREEMPT,   /* the same, but it has notice and leaves */
+    SIM_DRAIN,     /* the same, but it first finishes what it has started */
+    SIM_PAUSE,     /* the process is stopped, with its connection open */
+    SIM_PARTITION, /* it works on, and messages are lost */
+    SIM_SLOW,      /* its engine is `factor` times slower */
+    SIM_BREAK,     /* its engine fails every job */
+    SIM_CORRUPT,   /* its engine has damaged weights, which only its results show */
+    SIM_REVERT,    /* its engine is back on version 0, which only its results show */
+    SIM_HUB_CRASH,
+    SIM_TRAINER_CRASH, /* a new trainer resumes from the last checkpoint */
+    SIM_INCIDENT_KINDS
+} sim_incident_kind;
+
+typedef struct {
+    sim_incident_kind kind;
+    uint32_t step; /* it happens `delay_ms` after the first job of this step starts */
+    int64_t delay_ms;
+    int64_t duration_ms; /* or SIM_FOREVER */
+    uint32_t host;
+    double factor;
+} sim_incident;
+
+/* Lengths are log-normal, and drawn again each time a job starts. */
+typedef struct {
+    uint32_t steps, groups, group_size;
+    double median_tokens, sigma;
+    uint32_t most_tokens;
+    double poison_share;  /* of prompts that fail on any engine */
+    double endless_share; /* of prompts that never end, and keep reporting progress */
+    double replace_share; /* of batches in which the trainer asks for one more group */
+} sim_workload;
+
+typedef spw_status (*sim_step_fn)(ledger *l, const ledger_event *event, int64_t now,
+                                  ledger_outcome *out, spw_error *err);
+
+typedef struct {
+    uint64_t seed;
+    sim_workload work;
+    ledger_options options;
+    uint32_t lag;
+    uint32_t checkpoint_steps; /* 0: only the start is saved */
+    int64_t train_ms;          /* from a whole batch to the next version's commit */
+    int64_t activation_ms;     /* the engine's pause */
+    int64_t heartbeat_ms;
+    int64_t commit_ms; /* how long the hub gathers rows before it writes them */
+    int64_t stall_ms;  /* the run has failed if the trainer waits longer for a batch */
+    uint64_t delta_bytes, anchor_bytes;
+    double repeat_share; /* of messages that arrive again, late */
+
+    const sim_host *hosts; /* each starts with version 0 active */
+    size_t host_count;
+    const sim_incident *incidents;
+    size_t incident_count;
+
+    logger trace;
+    sim_step_fn step; /* what is being checked: ledger_step() if NULL */
+} sim_scenario;
+
+typedef struct {
+    int64_t elapsed_ms; /* until the trainer takes the last batch */
+    /* No scheduler beats either: all the work at the fleet's whole speed, and the chain that the
+     * lag makes of training, transfer and each batch's longest rollout on the fastest engine. */
+    double work_bound_ms, chain_bound_ms;
+    /* Shares of what the engines could have generated. */
+    double idle_share, draining_share, wasted_share;
+    uint64_t tokens, dropped_jobs;
+    uint64_t verdicts[LEDGER_VERDICT_COUNT], lost_leases[LEDGER_CAUSE_COUNT];
+    double *mean_lengths; /* set by the caller: NULL, or room for one a step */
+} sim_result;
+
+/* SPW_MISMATCH means that a promise was broken, and the message says which. */
+spw_status sim_run(const sim_scenario *scenario, sim_result *result, spw_error *err);
+
+/* A small run with random settings and many faults. It points into itself, so do not copy it. */
+typedef struct {
+    sim_scenario scenario;
+    sim_host hosts[5];
+    sim_incident incidents[12];
+} sim_chaos;
+
+void sim_chaos_init(sim_chaos *chaos, uint64_t seed);

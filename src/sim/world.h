@@ -1,0 +1,238 @@
+/* The simulator's insides, shared by the files of this folder. */
+#pragma once
+
+#include "ledger/map.h"
+#include "ledger/timers.h"
+#include "sim/random.h"
+#include "sim/sim.h"
+
+#define KEPT_USED_VERSIONS 4
+
+typedef struct world world;
+
+typedef struct {
+    timer timer; /* first, so that it leads back here */
+    void (*ring)(world *w, void *owner);
+    void *owner;
+} wakeup;
+
+/* What an attempt at a job produced. */
+typedef struct {
+    uint64_t tokens;
+    uint32_t step, index, longest, used_count;
+    ledger_weights used[KEPT_USED_VERSIONS]; /* the earliest ones and the last */
+} rollout;
+
+typedef enum {
+    TASK_QUEUED,
+    TASK_RUNNING,
+    TASK_SENT /* and not yet answered */
+} task_state;
+
+/* A job as its actor knows it. */
+typedef struct {
+    uint64_t lease;
+    task_state state;
+    bool endless;
+    double began;  /* the engine's position at its start */
+    uint32_t live; /* sequences not yet ended: the first ones, as lengths fall */
+    uint32_t lengths[SIM_MAX_GROUP];
+    rollout output;
+} task;
+
+typedef struct {
+    const sim_host *spec;
+    uint64_t id;         /* of its process, or 0 while there is none */
+    uint64_t connection; /* 0 while it has none */
+    bool draining, activating;
+    uint32_t suffering[SIM_INCIDENT_KINDS]; /* how many of each are under way */
+    double slowdown;
+    uint64_t active, staged, incoming;
+
+    task *tasks;
+    size_t task_count, task_capacity;
+    double position; /* tokens that one sequence would have by now, had it always run */
+    int64_t advanced_at;
+
+    /* The hub's side. */
+    uint64_t hub_connection, hub_id, reported_version;
+
+    wakeup decode, activation, fetch, heartbeat;
+} host;
+
+typedef enum {
+    TO_HUB,
+    TO_HOST_GRANT,
+    TO_HOST_REVOKE,
+    TO_HOST_ANSWER
+} message_kind;
+
+typedef struct {
+    wakeup arrival;
+    message_kind kind;
+    host *host;
+    uint64_t connection;
+    ledger_event event; /* to the hub */
+    rollout output;
+    ledger_job_row job; /* to a host */
+    uint64_t leases[];
+} message;
+
+/* A prompt: its row as the hub has stored it, and what has become of it. */
+typedef struct {
+    ledger_job_row row;
+    rollout output;
+    uint64_t acknowledged; /* the lease whose result an actor was told is safe */
+    uint32_t starts, consumed;
+} prompt;
+
+typedef struct {
+    bool stored, begun, extended;
+    ledger_batch_row row;
+    uint32_t job_count; /* stored */
+    prompt *prompts;    /* the groups, and one replacement */
+    uint64_t tokens, sequences;
+    uint32_t longest;
+} step_record;
+
+/* An action that waits for the hub's next commit. */
+typedef struct {
+    ledger_action action;
+    bool is_answer; /* to the result under action.job.lease, and not from the ledger */
+    ledger_verdict verdict;
+    host *host;
+    uint64_t connection;
+    rollout output;
+} pending;
+
+typedef struct {
+    ledger *ledger; /* NULL while the hub is down */
+    ledger_run_row run;
+    uint64_t head;
+    pending *pending;
+    size_t pending_count, pending_capacity;
+    wakeup tick, commit;
+} hub_model;
+
+typedef struct {
+    uint64_t id;    /* 0 while there is no process */
+    uint64_t epoch; /* 0 until the hub has confirmed one */
+    uint32_t step, first_step, submitted, saved_step;
+    uint64_t first_version;
+    bool training, must_publish;
+    wakeup trained, patience;
+} trainer_model;
+
+typedef struct {
+    int64_t at;
+    double speed;
+} speed_change;
+
+typedef struct incident_run incident_run;
+
+struct world {
+    const sim_scenario *scenario;
+    sim_result *result;
+    spw_error error;
+    bool finished;
+    int64_t now;
+    timer_queue wakeups;
+    rng noise;
+    uint64_t last_id;
+
+    hub_model hub;
+    trainer_model trainer;
+    host *hosts;
+    id_map hosts_by_id;
+    step_record *steps;
+    incident_run *incidents;
+
+    id_map live_leases; /* as the checks see them */
+    struct watched_lease *watched;
+    uint64_t last_sent_lease;
+    int64_t deadline_ms;
+
+    speed_change *speeds;
+    size_t speed_count, speed_capacity;
+    double possible_tokens, generated_tokens, draining_tokens;
+};
+
+static inline ledger_weights weights_of(uint64_t version) {
+    ledger_weights weights = {.version = version};
+    uint64_t mark = random_fork((rng){0}, version).state;
+    memcpy(&weights.digest, &mark, sizeof mark);
+    return weights;
+}
+
+static inline bool is_running(const host *h) {
+    return h->id && !h->suffering[SIM_PAUSE];
+}
+
+/* world.c */
+void wake_after(world *w, wakeup *what, int64_t delay);
+void wake_cancel(world *w, wakeup *what);
+/* Ends the run. The first failure is the one reported. */
+void world_fail(world *w, spw_status status, const char *format, ...) PRINTF_LIKE(3);
+/* Ends the run unless `succeeded`, which it returns. */
+bool world_allocated(world *w, bool succeeded);
+
+/* network.c */
+void send_to_hub(world *w, host *h, ledger_event event, const rollout *output);
+void send_to_host(world *w, host *h, message_kind kind, const ledger_job_row *job);
+/* Messages in flight are lost, and the hub notices some time later. */
+void connection_break(world *w, host *h);
+int64_t transfer_ms(const sim_host *spec, uint64_t bytes);
+void network_free(world *w);
+
+/* hub_model.c */
+void hub_model_start(world *w);
+void hub_model_stop(world *w);
+/* Adds the counters of this hub process to the result. */
+void hub_model_tally(const world *w);
+spw_status hub_model_step(world *w, const ledger_event *event, const rollout *output);
+void hub_model_receive(world *w, message *m);
+void hub_model_publish(world *w);
+
+/* trainer_model.c */
+void trainer_model_start(world *w);
+void trainer_model_stop(world *w);
+void trainer_model_reconnect(world *w);
+void trainer_model_poll(world *w);
+
+/* host.c */
+void host_start(world *w, host *h, uint64_t version);
+void host_stop(world *w, host *h);
+void host_connect(world *w, host *h);
+void host_fetch(world *w, host *h);
+void host_receive(world *w, const message *m);
+/* Does whatever has become possible. Call engine_advance() before changing a host, this after. */
+void host_work(world *w, host *h);
+
+/* engine.c */
+void engine_advance(world *w, host *h);
+/* False if the job fails. */
+bool engine_admit(world *w, host *h, task *t);
+void engine_note_weights(const host *h, task *t);
+uint64_t engine_tokens(const world *w, const host *h, const task *t);
+/* Until the next sequence ends, or SIM_FOREVER. */
+int64_t engine_wait_ms(const host *h);
+
+/* incidents.c */
+bool incidents_open(world *w);
+void incidents_arm(world *w, uint32_t step);
+
+/* checks.c */
+void check_step(world *w, const ledger_event *event, const ledger_outcome *outcome);
+void check_stored(world *w, const pending *p);
+void check_restored(world *w);
+void check_rows_match(world *w, const step_record *s);
+void check_consumed(world *w, const prompt *p);
+void check_all_consumed(world *w);
+
+/* bounds.c */
+void bounds_note_speed(world *w);
+void bounds_compute(world *w);
+
+/* trace.c */
+void trace_step(const world *w, const ledger_event *event, const ledger_outcome *outcome);
+void trace_incident(const world *w, const sim_incident *incident, const char *phase);
