@@ -1,0 +1,5 @@
+add_executable(bench_fleet fleet.c cases.c)
+target_link_libraries(bench_fleet PRIVATE sparrow_command)
+
+add_executable(bench_ledger throughput.c)
+target_link_libraries(bench_ledger PRIVATE sparrow_command)
