@@ -200,7 +200,8 @@ spw_status ledger_restore_job(ledger *l, const ledger_job_row *row, int64_t now,
     if (row->state == LEDGER_JOB_LEASED) {
         actor *a;
         TRY(actor_find_or_add(l, row->actor, &a, err));
-        lease_attach(l, j, a, l->now + l->run.options.first_lease_ms);
+        const ledger_options *options = &l->run.options;
+        lease_attach(l, j, a, l->now + earlier(options->first_lease_ms, options->deadline_ms));
         /* Starts are not stored. Taking it as started keeps work from being thrown away. */
         lease_start(l, j);
     }

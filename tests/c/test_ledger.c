@@ -287,6 +287,16 @@ static void a_restored_ledger_carries_on(void **state) {
     assert_string_equal(traced_rows, "3.2=waiting run 3.2=leased");
 }
 
+static void a_restored_lease_keeps_to_the_deadline(void **state) {
+    (void)state;
+    ledger_run_row run = {.next_batch = 1, .lease_ceiling = 50, .options.deadline_ms = 1000};
+    ledger_job_row row = {.state = LEDGER_JOB_LEASED, .lease = 10, .actor = 7};
+    assert_ok(ledger_restore_run(traced, &run, &test_error));
+    assert_ok(ledger_restore_batch(traced, &(ledger_batch_row){0}, &test_error));
+    assert_ok(ledger_restore_job(traced, &row, 5000, &test_error));
+    AT(6000, TICK, "-#10:deadline");
+}
+
 static void damaged_rows_are_refused(void **state) {
     (void)state;
     ledger_run_row run = {.epoch = 1, .next_batch = 4, .lease_ceiling = 50, .options.policy = 9};
@@ -363,6 +373,7 @@ int main(void) {
         TRACE_TEST(a_reconnected_actor_keeps_what_it_holds),
         TRACE_TEST(a_rollback_locks_out_the_old_trainer_and_its_results),
         TRACE_TEST(a_restored_ledger_carries_on),
+        TRACE_TEST(a_restored_lease_keeps_to_the_deadline),
         TRACE_TEST(damaged_rows_are_refused),
         TRACE_TEST(queues_are_bounded),
         TRACE_TEST(only_so_many_repeats_are_remembered),
