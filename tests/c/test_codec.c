@@ -57,10 +57,11 @@ static spw_delta_stats round_trip(const model *base, const model *next, spw_enco
     return stats;
 }
 
-static void round_trip_every_way(const char *type, uint64_t elements, double share, uint64_t seed) {
+static void round_trip_every_way(const synthetic_tensor *tensors, size_t count, double share,
+                                 uint64_t seed) {
     synthetic s;
     model base;
-    synthetic_open(&s, &(synthetic_tensor){"weight", type, elements}, 1, seed);
+    synthetic_open(&s, tensors, count, seed);
     clone_model(&base, &s.weights);
     synthetic_step(&s, share);
     for (spw_encoding encoding = SPW_ADAPTIVE; encoding <= SPW_DENSE; encoding++)
@@ -73,30 +74,33 @@ static void round_trip_every_way(const char *type, uint64_t elements, double sha
 static void every_dtype_length_share_and_encoding_round_trips(void **state) {
     (void)state;
     seeded random = {1};
-    for (size_t type = 0; type < COUNT_OF(dtypes); type++) {
-        const uint64_t multiple = dtype_named(dtypes[type])->bits < 8 ? 4 : 1;
-        const uint64_t lengths[] = {0,
-                                    1,
-                                    63,
-                                    64,
-                                    65,
-                                    seeded_below(&random, 2000),
-                                    TILE_ELEMENTS + seeded_below(&random, 3) - 1,
-                                    2 * TILE_ELEMENTS + seeded_below(&random, TILE_ELEMENTS)};
-        for (size_t i = 0; i < COUNT_OF(lengths); i++)
-            for (size_t j = 0; j < COUNT_OF(shares); j++)
-                round_trip_every_way(dtypes[type], lengths[i] * multiple, shares[j],
-                                     seeded_next(&random));
+    for (size_t i = 0; i < COUNT_OF(dtypes) * COUNT_OF(shares); i++) {
+        const char *type = dtypes[i / COUNT_OF(shares)];
+        synthetic_tensor tensors[] = {
+            {"a", type, 1},
+            {"b", type, 0},
+            {"c", type, 63},
+            {"d", type, 64},
+            {"e", type, 65},
+            {"f", type, 100 + i * 13},
+            {"g", type, TILE_ELEMENTS + seeded_below(&random, 3) - 1},
+            {"h", type, 2 * TILE_ELEMENTS + i * 101},
+        };
+        for (size_t j = 0; dtype_named(type)->bits < 8 && j < COUNT_OF(tensors); j++)
+            tensors[j].elements *= 4;
+        round_trip_every_way(tensors, COUNT_OF(tensors), shares[i % COUNT_OF(shares)], i);
     }
 }
 
 static void the_largest_blocks_round_trip(void **state) {
     (void)state;
     const char *const widths[] = {"F8_E4M3", "BF16", "F32", "I64"};
-    for (size_t i = 0; i < COUNT_OF(widths); i++)
-        for (size_t j = 2; j < COUNT_OF(shares); j++)
-            round_trip_every_way(widths[i], block_max_length(dtype_named(widths[i])) + j % 2,
-                                 shares[j], j);
+    for (size_t i = 0; i < COUNT_OF(widths); i++) {
+        for (size_t j = 2; j < COUNT_OF(shares); j++) {
+            const uint64_t length = block_max_length(dtype_named(widths[i])) + j % 2;
+            round_trip_every_way(&(synthetic_tensor){"weight", widths[i], length}, 1, shares[j], j);
+        }
+    }
 }
 
 static block only_block(const record_list *delta, const manifest *m) {
@@ -162,11 +166,14 @@ static void clustered_changes_and_outliers_round_trip(void **state) {
 }
 
 static size_t payload_size(const model *base, const model *next, spw_encoding encoding) {
-    record_list delta = {0};
-    encode_delta(&follower.codec, base, next, encoding, &delta);
-    size_t size = only_block(&delta, &next->manifest).payload.size;
-    record_list_free(&delta);
-    return size;
+    static uint8_t out[2 * BLOCK_MAX_BYTES];
+    const tensor_info *tensor = next->manifest.tensors;
+    block b = {.tensor = tensor, .length = tensor_length(tensor)};
+    range_hasher hasher = hasher_start(tensor, 0, next->places[0].memory, tensor->bytes);
+    assert_ok(block_encode(follower.codec.coders, &b, encoding, base->places[0].memory,
+                           next->places[0].memory, &hasher, out, &test_error));
+    assert_in_range(b.payload.size, 0, block_payload_limit(&b));
+    return b.payload.size;
 }
 
 static void an_adaptive_block_is_no_larger_than_the_forced_ones(void **state) {

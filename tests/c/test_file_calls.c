@@ -1,5 +1,6 @@
-/* The public calls on files, for what the command cannot reach. */
+/* Checkpoints and deltas as files, for what the command cannot reach. */
 #include "checkpoint/checkpoint.h"
+#include "deltas.h"
 #include "synthetic.h"
 #include "testing.h"
 
@@ -111,11 +112,60 @@ static void wrong_arguments_are_refused_with_or_without_an_error_to_fill(void **
     assert_false(path_exists("out"));
 }
 
+static void create_huge(model *out, uint64_t length) {
+    manifest m = {0};
+    assert_ok(manifest_add_shard(&m, DEFAULT_SHARD, "", &test_error));
+    assert_ok(manifest_add_tensor(&m, "weight", dtype_named("BF16"), &length, 1, 0, &test_error));
+    assert_ok(manifest_seal(&m, &test_error));
+    assert_ok(checkpoint_create(out, &m, "huge", true, &test_error));
+    assert_ok(file_truncate(out->files, out->places[0].offset + 2 * length, &test_error));
+    manifest_free(&m);
+}
+
+/* Only the ranges around them are coded, in a sparse file. `make test-large` codes all of it. */
+static void changes_at_elements_2_to_the_31_and_32_land_there(void **state) {
+    (void)state;
+    enum {
+        SPAN = 1000
+    };
+    model huge;
+    codec c;
+    create_huge(&huge, 4 * GIB + SPAN);
+    assert_ok(codec_open(&c, 1, &test_error));
+    for (uint64_t middle = 2 * GIB; middle <= 4 * GIB; middle *= 2) {
+        uint16_t values[2 * SPAN] = {[SPAN - 1] = 1, [SPAN] = (uint16_t)(middle / GIB)};
+        uint16_t found[2 * SPAN];
+        record_list delta = {0};
+        encoder *e;
+        applier *a;
+        const encoder_config encoding = {
+            .codec = &c, .next = &huge.manifest, .base = &huge, .sink = record_list_sink(&delta)};
+        assert_ok(encoder_open(&encoding, &e, &test_error));
+        assert_ok(encoder_put(e, huge.manifest.tensors, middle - SPAN, 2 * SPAN,
+                              (const uint8_t *)values, &test_error));
+        assert_ok(encoder_flush(e, &test_error));
+        encoder_close(e);
+
+        const slice segment = buffer_slice(&delta.records[0]);
+        assert_ok(applier_open(&(applier_config){.codec = &c, .base = &huge, .target = &huge}, &a,
+                               &test_error));
+        assert_ok(applier_feed(a, &segment, 1, &test_error));
+        applier_close(a);
+        assert_ok(file_read(huge.files, huge.places[0].offset + 2 * (middle - SPAN), found,
+                            sizeof found, &test_error));
+        assert_memory_equal(found, values, sizeof found);
+        record_list_free(&delta);
+    }
+    codec_close(&c);
+    model_free(&huge);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_anchor_and_its_deltas_need_no_base),
         cmocka_unit_test(progress_reaches_its_total_and_cancelling_anywhere_leaves_nothing),
         cmocka_unit_test(wrong_arguments_are_refused_with_or_without_an_error_to_fill),
+        cmocka_unit_test(changes_at_elements_2_to_the_31_and_32_land_there),
     };
     return cmocka_run_group_tests(tests, save_two_versions, remove_folder);
 }

@@ -127,3 +127,8 @@ FAULTS = {
 def test_a_crafted_delta_is_refused_with_its_cause(tmp_path, fault):
     records, cause = FAULTS[fault]
     assert cause in apply(tmp_path, records)
+
+
+def test_a_shard_that_could_not_be_read_back_is_not_written(tmp_path):
+    many = dict.fromkeys((f"x{i}" for i in range(30_000)), Tensor("U8", (0,) * 64, b""))
+    assert "could not be read back" in apply(tmp_path, with_header(tensors=NEXT | many))
