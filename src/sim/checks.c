@@ -105,7 +105,8 @@ void check_stored(world *w, const pending *p) {
     if (p->is_answer) {
         prompt *stored = &w->steps[p->output.step].prompts[p->output.index];
         bool is_safe = p->verdict == LEDGER_ACCEPTED || p->verdict == LEDGER_REPEATED;
-        if (p->output.index >= w->steps[p->output.step].job_count || stored->row.lease != job->lease)
+        if (p->output.index >= w->steps[p->output.step].job_count ||
+            stored->row.lease != job->lease)
             return;
         REQUIRE(w, is_safe == (stored->row.state == LEDGER_JOB_DONE),
                 "the answer \"%s\" disagrees with the stored row", ledger_verdict_name(p->verdict));
