@@ -230,6 +230,19 @@ spw_status folder_visit(const char *path,
     return status;
 }
 
+static spw_status refuse_entry(void *folder, const char *name, spw_error *err) {
+    (void)name;
+    return FAIL(err, SPW_INVALID, "%s exists and is not empty: choose a new folder",
+                (const char *)folder);
+}
+
+spw_status folder_check_vacant(const char *path, spw_error *err) {
+    if (path_is_folder(path))
+        return folder_visit(path, refuse_entry, (void *)path, err);
+    return path_exists(path) ? FAIL(err, SPW_INVALID, "%s exists and is not a folder", path)
+                             : SPW_OK;
+}
+
 spw_status folder_lock(file *lock, const char *path, spw_error *err) {
     TRY(folder_open(lock, path, err));
     if (flock(lock->fd, LOCK_EX | LOCK_NB) == 0)

@@ -51,5 +51,7 @@ spw_status folder_sync(const char *path, spw_error *err);
 spw_status folder_visit(const char *path,
                         spw_status (*visit)(void *context, const char *name, spw_error *err),
                         void *context, spw_error *err);
+/* Fails unless a new folder can take this path without replacing anything. */
+spw_status folder_check_vacant(const char *path, spw_error *err);
 /* Keeps other processes from locking the folder until `lock` is closed. */
 spw_status folder_lock(file *lock, const char *path, spw_error *err);

@@ -2,6 +2,7 @@
 
 #include "base/pool.h"
 #include "base/text.h"
+#include "wire/address.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -10,6 +11,7 @@
 typedef enum {
     SWITCH,
     TEXT,
+    ADDRESS,
     NATURAL,
     POSITIVE,
     SECONDS,
@@ -27,9 +29,10 @@ static const struct {
                   TEXT, 0},
     [FLAG_DIR] = {"--dir", "FOLDER", "the folder to keep; it is created if missing", TEXT, 0},
     [FLAG_LISTEN] = {"--listen", "HOST:PORT", "the address to listen on; port 0 takes a free one",
-                     TEXT, 0},
+                     ADDRESS, 0},
     [FLAG_ADVERTISE] = {"--advertise", "HOST:PORT",
-                        "the address that others dial, if it is not the one listened on", TEXT, 0},
+                        "the address that others dial, if it is not the one listened on", ADDRESS,
+                        0},
     [FLAG_MAX_DISK] = {"--max-disk", "SIZE",
                        "the most that versions may take, such as 80G (default: 4 models)", SIZE,
                        INT64_MAX},
@@ -45,7 +48,8 @@ static const struct {
     [FLAG_NAME] = {"--name", "NAME", "what the hub calls this follower (default: the host's name)",
                    TEXT, 0},
     [FLAG_REGION] = {"--region", "NAME", "followers in one region share a relay", TEXT, 0},
-    [FLAG_RELAY] = {"--relay", "HOST:PORT", "offer to serve the region, listening here", TEXT, 0},
+    [FLAG_RELAY] = {"--relay", "HOST:PORT", "offer to serve the region, listening here", ADDRESS,
+                    0},
     [FLAG_EXEC] = {"--exec", "CMD",
                    "run in sh after each switch, with $SPARROW_MODEL, _VERSION and _DIGEST", TEXT,
                    0},
@@ -84,25 +88,30 @@ static spw_status parse_value(flag f, const char *text, uint64_t *value, spw_err
     case POSITIVE:
         if (text_to_u64(text, value) && *value >= least && *value <= most)
             return SPW_OK;
-        return FAIL(err, SPW_INVALID,
+        return FAIL(err, WRONG_USAGE,
                     "%s takes a whole number from %" PRIu64 " to %" PRIu64 ", not \"%s\"", name,
                     least, most, text);
     case SECONDS:
         if (parse_scaled(text, 1000, "", value) && *value <= most)
             return SPW_OK;
-        return FAIL(err, SPW_INVALID, "%s takes seconds from 0.001 to %" PRIu64 ", not \"%s\"",
+        return FAIL(err, WRONG_USAGE, "%s takes seconds from 0.001 to %" PRIu64 ", not \"%s\"",
                     name, most / 1000, text);
     case SIZE:
         if (parse_scaled(text, 1, "KMGT", value) && *value <= most)
             return SPW_OK;
-        return FAIL(err, SPW_INVALID, "%s takes bytes, as in 500M or 1.5T, not \"%s\"", name, text);
+        return FAIL(err, WRONG_USAGE, "%s takes bytes, as in 500M or 1.5T, not \"%s\"", name, text);
+    case ADDRESS:
+        if (address_parse(text, &(address){0}, err) == SPW_OK)
+            return SPW_OK;
+        error_prefix(err, "%s", name);
+        return WRONG_USAGE;
     case ENCODING:
         for (*value = 0; *value < COUNT_OF(encodings); ++*value)
             if (strcmp(text, encodings[*value]) == 0)
                 return SPW_OK;
-        return FAIL(err, SPW_INVALID, "%s takes adaptive, varint or dense, not \"%s\"", name, text);
+        return FAIL(err, WRONG_USAGE, "%s takes adaptive, varint or dense, not \"%s\"", name, text);
     default:
-        return *text ? SPW_OK : FAIL(err, SPW_INVALID, "%s is empty", name);
+        return *text ? SPW_OK : FAIL(err, WRONG_USAGE, "%s is empty", name);
     }
 }
 
@@ -116,15 +125,15 @@ static spw_status parse_flag(const command *c, int argc, char **argv, int *at, a
         f++;
     /* The value is left out of messages: it could be a URL with a token. */
     if (f == FLAG_COUNT || !((c->required | c->optional) >> f & 1))
-        return FAIL(err, SPW_INVALID, "%s has no flag %.*s", c->name, (int)length, word);
+        return FAIL(err, WRONG_USAGE, "%s has no flag %.*s", c->name, (int)length, word);
     if (out->text[f])
-        return FAIL(err, SPW_INVALID, "%s is given twice", flags[f].name);
+        return FAIL(err, WRONG_USAGE, "%s is given twice", flags[f].name);
     if (flags[f].kind == SWITCH) {
         out->text[f] = "";
-        return word[length] ? FAIL(err, SPW_INVALID, "%s takes no value", flags[f].name) : SPW_OK;
+        return word[length] ? FAIL(err, WRONG_USAGE, "%s takes no value", flags[f].name) : SPW_OK;
     }
     if (!word[length] && *at + 1 == argc)
-        return FAIL(err, SPW_INVALID, "%s needs a value", flags[f].name);
+        return FAIL(err, WRONG_USAGE, "%s needs a value", flags[f].name);
     out->text[f] = word[length] ? word + length + 1 : argv[++*at];
     return parse_value(f, out->text[f], &out->number[f], err);
 }
@@ -141,10 +150,10 @@ spw_status args_parse(const command *c, int argc, char **argv, arguments *out, s
             TRY(parse_flag(c, argc, argv, &at, out, err));
     }
     if (out->operand_count < c->least_operands || out->operand_count > c->most_operands)
-        return FAIL(err, SPW_INVALID, "usage: sparrow %s %s", c->name, c->synopsis);
+        return FAIL(err, WRONG_USAGE, "usage: sparrow %s %s", c->name, c->synopsis);
     for (flag f = 0; f < FLAG_COUNT; f++)
         if ((c->required >> f & 1) && !out->text[f])
-            return FAIL(err, SPW_INVALID, "%s needs %s %s", c->name, flags[f].name,
+            return FAIL(err, WRONG_USAGE, "%s needs %s %s", c->name, flags[f].name,
                         flags[f].placeholder);
     return SPW_OK;
 }

@@ -31,6 +31,9 @@ typedef enum {
     FLAG_COUNT
 } flag;
 
+/* The status that exits with EXIT_USAGE. No call of the library returns it. */
+#define WRONG_USAGE ((spw_status)15)
+
 #define FLAG(name) (1U << FLAG_##name)
 
 typedef struct {

@@ -8,5 +8,13 @@ spw_status run_apply(const arguments *args, spw_error *err);
 spw_status run_digest(const arguments *args, spw_error *err);
 spw_status run_inspect(const arguments *args, spw_error *err);
 
+spw_status run_hub(const arguments *args, spw_error *err);
+spw_status run_backup(const arguments *args, spw_error *err);
+spw_status run_rotate(const arguments *args, spw_error *err);
+spw_status run_publish(const arguments *args, spw_error *err);
+spw_status run_follow(const arguments *args, spw_error *err);
+spw_status run_export(const arguments *args, spw_error *err);
+spw_status run_status(const arguments *args, spw_error *err);
+
 /* Becomes `python -m sparrowrl` with these arguments, so it returns only on failure. */
 spw_status hand_to_python(int argc, char **argv, spw_error *err);

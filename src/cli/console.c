@@ -12,6 +12,7 @@
 #define PROGRESS_AFTER_MS 500
 #define PROGRESS_EVERY_MS 100
 
+static const int stopping[] = {SIGINT, SIGTERM, SIGHUP};
 static atomic_int caught;
 static atomic_bool progress_shown;
 
@@ -22,7 +23,6 @@ static void note_signal(int number) {
 void console_catch_signals(void) {
     /* A second signal takes the default action, for when cleaning up is stuck. */
     struct sigaction action = {.sa_handler = note_signal, .sa_flags = (int)SA_RESETHAND};
-    const int stopping[] = {SIGINT, SIGTERM, SIGHUP};
     for (size_t i = 0; i < COUNT_OF(stopping); i++) {
         struct sigaction inherited;
         sigaction(stopping[i], NULL, &inherited);
@@ -36,6 +36,15 @@ void console_catch_signals(void) {
 
 int console_interrupted(void) {
     return caught;
+}
+
+spw_status console_check_interrupt(spw_error *err) {
+    return caught ? FAIL(err, SPW_CANCELLED, "interrupted") : SPW_OK;
+}
+
+void console_release_signals(void) {
+    for (size_t i = 0; i < COUNT_OF(stopping); i++)
+        signal(stopping[i], SIG_DFL);
 }
 
 void console_clear_progress(void) {
@@ -72,6 +81,21 @@ spw_file_options console_file_options(const arguments *args) {
                               .progress = show_progress};
 }
 
+spw_client_options console_client_options(const arguments *args) {
+    return (spw_client_options){.size = sizeof(spw_client_options),
+                                .hub = args->text[FLAG_HUB],
+                                .name = args->text[FLAG_NAME],
+                                .seed = args->text[FLAG_SEED],
+                                .log = console_log,
+                                .threads = (uint32_t)args->number[FLAG_THREADS],
+                                .streams = (uint32_t)args->number[FLAG_STREAMS],
+                                .timeout_ms = (uint32_t)args->number[FLAG_TIMEOUT],
+                                .encoding = (spw_encoding)args->number[FLAG_ENCODING],
+                                .region = args->text[FLAG_REGION],
+                                .relay = args->text[FLAG_RELAY],
+                                .advertise = args->text[FLAG_ADVERTISE]};
+}
+
 spw_status console_print_json(json_t *value, spw_error *err) {
     if (!value)
         return FAIL_MEMORY(err);
@@ -104,4 +128,21 @@ void stats_print(const spw_delta_stats *stats) {
     printf("%.3f%% changed, %" PRIu64 " bytes, ratio %.1fx to %s dense\n",
            100 * share_of(stats->changed, stats->elements), stats->delta_bytes,
            share_of(stats->dense_bytes, stats->delta_bytes), human_bytes(stats->dense_bytes).text);
+}
+
+spw_status version_print(const arguments *args, const spw_version *v, spw_error *err) {
+    const spw_delta_stats stats = {.digest = v->digest,
+                                   .elements = v->elements,
+                                   .changed = v->changed,
+                                   .dense_bytes = v->dense_bytes,
+                                   .delta_bytes = v->delta_bytes};
+    if (args->text[FLAG_JSON]) {
+        json_t *out =
+            json_pack("{s:I,s:I}", "version", (json_int_t)v->number, "step", (json_int_t)v->step);
+        json_object_update_new(out, stats_as_json(&stats));
+        return console_print_json(out, err);
+    }
+    printf("version %" PRId64 ": digest %s, ", v->number, digest_hex(&v->digest).text);
+    stats_print(&stats);
+    return SPW_OK;
 }

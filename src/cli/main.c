@@ -5,6 +5,9 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
+#define ANY_CLIENT (FLAG(HUB) | FLAG(TIMEOUT) | FLAG(JSON))
+#define FETCHING_CLIENT (ANY_CLIENT | FLAG(SEED) | FLAG(STREAMS) | FLAG(THREADS) | FLAG(NAME))
+
 static const command commands[] = {
     {"diff", "BASE NEXT -o STEP.delta", "Write the delta between two checkpoints",
      "step-40/ step-41/ -o 41.delta", 2, 2, FLAG(OUT), FLAG(ENCODING) | FLAG(THREADS) | FLAG(JSON),
@@ -16,6 +19,25 @@ static const command commands[] = {
      1, 0, FLAG(THREADS) | FLAG(JSON), run_digest},
     {"inspect", "STEP.delta", "Check a delta, and show what it holds", "41.delta", 1, 1, 0,
      FLAG(JSON), run_inspect},
+    {"hub", "--dir RUN --listen HOST:PORT", "Store and serve a run's versions and jobs",
+     "--dir run/ --listen 0.0.0.0:7400 --advertise hub.example.com:7400", 0, 0,
+     FLAG(DIR) | FLAG(LISTEN), FLAG(ADVERTISE) | FLAG(MAX_DISK) | FLAG(MAX_STREAMS) | FLAG(THREADS),
+     run_hub},
+    {"publish", "CHECKPOINT", "Make a checkpoint the next version",
+     "step-41/ --hub @run/trainer.url --seed step-40/", 1, 1, 0,
+     FETCHING_CLIENT | FLAG(STEP) | FLAG(ALLOW_REMOVAL) | FLAG(ENCODING), run_publish},
+    {"follow", "--dir MODEL", "Keep MODEL/current at the newest version",
+     "--dir /dev/shm/model --hub @actor.url", 0, 0, FLAG(DIR),
+     FETCHING_CLIENT | FLAG(UNTIL) | FLAG(REGION) | FLAG(RELAY) | FLAG(ADVERTISE) | FLAG(EXEC),
+     run_follow},
+    {"export", "VERSION -o OUT", "Save a version as a model folder",
+     "41 -o step-41/ --hub @run/actor.url", 1, 1, FLAG(OUT), FETCHING_CLIENT, run_export},
+    {"status", "", "Show the run's newest version, batches and followers", "--hub @run/actor.url",
+     0, 0, 0, ANY_CLIENT, run_status},
+    {"backup", "--dir RUN -o OUT", "Copy a run's folder, also while its hub runs",
+     "--dir run/ -o /mnt/backup/run-41/", 0, 0, FLAG(DIR) | FLAG(OUT), FLAG(JSON), run_backup},
+    {"rotate", "trainer|actor --dir RUN", "Replace a role's token, and lock out the old one",
+     "actor --dir run/", 1, 1, FLAG(DIR), 0, run_rotate},
     /* Those with nothing to run belong to the Python package. */
     {.name = "demo", .summary = "Train a small model with a hub and two actors on this machine"},
 };
@@ -40,7 +62,7 @@ static void raise_descriptor_limit(void) {
     }
 }
 
-static spw_status run(const command *c, int argc, char **argv, bool *misused, spw_error *err) {
+static spw_status run(const command *c, int argc, char **argv, spw_error *err) {
     if (!c->run)
         return hand_to_python(argc, argv, err);
     for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++) {
@@ -50,26 +72,22 @@ static spw_status run(const command *c, int argc, char **argv, bool *misused, sp
         }
     }
     arguments args;
-    *misused = true;
     TRY(args_parse(c, argc - 1, argv + 1, &args, err));
-    *misused = false;
     raise_descriptor_limit();
     console_catch_signals();
     return c->run(&args, err);
 }
 
-static spw_status dispatch(int argc, char **argv, bool *misused, spw_error *err) {
+static spw_status dispatch(int argc, char **argv, spw_error *err) {
     for (size_t i = 0; i < COUNT_OF(commands); i++)
         if (strcmp(argv[0], commands[i].name) == 0)
-            return run(&commands[i], argc, argv, misused, err);
+            return run(&commands[i], argc, argv, err);
     if (is_help(argv[0]) || strcmp(argv[0], "help") == 0)
         print_overview(stdout);
     else if (strcmp(argv[0], "--version") == 0)
         printf("sparrow %s\n", spw_release());
     else
-        *misused = true;
-    if (*misused)
-        return FAIL(err, SPW_INVALID, "there is no command \"%.*s\": see sparrow --help",
+        return FAIL(err, WRONG_USAGE, "there is no command \"%.*s\": see sparrow --help",
                     (int)strcspn(argv[0], "=:"), argv[0]);
     return SPW_OK;
 }
@@ -80,8 +98,7 @@ int main(int argc, char **argv) {
         return EXIT_USAGE;
     }
     spw_error err;
-    bool misused = false;
-    spw_status status = dispatch(argc - 1, argv + 1, &misused, &err);
+    spw_status status = dispatch(argc - 1, argv + 1, &err);
     if (status == SPW_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = FAIL_ERRNO(&err, SPW_IO, "cannot write to standard output");
     if (status == SPW_OK)
@@ -90,5 +107,5 @@ int main(int argc, char **argv) {
     /* Dying of the signal tells a calling shell to stop its loop too. */
     if (console_interrupted())
         raise(console_interrupted());
-    return misused ? EXIT_USAGE : EXIT_FAILURE;
+    return status == WRONG_USAGE ? EXIT_USAGE : EXIT_FAILURE;
 }

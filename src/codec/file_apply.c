@@ -11,12 +11,6 @@ typedef struct {
     model current;
 } chain;
 
-static spw_status refuse_entry(void *folder, const char *name, spw_error *err) {
-    (void)name;
-    return FAIL(err, SPW_INVALID, "%s exists and is not empty: choose a new folder",
-                (const char *)folder);
-}
-
 static spw_status check_output(const chain *c, const char *const *deltas, size_t count,
                                const char *out, spw_error *err) {
     TRY(file_job_spare(&c->job.base, out, err));
@@ -26,7 +20,7 @@ static spw_status check_output(const chain *c, const char *const *deltas, size_t
     if (path_exists(out) && path_is_folder(out) == c->to_file)
         return FAIL(err, SPW_INVALID, "the result is a %s, and %s exists and is not one",
                     c->to_file ? "file, like the base" : "folder", out);
-    return path_is_folder(out) ? folder_visit(out, refuse_entry, (void *)out, err) : SPW_OK;
+    return c->to_file ? SPW_OK : folder_check_vacant(out, err);
 }
 
 static int stand_still(void *work, uint64_t done, uint64_t total) {

@@ -5,29 +5,32 @@
 
 #include <stdlib.h>
 
+/* An actor whose lease has expired gets no job until the ledger hears from it again. */
+#define REPORT_EVERY_MS 3000
+
 static int64_t staged_version(const client *c) {
     return c->staged ? c->held.number : SPW_NO_VERSION;
 }
 
 static void on_up(void *owner) {
-    ((spw_follower *)owner)->reported = false;
+    ((spw_follower *)owner)->report_due_at = 0;
 }
 
 static void on_down(void *owner) {
-    leases_on_down(owner);
+    grants_on_down(owner);
 }
 
 static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
-    return leases_on_frame(owner, type, body, err);
+    return grants_on_frame(owner, type, body, err);
 }
 
 static void report(spw_follower *f) {
     client *c = &f->client;
-    if (f->reported && f->reported_staged == staged_version(c) &&
+    if (c->loop.now < f->report_due_at && f->reported_staged == staged_version(c) &&
         f->reported_active.version == f->active.version &&
         digest_equal(&f->reported_active.digest, &f->active.digest))
         return;
-    f->reported = true;
+    f->report_due_at = c->loop.now + REPORT_EVERY_MS;
     f->reported_active = f->active;
     f->reported_staged = staged_version(c);
     buffer *out = conn_begin(c->link.up, MSG_REPORT);
@@ -42,7 +45,7 @@ static void settle(void *owner) {
     if (!f->client.link.up)
         return;
     report(f);
-    leases_settle(f);
+    grants_settle(f);
 }
 
 static const client_role role = {{on_up, on_down, on_frame}, settle, NULL};
@@ -78,7 +81,7 @@ void spw_follower_close(spw_follower *f) {
         return;
     client_close(&f->client);
     free_update(f);
-    leases_free(f);
+    grants_free(f);
     free(f);
 }
 
@@ -93,6 +96,15 @@ spw_status spw_follower_get_state(spw_follower *f, spw_follower_state *state, sp
     return client_unlock(c, client_status(c, err));
 }
 
+bool follower_is_busy(spw_follower *f) {
+    client *c = &f->client;
+    client_lock(c);
+    const parcel *p = c->transfer.parcel;
+    bool busy = c->use != WEIGHTS_IDLE && (!p || parcel_complete(p));
+    client_unlock(c, SPW_OK);
+    return busy;
+}
+
 static bool patch_is_sparse(const patch *p) {
     for (size_t i = 0; i < p->count; i++)
         if (p->tensors[i].whole)
@@ -103,7 +115,7 @@ static bool patch_is_sparse(const patch *p) {
 bool follower_has_update(const spw_follower *f) {
     const client *c = &f->client;
     /* A sparse patch stands on its own, so it can be taken while the next step is under way. */
-    return c->staged && !c->taken && !c->reading && leases_allow_update(f) &&
+    return c->staged && !c->taken && !c->reading && grants_allow_update(f) &&
            (c->use == WEIGHTS_IDLE || (c->use == WEIGHTS_STEPPING && patch_is_sparse(&c->patch)));
 }
 
@@ -140,7 +152,7 @@ static spw_status begin_update(spw_follower *f, int64_t deadline, spw_error *err
     if (c->reading)
         return FAIL(err, SPW_INVALID, "the last update has not been ended");
     while (!follower_has_update(f)) {
-        c->awaited = leases_allow_update(f);
+        c->awaited = grants_allow_update(f);
         if (!client_wait(c, deadline))
             return client_timed_out(c, "a new version", err);
     }
@@ -170,7 +182,7 @@ void spw_follower_end_update(spw_follower *f, int applied) {
         c->taken = applied;
         c->reading = false;
         free_update(f);
-        leases_note_update(f);
+        grants_note_update(f);
     }
     client_unlock(c, SPW_OK);
 }

@@ -1,4 +1,4 @@
-/* The follower's state, for its two halves: updates (follower.c) and jobs (leases.c). */
+/* The follower's state, for its two halves: updates (follower.c) and jobs (grants.c). */
 #pragma once
 
 #include "sync/client.h"
@@ -16,7 +16,7 @@ struct spw_follower {
     holding active; /* what the engine has */
     holding reported_active;
     int64_t reported_staged;
-    bool reported; /* on the present connection */
+    int64_t report_due_at;
 
     spw_update update;
     spw_version update_version;
@@ -34,16 +34,19 @@ static inline const model *follower_weights(const spw_follower *f) {
     return &f->client.replica.weights;
 }
 
-/* The rest need the lock, but for leases_free(). */
+/* Whether it is loading or decoding weights, which can take long with no byte arriving. */
+bool follower_is_busy(spw_follower *f);
+
+/* The rest need the lock, but for grants_free(). */
 
 /* Whether spw_follower_begin_update() would succeed at once. */
 bool follower_has_update(const spw_follower *f);
 
-void leases_on_down(spw_follower *f);
-spw_status leases_on_frame(spw_follower *f, unsigned type, reader *body, spw_error *err);
-void leases_settle(spw_follower *f);
+void grants_on_down(spw_follower *f);
+spw_status grants_on_frame(spw_follower *f, unsigned type, reader *body, spw_error *err);
+void grants_settle(spw_follower *f);
 /* False while a job runs that must keep to one version. */
-bool leases_allow_update(const spw_follower *f);
+bool grants_allow_update(const spw_follower *f);
 /* Notes the engine's new weights, or that it has none, in the jobs that are running. */
-void leases_note_update(spw_follower *f);
-void leases_free(spw_follower *f);
+void grants_note_update(spw_follower *f);
+void grants_free(spw_follower *f);

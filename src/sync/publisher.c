@@ -11,21 +11,24 @@
 /* ---- On the loop's thread ---- */
 
 static void on_up(void *owner) {
-    batches_on_up(owner);
+    submissions_on_up(owner);
 }
 
 static void on_down(void *owner) {
-    ((spw_publisher *)owner)->upload.offered = false;
+    upload *u = &((spw_publisher *)owner)->upload;
+    u->offered = u->accepted = false;
 }
 
 static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
     spw_publisher *p = owner;
-    if (type != MSG_COMMITTED && type != MSG_WITHDRAWN)
-        return type == MSG_HASHES ? SPW_OK : batches_on_frame(p, type, body, err);
+    if (type != MSG_READY && type != MSG_COMMITTED && type != MSG_WITHDRAWN)
+        return type == MSG_HASHES ? SPW_OK : submissions_on_frame(p, type, body, err);
     upload *u = &p->upload;
     uint64_t id = read_u64(body);
     if (u->parcel && id == u->parcel->id) {
-        if (type == MSG_WITHDRAWN) {
+        if (type == MSG_READY) {
+            u->accepted = true;
+        } else if (type == MSG_WITHDRAWN) {
             u->parcel->failure = reason_read(body);
         } else {
             spw_version version = version_read(body);
@@ -43,7 +46,7 @@ static void settle(void *owner) {
     spw_publisher *p = owner;
     upload *u = &p->upload;
     conn *hub = p->client.link.up;
-    batches_settle(p);
+    submissions_settle(p);
     if (!u->parcel || is_answered(u) || !hub)
         return;
     if (!u->offered) {
@@ -56,7 +59,8 @@ static void settle(void *owner) {
         u->announcer = (announcer){0};
     }
     p->client.loop.busy |= !parcel_scan(u->parcel, u->written, u->stage == UPLOAD_SENDING);
-    parcel_announce(u->parcel, &u->announcer, hub);
+    if (u->accepted)
+        parcel_announce(u->parcel, &u->announcer, hub);
 }
 
 static parcel *find_upload(void *owner, uint64_t id) {
@@ -86,7 +90,7 @@ void spw_publisher_close(spw_publisher *p) {
         return;
     client_stop(&p->client);
     parcel_release(&p->upload.parcel);
-    batches_free(p);
+    submissions_free(p);
     client_close(&p->client);
     free(p);
 }

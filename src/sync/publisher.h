@@ -1,4 +1,4 @@
-/* The publisher's state, for its two halves: versions (publisher.c) and jobs (batches.c). */
+/* The publisher's state, for its two halves: versions (publisher.c) and jobs (submissions.c). */
 #pragma once
 
 #include "sync/client.h"
@@ -14,7 +14,7 @@ typedef struct {
     parcel *parcel; /* its failure is the hub's refusal */
     uint64_t step, written;
     holding parent;
-    bool offered; /* on the present connection */
+    bool offered, accepted; /* on the present connection */
     announcer announcer;
     spw_version committed;
 } upload;
@@ -35,7 +35,7 @@ struct spw_publisher {
 };
 
 /* All but the last need the lock. */
-void batches_on_up(spw_publisher *p);
-spw_status batches_on_frame(spw_publisher *p, unsigned type, reader *body, spw_error *err);
-void batches_settle(spw_publisher *p);
-void batches_free(spw_publisher *p);
+void submissions_on_up(spw_publisher *p);
+spw_status submissions_on_frame(spw_publisher *p, unsigned type, reader *body, spw_error *err);
+void submissions_settle(spw_publisher *p);
+void submissions_free(spw_publisher *p);

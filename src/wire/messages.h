@@ -31,6 +31,7 @@ typedef enum {
     MSG_ROUTE = 17,
     MSG_RELAY_FAILED = 18,
     MSG_UPLOAD = 19,
+    MSG_READY = 20,
 
     MSG_WANT = 30,
     MSG_PIECE = 31,

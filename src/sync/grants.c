@@ -44,7 +44,7 @@ static void remove_lease(lease_list *list, lease *gone) {
     free(gone);
 }
 
-void leases_free(spw_follower *f) {
+void grants_free(spw_follower *f) {
     for (size_t i = f->leases.count; i-- > 0;)
         remove_lease(&f->leases, f->leases.items[i]);
     free(f->leases.items);
@@ -73,7 +73,7 @@ static void revoke_lease(lease_list *list, lease *l) {
 
 /* ---- On the loop's thread ---- */
 
-void leases_on_down(spw_follower *f) {
+void grants_on_down(spw_follower *f) {
     lease_list *list = &f->leases;
     list->joined = false;
     /* The hub gives jobs that were not started to others. */
@@ -106,7 +106,7 @@ static spw_status take_grant(lease_list *list, uint64_t id, reader *body, spw_er
     return status;
 }
 
-spw_status leases_on_frame(spw_follower *f, unsigned type, reader *body, spw_error *err) {
+spw_status grants_on_frame(spw_follower *f, unsigned type, reader *body, spw_error *err) {
     if (type != MSG_GRANT && type != MSG_REVOKE && type != MSG_VERDICT)
         return type >= MSG_HASHES && type <= MSG_WITHDRAWN ? SPW_OK : message_unexpected(type, err);
     uint64_t id = read_u64(body);
@@ -144,7 +144,7 @@ static void tell(lease *l, conn *hub) {
     l->told = true;
 }
 
-void leases_settle(spw_follower *f) {
+void grants_settle(spw_follower *f) {
     lease_list *list = &f->leases;
     conn *hub = f->client.link.up;
     if (!f->client.options.capacity || list->left)
@@ -164,7 +164,7 @@ void leases_settle(spw_follower *f) {
 
 /* ---- On callers' threads ---- */
 
-bool leases_allow_update(const spw_follower *f) {
+bool grants_allow_update(const spw_follower *f) {
     for (size_t i = 0; i < f->leases.count; i++)
         if (f->leases.items[i]->stage == RUNNING && !f->leases.items[i]->in_flight)
             return false;
@@ -177,7 +177,7 @@ static void note_version(lease *l, const holding *active) {
         holding_put(&l->used, active);
 }
 
-void leases_note_update(spw_follower *f) {
+void grants_note_update(spw_follower *f) {
     for (size_t i = 0; i < f->leases.count; i++)
         if (f->leases.items[i]->stage == RUNNING)
             note_version(f->leases.items[i], &f->active);

@@ -43,13 +43,13 @@ static void remove_batch(batch_list *list, struct batch *b) {
     list->list_told = false;
 }
 
-void batches_free(spw_publisher *p) {
+void submissions_free(spw_publisher *p) {
     while (p->batches.count)
         remove_batch(&p->batches, p->batches.items);
     free(p->batches.items);
 }
 
-void batches_on_up(spw_publisher *p) {
+void submissions_on_up(spw_publisher *p) {
     p->batches.list_told = p->batches.next_number == 0;
     for (size_t i = 0; i < p->batches.count; i++)
         p->batches.items[i].sent = 0;
@@ -79,7 +79,7 @@ static void send_jobs(const spw_client_options *options, struct batch *b, conn *
     conn_end(hub);
 }
 
-void batches_settle(spw_publisher *p) {
+void submissions_settle(spw_publisher *p) {
     batch_list *list = &p->batches;
     conn *hub = p->client.link.up;
     if (hub && !list->list_told) {
@@ -124,7 +124,7 @@ static spw_status read_outcome(reader *body, buffer *bytes, spw_result *result, 
     return SPW_OK;
 }
 
-spw_status batches_on_frame(spw_publisher *p, unsigned type, reader *body, spw_error *err) {
+spw_status submissions_on_frame(spw_publisher *p, unsigned type, reader *body, spw_error *err) {
     if (type == MSG_FLEET) {
         p->batches.able_actors = read_varint(body);
         return message_check(body, err);

@@ -1,0 +1,26 @@
+/* The hub: it stores a run's versions, serves them, and hands out its jobs. */
+#pragma once
+
+#include "base/log.h"
+
+typedef struct hub hub;
+
+typedef struct {
+    const char *folder, *listen;
+    const char *advertise; /* may be NULL; zero in the rest means the default */
+    uint64_t max_disk;
+    uint32_t max_streams, threads;
+    logger log;
+} hub_options;
+
+/* Returns once it is serving, on threads of its own, and has written its URLs. */
+spw_status hub_open(const hub_options *options, hub **out, spw_error *err);
+
+/* SPW_OK if it is still serving after that long; otherwise why it has stopped. */
+spw_status hub_wait(hub *h, uint32_t timeout_ms, spw_error *err);
+
+void hub_close(hub *h);
+
+/* Copies a run's folder, live or not, as of one moment. A hub can be started on the copy. */
+spw_status hub_backup(const char *folder, const char *out, progress *work, int64_t *newest,
+                      spw_error *err);

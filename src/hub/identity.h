@@ -1,0 +1,38 @@
+/* What makes a run's folder that run: its certificate, its tokens, and its present publisher. */
+#pragma once
+
+#include "wire/url.h"
+
+#define IDENTITY_FILE "hub.pem"
+#define TOKENS_FILE "tokens.json"
+#define PUBLISHER_FILE "publisher.json"
+#define VERSIONS_FOLDER "versions"
+#define LEDGER_FILE "ledger.sqlite"
+
+typedef enum {
+    ROLE_TRAINER,
+    ROLE_ACTOR,
+    ROLE_COUNT
+} role;
+
+typedef struct {
+    token of[ROLE_COUNT];
+} role_tokens;
+
+const char *role_name(role r);
+
+/* Creates the certificate and the tokens, where they are missing. */
+spw_status identity_create(const char *run, spw_error *err);
+spw_status identity_load_certificate(const char *run, buffer *pem, spw_error *err);
+spw_status identity_load_tokens(const char *run, role_tokens *out, spw_error *err);
+
+/* Writes trainer.url and actor.url. */
+spw_status identity_write_urls(const char *run, const address *at, const sha256 *fingerprint,
+                               const role_tokens *tokens, spw_error *err);
+
+/* Gives a role a new token, in its URL too. A running hub notices within a second. */
+spw_status identity_rotate(const char *run, role r, spw_error *err);
+
+/* The client id of the one publisher that may come back; zero if there has been none. */
+spw_status identity_load_publisher(const char *run, uint64_t *client, spw_error *err);
+spw_status identity_save_publisher(const char *run, uint64_t client, spw_error *err);

@@ -1,0 +1,152 @@
+/* Fetches the publisher's upload into the store's incoming file, for the keeper to commit. */
+#include "hub/state.h"
+
+#include <inttypes.h>
+
+/* Followers are part of the way into a version that is being uploaded, and cannot wait for ever. */
+#define UPLOAD_STALL_MS 600000
+#define MAX_YIELD_MS 10000
+
+static void fail_upload(intake *in, const spw_error *why) {
+    if (in->parcel && !in->kept && !parcel_failed(in->parcel))
+        in->parcel->failure = *why;
+}
+
+void intake_on_publisher_gone(hub *h) {
+    spw_error why;
+    error_set(&why, SPW_CANCELLED, "the publisher was lost");
+    h->intake.has_offer = false;
+    /* One that is here in full is committed all the same: the keeper may be past turning back. */
+    if (h->intake.parcel && !parcel_complete(h->intake.parcel))
+        fail_upload(&h->intake, &why);
+}
+
+static spw_status take_offer(intake *in, uint64_t id, reader *body, spw_error *err) {
+    in->offer = (upload_offer){.id = id, .parent = holding_read(body)};
+    in->offer.step = read_bounded(body, INT64_MAX);
+    in->has_offer = !body->failed;
+    return message_check(body, err);
+}
+
+spw_status intake_on_frame(peer *p, unsigned type, reader *body, spw_error *err) {
+    hub *h = p->hub;
+    intake *in = &h->intake;
+    uint64_t id = read_u64(body);
+    bool current = in->parcel && in->parcel->id == id && p->streams.receiving.parcel == in->parcel;
+    if (type == MSG_UPLOAD)
+        return take_offer(in, id, body, err);
+    if (type == MSG_WITHDRAWN) {
+        spw_error why = reason_read(body);
+        in->has_offer &= in->offer.id != id;
+        if (current && !parcel_complete(in->parcel))
+            fail_upload(in, &why);
+        return message_check(body, err);
+    }
+    if (type != MSG_HASHES)
+        return message_unexpected(type, err);
+    if (!current)
+        return SPW_OK;
+    TRY(parcel_take_hashes(in->parcel, body, err));
+    spw_error why;
+    if (delivery_make_room(h, true, &why) != SPW_OK)
+        fail_upload(in, &why);
+    return SPW_OK;
+}
+
+static spw_status open_upload(hub *h, spw_error *err) {
+    intake *in = &h->intake;
+    const store_entry *head = store_head(&h->store);
+    const holding *parent = &in->offer.parent;
+    if (parent->version != store_head_number(&h->store) ||
+        (head && !digest_equal(&parent->digest, &head->version.digest)))
+        return FAIL(err, SPW_REFUSED, "it does not follow the hub's newest version");
+    file incoming;
+    TRY(store_reserve(&h->store, err));
+    TRY(file_reopen(&incoming, store_incoming_path(&h->store).text, err));
+    return parcel_open(in->offer.id, &incoming, &in->parcel, err);
+}
+
+static void note_start(hub *h) {
+    intake *in = &h->intake;
+    int64_t now = h->loop.now,
+            before = in->timed[(size_t)(in->number - 1) % TIMED_UPLOADS].began_at;
+    in->timed[(size_t)in->number % TIMED_UPLOADS].number = in->number;
+    in->timed[(size_t)in->number % TIMED_UPLOADS].began_at = now;
+    /* Cold joins keep at least half of the time, however slow a live follower is. */
+    h->cold_yields_until = now + (int64_t)min_u64((uint64_t)(now - before) / 2, MAX_YIELD_MS);
+}
+
+static void start_upload(hub *h) {
+    intake *in = &h->intake;
+    const store_entry *head = store_head(&h->store);
+    conn *publisher = h->publisher->control;
+    spw_error why;
+    in->has_offer = false;
+    if (head && head->upload == in->offer.id) {
+        committed_send(publisher, head->upload, &head->version);
+    } else if (open_upload(h, &why) != SPW_OK) {
+        withdrawn_send(publisher, in->offer.id, &why);
+    } else {
+        in->taken = in->offer;
+        in->number = store_head_number(&h->store) + 1;
+        in->progress_at = h->loop.now;
+        in->ready_before = 0;
+        note_start(h);
+        bundle_want(&h->publisher->streams, in->parcel);
+        id_send(publisher, MSG_READY, in->offer.id);
+    }
+}
+
+static void end_upload(hub *h) {
+    intake *in = &h->intake;
+    const store_entry *entry = store_find(&h->store, in->number);
+    peer *sender =
+        h->publisher && h->publisher->streams.receiving.parcel == in->parcel ? h->publisher : NULL;
+    if (entry) {
+        const spw_version *v = &entry->version;
+        log_line(&h->log, "version %" PRId64 ": %.3f%% changed, %" PRIu64 " bytes, digest %s",
+                 v->number, v->elements ? 100.0 * (double)v->changed / (double)v->elements : 0,
+                 v->delta_bytes, digest_hex(&v->digest).text);
+        shelf_put(h, in->parcel, v);
+        if (sender)
+            committed_send(sender->control, in->parcel->id, v);
+    } else {
+        const spw_error *why = &in->parcel->failure;
+        log_line(&h->log, "version %" PRId64 " was not published: %s", in->number, why->message);
+        /* What has come is kept only for a publisher that may come back for the rest. */
+        if (sender) {
+            path_remove(store_incoming_path(&h->store).text);
+            withdrawn_send(sender->control, in->parcel->id, why);
+        }
+    }
+    if (sender)
+        bundle_want(&sender->streams, NULL);
+    parcel_release(&in->parcel);
+    in->kept = false;
+}
+
+static void watch_upload(hub *h) {
+    intake *in = &h->intake;
+    spw_error why = {0};
+    if (in->parcel->ready != in->ready_before || parcel_complete(in->parcel))
+        in->progress_at = h->loop.now;
+    in->ready_before = in->parcel->ready;
+    if (in->parcel->forged)
+        error_set(&why, SPW_FORMAT, "a piece does not match its hash");
+    else if (h->loop.now - in->progress_at > UPLOAD_STALL_MS)
+        error_set(&why, SPW_TIMEOUT, "nothing of it came for %d minutes", UPLOAD_STALL_MS / 60000);
+    if (why.status != SPW_OK)
+        fail_upload(in, &why);
+}
+
+void intake_settle(hub *h) {
+    intake *in = &h->intake;
+    if (in->parcel && in->kept)
+        end_upload(h);
+    if (in->parcel)
+        watch_upload(h);
+    else if (in->has_offer)
+        start_upload(h);
+    if (h->publisher)
+        bundle_settle(&h->publisher->streams);
+}

@@ -1,0 +1,213 @@
+/* Admits clients by their token, and passes on what they say. */
+#include "hub/state.h"
+
+#include <stdlib.h>
+
+#define TOKENS_READ_EVERY_MS 500
+
+peer *peers_find(const hub *h, uint64_t client) {
+    for (size_t i = 0; i < h->peer_count; i++)
+        if (h->peers[i]->hello.client == client)
+            return h->peers[i];
+    return NULL;
+}
+
+static void free_peer(peer *p) {
+    bundle_reset(&p->streams);
+    parcel_release(&p->delivery.parcel);
+    free(p);
+}
+
+/* Its control connection is closed already, or about to be. */
+static void remove_peer(peer *p) {
+    hub *h = p->hub;
+    size_t kept = 0;
+    for (size_t i = 0; i < h->peer_count; i++)
+        if (h->peers[i] != p)
+            h->peers[kept++] = h->peers[i];
+    h->peer_count = kept;
+    h->routes_due_at = 0;
+    if (p == h->publisher) {
+        h->publisher = NULL;
+        intake_on_publisher_gone(h);
+    }
+    jobs_on_gone(p);
+    free_peer(p);
+}
+
+void peers_close(hub *h) {
+    while (h->peer_count)
+        free_peer(h->peers[--h->peer_count]);
+}
+
+static int64_t sync_time(const hub *h, int64_t number) {
+    const intake *in = &h->intake;
+    size_t slot = (size_t)number % TIMED_UPLOADS;
+    bool timed = in->timed[slot].began_at && in->timed[slot].number == number;
+    return timed ? h->loop.now - in->timed[slot].began_at : -1;
+}
+
+static spw_status take_report(peer *p, reader *body, spw_error *err) {
+    holding active = holding_read(body);
+    int64_t staged = version_number_read(body);
+    uint32_t capacity = (uint32_t)read_bounded(body, UINT32_MAX);
+    TRY(message_check(body, err));
+    if (staged != p->staged)
+        p->sync_ms = sync_time(p->hub, staged);
+    p->active = active;
+    p->staged = staged;
+    p->capacity = capacity;
+    jobs_on_report(p);
+    return SPW_OK;
+}
+
+static spw_status on_frame(void *owner, conn *c, unsigned type, reader *body, spw_error *err) {
+    (void)c;
+    peer *p = owner;
+    bool publishes = p == p->hub->publisher;
+    if (type == MSG_NEED)
+        return delivery_take_need(p, body, err);
+    if (type >= MSG_SUBMIT)
+        return jobs_on_frame(p, type, body, err);
+    if (publishes)
+        return intake_on_frame(p, type, body, err);
+    if (type == MSG_REPORT)
+        return take_report(p, body, err);
+    if (type != MSG_RELAY_FAILED)
+        return message_unexpected(type, err);
+    routing_avoid(p, read_u64(body));
+    return message_check(body, err);
+}
+
+static void on_closed(void *owner, conn *c, const spw_error *why) {
+    (void)c;
+    peer *p = owner;
+    log_line(&p->hub->log, "%s left: %s", p->hello.name, why->message);
+    remove_peer(p);
+}
+
+static const conn_handler control_handler = {on_frame, on_closed, MAX_CONTROL_BODY};
+
+static void lock_out(conn *c) {
+    empty_send(c, MSG_REPLACED);
+    conn_close(c);
+}
+
+/* A new publisher takes the run over. One that comes back must still be the newest. */
+static bool claim_run(hub *h, conn *c, const hello *greeting) {
+    spw_error err;
+    if (greeting->client == h->publisher_client)
+        return true;
+    if (greeting->returning) {
+        lock_out(c);
+        return false;
+    }
+    if (identity_save_publisher(h->folder, greeting->client, &err) != SPW_OK) {
+        conn_deny(c, SPW_REFUSED, "%s", err.message);
+        return false;
+    }
+    h->publisher_client = greeting->client;
+    if (h->publisher) {
+        lock_out(h->publisher->control);
+        remove_peer(h->publisher);
+    }
+    return true;
+}
+
+static void add_peer(hub *h, conn *c, const hello *greeting, role r) {
+    /* It may be back before its last connection is known to be dead. */
+    peer *p = peers_find(h, greeting->client);
+    if (p && p->role != r) {
+        conn_deny(c, SPW_DENIED, "another client has that id");
+        return;
+    }
+    if (p) {
+        conn_close(p->control);
+        remove_peer(p);
+    }
+    /* The last place is the publisher's. */
+    bool publishes = greeting->purpose == FOR_PUBLISHER;
+    p = h->peer_count + !publishes < MAX_PEERS ? malloc(sizeof *p) : NULL;
+    if (!p) {
+        conn_deny(c, SPW_UNREACHABLE, "it serves its limit of %d clients", MAX_PEERS);
+        return;
+    }
+    *p = (peer){.hub = h,
+                .number = ++h->peers_ever,
+                .control = c,
+                .hello = *greeting,
+                .role = r,
+                .routing.streams = 1,
+                .active = HOLDING_NOTHING,
+                .staged = SPW_NO_VERSION,
+                .sync_ms = -1};
+    bundle_open(&p->streams, &h->loop, delivery_find_parcel, p);
+    h->peers[h->peer_count++] = p;
+    h->publisher = publishes ? p : h->publisher;
+    h->routes_due_at = 0;
+    conn_hand_over(c, &control_handler, p);
+    empty_send(c, MSG_WELCOME);
+    endpoint from = conn_endpoint(c, false);
+    log_line(&h->log, "%s joined from %s as a %s", greeting->name, address_of(&from).host,
+             publishes ? "publisher" : "follower");
+}
+
+static void add_stream(hub *h, conn *c, const hello *greeting, role r) {
+    peer *p = peers_find(h, greeting->client);
+    if (p && p->role == r)
+        bundle_admit(&p->streams, c, p->routing.streams);
+    else
+        conn_deny(c, SPW_UNREACHABLE, "the stream's client is not connected");
+}
+
+static void follow_rotation(hub *h) {
+    role_tokens tokens;
+    h->tokens_read_at = h->loop.now;
+    if (identity_load_tokens(h->folder, &tokens, NULL) != SPW_OK)
+        return;
+    for (role r = 0; r < ROLE_COUNT; r++) {
+        if (token_equal(&tokens.of[r], &h->tokens.of[r]))
+            continue;
+        log_line(&h->log, "the %s token was rotated", role_name(r));
+        for (size_t i = h->peer_count; i-- > 0;) {
+            if (h->peers[i]->role == r) {
+                conn_deny(h->peers[i]->control, SPW_DENIED, "its token was rotated");
+                remove_peer(h->peers[i]);
+            }
+        }
+    }
+    h->tokens = tokens;
+}
+
+void peers_settle(hub *h) {
+    if (h->loop.now - h->tokens_read_at >= TOKENS_READ_EVERY_MS)
+        follow_rotation(h);
+}
+
+static role role_of(const hub *h, const token *shown) {
+    role r = 0;
+    while (r < ROLE_COUNT && !token_equal(shown, &h->tokens.of[r]))
+        r++;
+    return r;
+}
+
+void peers_admit(void *owner, conn *c, const hello *greeting) {
+    hub *h = owner;
+    /* It may be a token that was rotated in a moment ago. */
+    if (role_of(h, &greeting->token) == ROLE_COUNT)
+        follow_rotation(h);
+    role r = role_of(h, &greeting->token);
+    if (r == ROLE_COUNT) {
+        conn_deny(c, SPW_DENIED, "the token in the URL is wrong, or has been rotated");
+    } else if (greeting->purpose == FOR_STREAM) {
+        add_stream(h, c, greeting, r);
+    } else if (greeting->purpose == FOR_STATUS) {
+        empty_send(c, MSG_WELCOME);
+        status_send(h, c);
+        conn_close(c);
+    } else if (greeting->purpose == FOR_PUBLISHER && r != ROLE_TRAINER) {
+        conn_deny(c, SPW_DENIED, "an actor's token cannot publish: use trainer.url");
+    } else if (greeting->purpose == FOR_FOLLOWER || claim_run(h, c, greeting)) {
+        add_peer(h, c, greeting, r);
+    }
+}

@@ -1,0 +1,182 @@
+/* The hub's state, and the calls between its files. The loop's lock guards all of it but the
+ * replica, which is the keeper thread's. */
+#pragma once
+
+#include "hub/hub.h"
+#include "hub/identity.h"
+#include "hub/ledger_db.h"
+#include "store/store.h"
+#include "wire/bundle.h"
+#include "wire/gate.h"
+
+#define MAX_PEERS 4096
+#define AVOIDED_RELAYS 4
+#define TIMED_UPLOADS 64
+
+/* A stored file, or a cover, that is open for serving. */
+typedef struct {
+    parcel *parcel;
+    parcel_kind kind;
+    spw_version version;
+} shelved;
+
+/* What a client has asked for, and how far the answer has got. */
+typedef struct {
+    bool waiting; /* its NEED has no answer yet */
+    need need;
+    parcel *parcel;
+    parcel_kind kind;
+    int64_t number;
+    announcer announcer;
+    bool ended; /* it has been told that the parcel is committed or withdrawn */
+} delivery;
+
+typedef struct {
+    bool told;
+    uint32_t streams;
+    uint64_t relay; /* the number of the peer that serves it, or zero for the hub */
+    struct {
+        uint64_t relay;
+        int64_t until;
+    } avoided[AVOIDED_RELAYS];
+} routing;
+
+typedef struct {
+    hub *hub;
+    uint64_t number; /* counts connections from 1, so lower is older */
+    conn *control;
+    hello hello;
+    role role;
+    bundle streams;
+    delivery delivery;
+    routing routing;
+
+    holding active;
+    int64_t staged, sync_ms;
+    uint32_t capacity;
+    bool joined; /* the ledger knows it as an actor */
+} peer;
+
+typedef struct {
+    uint64_t id, step;
+    holding parent;
+} upload_offer;
+
+/* One upload at a time goes from the publisher to the keeper. */
+typedef struct {
+    bool has_offer; /* one waits for its turn */
+    upload_offer offer;
+    upload_offer taken;
+    parcel *parcel;
+    int64_t number, progress_at;
+    size_t ready_before;
+    bool kept; /* the keeper is done with it: it is committed, or the parcel has failed */
+    struct {
+        int64_t number, began_at;
+    } timed[TIMED_UPLOADS];
+} intake;
+
+typedef struct {
+    pthread_t thread;
+    bool started;
+    replica replica;
+    uint64_t anchor_bytes; /* set aside for one that is being written */
+    int64_t anchor_tried;  /* the newest version for which one was */
+    /* A file that a client could not apply, to be checked. */
+    int64_t suspect;
+    stored_kind suspect_kind;
+} keeper;
+
+typedef struct {
+    uint64_t batch;
+    uint32_t index;
+} job_key;
+
+typedef struct {
+    ledger *ledger;
+    ledger_db *db;
+    int64_t told_version;
+    /* Finished jobs of which the publisher is yet to hear. */
+    job_key *outbox;
+    size_t outbox_at, outbox_count, outbox_capacity;
+    size_t told_actors;
+} job_service;
+
+struct hub {
+    char *folder;
+    logger log;
+    uint32_t max_streams;
+    file folder_lock;
+    spw_error failure;
+
+    loop loop;
+    gate gate;
+    address advertised;
+    role_tokens tokens;
+    int64_t tokens_read_at;
+
+    peer *peers[MAX_PEERS]; /* oldest first */
+    size_t peer_count;
+    uint64_t peers_ever;
+    peer *publisher; /* if it is connected */
+    uint64_t publisher_client;
+    int64_t routes_due_at;
+
+    store store;
+    shelved *shelf;
+    size_t shelf_count, shelf_capacity;
+    int64_t cold_yields_until, live_sent_at;
+
+    intake intake;
+    keeper keeper;
+    job_service jobs;
+};
+
+/* hub.c. Stops serving, and sends nothing more. */
+void hub_fail(hub *h, const spw_error *why);
+
+/* peers.c: who is connected. */
+void peers_admit(void *owner, conn *c, const hello *greeting);
+peer *peers_find(const hub *h, uint64_t client);
+void peers_settle(hub *h);
+void peers_close(hub *h);
+
+/* routing.c: who fetches from which relay, on how many streams. */
+void routing_avoid(peer *p, uint64_t relay);
+void routing_settle(hub *h);
+
+/* delivery.c: versions on their way to clients. */
+spw_status delivery_take_need(peer *p, reader *body, spw_error *err);
+parcel *delivery_find_parcel(void *owner, uint64_t id);
+void delivery_settle(hub *h);
+/* As store_make_room(), sparing what clients are fetching and counting what is being written. */
+spw_status delivery_make_room(hub *h, bool urgent, spw_error *err);
+
+/* shelf.c: open files. Each call gives a parcel that stays while someone else holds it. */
+spw_status shelf_get(hub *h, int64_t number, parcel_kind kind, parcel **out, spw_error *err);
+void shelf_put(hub *h, parcel *p, const spw_version *version);
+/* Fails the parcel of a file that has been replaced or removed. */
+void shelf_withdraw(hub *h, int64_t number, stored_kind kind);
+void shelf_settle(hub *h);
+void shelf_close(hub *h);
+
+/* intake.c: the publisher's uploads. */
+spw_status intake_on_frame(peer *p, unsigned type, reader *body, spw_error *err);
+void intake_on_publisher_gone(hub *h);
+void intake_settle(hub *h);
+
+/* keeper.c: the thread that checks and commits uploads, and writes anchors. */
+void *keeper_run(void *argument);
+
+/* jobs.c: the ledger's driver. */
+spw_status jobs_open(hub *h, spw_error *err);
+spw_status jobs_on_frame(peer *p, unsigned type, reader *body, spw_error *err);
+void jobs_on_report(peer *p);
+void jobs_on_gone(peer *p);
+void jobs_tell_versions(hub *h);
+/* Last in a turn: nothing that the turn has queued may leave before this has committed. */
+void jobs_settle(hub *h);
+void jobs_close(hub *h);
+
+/* status.c */
+void status_send(const hub *h, conn *to);
