@@ -165,6 +165,9 @@ typedef struct spw_publish_options {
     /* For spw_publisher_begin(). With no files, the parent's are kept. */
     const spw_file *files;
     size_t file_count;
+    /* For spw_publisher_checkpoint(), as in spw_file_options. */
+    int (*progress)(void *user, uint64_t done, uint64_t total);
+    void *user;
 } spw_publish_options;
 
 SPW_API spw_status spw_publisher_open(const spw_client_options *options, spw_publisher **out,

@@ -139,6 +139,7 @@ spw_status replica_begin_encoding(replica *r, const manifest *next, spw_encoding
                              .base_digest = r->digest,
                              .encoding = encoding,
                              .sink = sink,
+                             .progress = &r->progress,
                              .copy = &r->next,
                              .undo = &r->undo};
     TRY(encoder_open(&config, &r->encoder, err));

@@ -19,6 +19,7 @@ typedef struct {
     journal undo;
     applier *applier;
     encoder *encoder;
+    progress progress;     /* of the encoder; its owner may set it for a step */
     spw_delta_stats stats; /* once the step is checked */
 } replica;
 

@@ -319,10 +319,14 @@ spw_status spw_publisher_checkpoint(spw_publisher *p, const char *checkpoint,
     TRY(sized_read(&options, sizeof options, given, err));
     TRY(checkpoint_open(&next, checkpoint, &p->client.log, err));
     spw_status status = begin(p, &next.manifest, &options, &why);
-    if (status == SPW_OK)
-        status = encoder_put_model(p->client.replica.encoder, &next, &why);
-    if (status == SPW_OK)
-        status = end(p, &why);
+    replica *r = &p->client.replica;
+    if (status == SPW_OK) {
+        r->progress = (progress){options.progress, options.user, 0, next.manifest.tensor_bytes};
+        status = encoder_put_model(r->encoder, &next, &why);
+        if (status == SPW_OK)
+            status = end(p, &why);
+        r->progress = (progress){0};
+    }
     model_free(&next);
     return or_cancel(p, status, &why, err);
 }
