@@ -35,7 +35,7 @@ def serving_tensors(
     A tied weight comes once, under its first name. Floating-point parameters are served as
     `dtype`, unless the architecture insists on fp32 for them; all else keeps its own dtype.
     """
-    model = _unwrap(model)
+    model = unwrap(model)
     fp32_modules = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     seen = set()
     for wrapped_name, tensor in model.state_dict(keep_vars=True).items():
@@ -57,7 +57,7 @@ def side_files(
     model: nn.Module, tokenizer: "PreTrainedTokenizerBase", dtype: torch.dtype = torch.bfloat16
 ) -> dict[str, bytes]:
     """The config, generation config and tokenizer files of a transformers model, by path."""
-    bare: Any = _unwrap(model)
+    bare: Any = unwrap(model)
     config = copy.deepcopy(bare.config)
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         if part is not None:
@@ -74,7 +74,8 @@ def side_files(
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
-def _unwrap(model: nn.Module) -> nn.Module:
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside any DDP and torch.compile wrappers."""
     while True:
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module

@@ -13,7 +13,7 @@ _STRIDES = (1, 2, 3, 5, 10)
 _TERMS_SHOWN = 3
 _TERMS_ASKED = 2
 # Each term is at most a space, two digits and a comma.
-_MAX_NEW_TOKENS = 4 * _TERMS_ASKED
+MAX_NEW_TOKENS = 4 * _TERMS_ASKED
 # Credit for looking like a count, so that even a model with random weights gets a gradient.
 _FORM_CREDIT = 0.1
 
@@ -27,7 +27,7 @@ def jobs(*, samples: int, seed: int = 0) -> Iterator[Job]:
         yield Job(
             prompt=" ".join(f"{first + stride * index}," for index in range(_TERMS_SHOWN)),
             samples=samples,
-            max_new_tokens=_MAX_NEW_TOKENS,
+            max_new_tokens=MAX_NEW_TOKENS,
             seed=rng.getrandbits(63),
         )
 

@@ -1,0 +1,63 @@
+"""Lossless weight sync and leased rollouts over ordinary internet links.
+
+Importing this needs no PyTorch: only the calls that take or give tensors do.
+"""
+
+import os as _os
+
+from sparrowrl._actor import run_actor
+from sparrowrl._errors import (
+    CancelledError,
+    DeniedError,
+    FileError,
+    FormatError,
+    InvalidError,
+    MismatchError,
+    NoMemoryError,
+    RefusedError,
+    SparrowError,
+    UnreachableError,
+    WaitTimeoutError,
+)
+from sparrowrl._files import DeltaStats, apply, diff, digest
+from sparrowrl._follower import Follower, Patch, Update
+from sparrowrl._groups import Batch, Dropped, Group
+from sparrowrl._publisher import Publisher
+from sparrowrl._trainer import Trainer
+from sparrowrl._version import Version
+from sparrowrl.engines import Engine
+from sparrowrl.rollouts import Job, Rollout
+
+# Sparrow calls transformers, which would otherwise report its use to Hugging Face.
+_os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+__all__ = [
+    "Batch",
+    "CancelledError",
+    "DeltaStats",
+    "DeniedError",
+    "Dropped",
+    "Engine",
+    "FileError",
+    "Follower",
+    "FormatError",
+    "Group",
+    "InvalidError",
+    "Job",
+    "MismatchError",
+    "NoMemoryError",
+    "Patch",
+    "Publisher",
+    "RefusedError",
+    "Rollout",
+    "SparrowError",
+    "Trainer",
+    "UnreachableError",
+    "Update",
+    "Version",
+    "WaitTimeoutError",
+    "apply",
+    "diff",
+    "digest",
+    "run_actor",
+]

@@ -1,0 +1,39 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from cluster import Hub
+from command import ROOT
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub(tmp_path / "hub") as running:
+        yield running
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Starts a program that sees this checkout's package, and kills it when the test ends."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "python"), prepend=os.pathsep)
+    monkeypatch.setenv("SPARROW_PYTHON", sys.executable)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    started = []
+
+    def start(*line, **options):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(subprocess.Popen(list(map(str, line)), text=True, **pipes, **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def python(start):
+    """The same for a Python script, given as text."""
+    return lambda script, *arguments: start(sys.executable, "-c", script, *arguments)
