@@ -20,6 +20,8 @@ def start(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "python"), prepend=os.pathsep)
     monkeypatch.setenv("SPARROW_PYTHON", sys.executable)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    # Several PyTorch processes that each want every core slow one another down.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     started = []
 
     def start(*line, **options):
