@@ -35,18 +35,19 @@ void codec_close(codec *c) {
     *c = (codec){0};
 }
 
-/* One pass, a tile at a time, so that memory is read once. `ranker` may be NULL. */
+/* One pass, a tile at a time, so that memory is read once. `scanner` may be NULL. */
 static void scan(block_coder *coder, const block *b, const uint8_t *base, const uint8_t *next,
-                 range_hasher *hasher, conditioned_ranker *ranker) {
+                 range_hasher *hasher, conditioned_scanner *scanner) {
     const unsigned width = b->tensor->type->width;
     for (size_t at = 0; at < b->length; at += TILE_ELEMENTS) {
         size_t length = min_u64(TILE_ELEMENTS, b->length - at);
-        coder->changed +=
-            coder->kernel->find_changes(base + at * width, next + at * width, length, width,
-                                        (uint32_t)at, coder->positions + coder->changed);
+        if (scanner)
+            conditioned_scan(scanner, coder, at, length);
+        else
+            coder->changed +=
+                coder->kernel->find_changes(base + at * width, next + at * width, length, width,
+                                            (uint32_t)at, coder->positions + coder->changed);
         hasher_advance(hasher, (at + length) * width);
-        if (ranker)
-            conditioned_rank(ranker, coder, at + length);
     }
 }
 
@@ -63,11 +64,12 @@ static void keep_if_smaller(block *b, block_encoding encoding, const uint8_t *pa
 spw_status block_encode(block_coder *coder, block *b, spw_encoding wanted, const uint8_t *base,
                         const uint8_t *next, range_hasher *hasher, uint8_t *out, spw_error *err) {
     const dtype *type = b->tensor->type;
-    conditioned_ranker ranker = {.block = b, .base = base, .next = next};
+    conditioned_scanner scanner;
+    conditioned_start(&scanner, coder, b, base, next);
     bool conditioned = wanted == SPW_ADAPTIVE && type->exponent_bits;
     coder->changed = 0;
     if (base)
-        scan(coder, b, base, next, hasher, conditioned ? &ranker : NULL);
+        scan(coder, b, base, next, hasher, conditioned ? &scanner : NULL);
     hasher_advance(hasher, block_bytes(b));
     b->changed = base ? coder->changed : b->length;
     b->encoding = BLOCK_SAME;
@@ -78,7 +80,7 @@ spw_status block_encode(block_coder *coder, block *b, spw_encoding wanted, const
         return SPW_OK;
     b->payload.size = SIZE_MAX;
     if (sparse && conditioned)
-        keep_if_smaller(b, BLOCK_CONDITIONED, out, conditioned_encode(&ranker, coder, out), out);
+        keep_if_smaller(b, BLOCK_CONDITIONED, out, conditioned_encode(&scanner, coder, out), out);
     /* The others are tried only where they could win. */
     if (sparse && b->payload.size > b->changed * (1U + type->width))
         keep_if_smaller(b, BLOCK_VARINT, coder->payload, varint_encode(coder, b, next), out);

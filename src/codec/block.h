@@ -45,7 +45,7 @@ static inline size_t block_payload_limit(const block *b) {
 
 const char *block_encoding_name(block_encoding encoding);
 
-/* One thread's working memory: 15 MiB, of which sparse blocks touch little. */
+/* One thread's working memory: 19 MiB, of which sparse blocks touch little. */
 typedef struct {
     tile_index index;
     const kernel *kernel;
@@ -58,11 +58,13 @@ typedef struct {
     uint8_t old_values[BLOCK_MAX_BYTES];
 
     /* Changes in order of class; each class has a spare entry for an end mark. */
-    uint32_t class_ranks[BLOCK_MAX_LENGTH + CLASS_LIMIT];
-    uint32_t class_differences[BLOCK_MAX_LENGTH + CLASS_LIMIT];
+    uint32_t class_ranks[BLOCK_MAX_LENGTH + CLASS_LIMIT + CLASS_SLACK];
+    uint32_t class_differences[BLOCK_MAX_LENGTH + CLASS_LIMIT + CLASS_SLACK];
     /* Changes in order of position. */
     uint32_t ranks[BLOCK_MAX_LENGTH];
+    uint32_t differences[BLOCK_MAX_LENGTH];
     uint8_t classes[BLOCK_MAX_LENGTH];
+    uint32_t spare[BLOCK_MAX_LENGTH];
 
     uint8_t planes[BLOCK_MAX_BYTES];
     uint8_t payload[BLOCK_MAX_BYTES + BLOCK_MAX_LENGTH + 512];

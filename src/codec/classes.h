@@ -2,7 +2,6 @@
 #pragma once
 
 #include "checkpoint/dtype.h"
-#include "codec/bits.h"
 #include "codec/kernels/kernel.h"
 
 /* An element's class is the number of edges at or below its exponent. */
@@ -20,15 +19,3 @@ classifier classes_sorter(const class_edges *classes, const dtype *type);
 
 void classes_put(bit_writer *out, const class_edges *classes);
 class_edges classes_get(bit_reader *in);
-
-/* New minus old bit pattern, as a signed number of the element's width. */
-ALWAYS_INLINE int32_t pattern_difference(const uint8_t *base, const uint8_t *next, size_t index,
-                                         unsigned width) {
-    uint64_t difference = element_load(next, index, width) - element_load(base, index, width);
-    return width == 1 ? (int8_t)difference : width == 2 ? (int16_t)difference : (int32_t)difference;
-}
-
-/* One less than its magnitude, as it is never zero. */
-ALWAYS_INLINE uint32_t difference_size(int32_t difference) {
-    return (difference < 0 ? -(uint32_t)difference : (uint32_t)difference) - 1;
-}

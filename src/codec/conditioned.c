@@ -4,81 +4,53 @@
  * follows from its exponent, which the receiver knows. Elements are sorted into classes by
  * exponent, and a change is placed by its rank within its class. */
 #include "codec/encodings.h"
-#include "codec/list.h"
 
 /* Edges are chosen once this many changes are known, while their tiles are still in cache. */
 #define PILOT_CHANGES 256
 #define END_MARK UINT32_MAX
 
-void conditioned_rank(conditioned_ranker *r, block_coder *coder, size_t scanned) {
-    const dtype *type = r->block->tensor->type;
-    const size_t length = r->block->length;
-    if (r->classes.count == 0) {
-        if (coder->changed < (scanned < length ? PILOT_CHANGES : 1))
-            return;
-        r->classes = classes_choose(type, r->base, r->next, scanned, coder->positions,
-                                    coder->changed, length / scanned);
-        r->sorter = classes_sorter(&r->classes, type);
-    }
-    for (; r->indexed < scanned; r->indexed += TILE_ELEMENTS) {
-        size_t end = coder->changed;
-        if (r->indexed + TILE_ELEMENTS < scanned)
-            for (end = r->ranked;
-                 end < coder->changed && coder->positions[end] < r->indexed + TILE_ELEMENTS;)
-                end++;
-        coder->kernel->index_tile(
-            r->base + r->indexed * type->width, min_u64(TILE_ELEMENTS, length - r->indexed),
-            &r->sorter, &coder->index, tile_after(r->base, r->indexed, length, type->width));
-        coder->kernel->rank(&coder->index, r->earlier, coder->positions + r->ranked,
-                            end - r->ranked, coder->classes + r->ranked, coder->ranks + r->ranked,
-                            tile_after(r->next, r->indexed, length, type->width));
-        for (unsigned class = 0; class < CLASS_LIMIT; class++)
-            r->earlier[class] += coder->index.totals[class];
-        r->ranked = end;
+/* Chooses the classes from the first `scanned` elements, and ranks the changes found in them. */
+static void end_pilot(conditioned_scanner *s, block_coder *coder, size_t scanned) {
+    ranked_changes *c = &s->changes;
+    const dtype *type = s->block->tensor->type;
+    s->classes = classes_choose(type, c->base, c->next, scanned, coder->positions, coder->changed,
+                                s->block->length / scanned);
+    ranked_changes_sort_by(c, classes_sorter(&s->classes, type));
+    for (size_t at = 0, from = 0, to = 0; at < scanned; at += TILE_ELEMENTS, from = to) {
+        while (to < coder->changed && coder->positions[to] < at + TILE_ELEMENTS)
+            to++;
+        coder->kernel->index_tile(c->base + at * type->width, min_u64(TILE_ELEMENTS, scanned - at),
+                                  &c->sorter, &coder->index);
+        coder->kernel->rank(&coder->index, c, from, to);
     }
 }
 
-/* Class c then lies from starts[c] to starts[c + 1]. */
-ALWAYS_INLINE void sort_by_class(const conditioned_ranker *r, block_coder *coder, unsigned width,
-                                 size_t starts[CLASS_LIMIT + 1]) {
-    const size_t changed = coder->changed;
-    const uint8_t *base = r->base, *next = r->next;
-    size_t ends[CLASS_LIMIT];
-    starts[0] = 0;
-    for (unsigned class = 0; class < CLASS_LIMIT; class++) {
-        uint32_t count = 0;
-        for (size_t i = 0; i < changed; i++)
-            count += coder->classes[i] == class;
-        ends[class] = starts[class];
-        starts[class + 1] = starts[class] + count;
-    }
-    for (size_t i = 0; i < changed; i++) {
-        size_t to = ends[coder->classes[i]]++;
-        coder->class_ranks[to] = coder->ranks[i];
-        coder->class_differences[to] =
-            (uint32_t)pattern_difference(base, next, coder->positions[i], width);
-    }
+void conditioned_start(conditioned_scanner *s, block_coder *coder, const block *b,
+                       const uint8_t *base, const uint8_t *next) {
+    *s = (conditioned_scanner){.block = b,
+                               .changes = {.base = base,
+                                           .next = next,
+                                           .positions = coder->positions,
+                                           .classes = coder->classes,
+                                           .ranks = coder->ranks,
+                                           .differences = coder->differences}};
 }
 
-/* Overwrites both lists. */
-static void put_class(bit_writer *out, uint32_t *restrict ranks, uint32_t *restrict differences,
-                      size_t count, uint32_t *restrict spare) {
-    uint32_t *gaps = spare;
-    gaps[0] = ranks[0];
-    for (size_t i = 1; i < count; i++)
-        gaps[i] = ranks[i] - ranks[i - 1] - 1;
-    list_put(out, gaps, count, ranks);
-
-    for (size_t at = 0; at < count; at += 32) {
-        unsigned run = (unsigned)min_u64(32, count - at);
-        uint32_t signs = 0;
-        for (unsigned i = 0; i < run; i++)
-            signs |= differences[at + i] >> 31 << i;
-        bits_put(out, signs, run);
+void conditioned_scan(conditioned_scanner *s, block_coder *coder, size_t at, size_t length) {
+    const kernel *k = coder->kernel;
+    const unsigned width = s->block->tensor->type->width;
+    const uint8_t *base = s->changes.base + at * width, *next = s->changes.next + at * width;
+    const size_t before = coder->changed;
+    uint32_t *positions = coder->positions + before;
+    if (s->classes.count) {
+        coder->changed += k->scan_tile(base, next, length, &s->changes.sorter, &coder->index,
+                                       (uint32_t)at, positions);
+        k->rank(&coder->index, &s->changes, before, coder->changed);
+        return;
     }
-    for (size_t i = 0; i < count; i++)
-        differences[i] = difference_size((int32_t)differences[i]);
-    list_put(out, differences, count, spare);
+    coder->changed += k->find_changes(base, next, length, width, (uint32_t)at, positions);
+    if (coder->changed >= (at + length < s->block->length ? PILOT_CHANGES : 1))
+        end_pilot(s, coder, at + length);
 }
 
 /* Both sides derive the parameter for the classes' counts from the block's. */
@@ -86,46 +58,22 @@ static unsigned count_parameter(size_t changed, unsigned classes) {
     return bit_length(changed / classes / 2);
 }
 
-size_t conditioned_encode(const conditioned_ranker *r, block_coder *coder, uint8_t *payload) {
-    size_t starts[CLASS_LIMIT + 1];
-    WITH_CONSTANT_WIDTH(r->sorter.width, sort_by_class(r, coder, WIDTH, starts));
-    bit_writer out = {.at = payload, .limit = payload + block_bytes(r->block)};
-    classes_put(&out, &r->classes);
-    for (unsigned class = 0; class < r->classes.count; class++) {
-        size_t start = starts[class], count = starts[class + 1] - start;
-        if (class + 1 < r->classes.count)
-            bits_put_rice(&out, (uint32_t)count, count_parameter(coder->changed, r->classes.count));
+size_t conditioned_encode(const conditioned_scanner *s, block_coder *coder, uint8_t *payload) {
+    bit_writer out = {.at = payload, .limit = payload + block_bytes(s->block)};
+    classes_put(&out, &s->classes);
+    for (unsigned class = 0; class < s->classes.count; class++) {
+        size_t count = coder->kernel->pick_class(&s->changes, coder->changed, class,
+                                                 coder->class_ranks, coder->class_differences);
+        if (class + 1 < s->classes.count)
+            bits_put_rice(&out, (uint32_t)count, count_parameter(coder->changed, s->classes.count));
         if (count)
-            put_class(&out, coder->class_ranks + start, coder->class_differences + start, count,
-                      coder->ranks);
+            coder->kernel->put_class(&out, coder->class_ranks, coder->class_differences, count,
+                                     coder->spare);
     }
     if (out.at == out.limit)
         return SIZE_MAX;
     element_store(out.at, 0, 1, out.pending);
     return (size_t)(out.at - payload) + (out.pending_count > 0);
-}
-
-static void get_class(bit_reader *in, uint32_t *restrict ranks, uint32_t *restrict differences,
-                      size_t count) {
-    list_get(in, ranks, count);
-    uint64_t after = 0;
-    for (size_t i = 0; i < count; i++) {
-        after += (uint64_t)ranks[i] + 1;
-        ranks[i] = (uint32_t)after - 1;
-    }
-    if (after > BLOCK_MAX_LENGTH)
-        bits_fail(in);
-
-    bit_reader signs = *in;
-    bits_skip(in, count);
-    list_get(in, differences, count);
-    for (size_t at = 0; at < count; at += 32) {
-        unsigned run = (unsigned)min_u64(32, count - at);
-        uint32_t negative = bits_get(&signs, run);
-        for (unsigned i = 0; i < run; i++)
-            differences[at + i] =
-                negative >> i & 1 ? ~differences[at + i] : differences[at + i] + 1;
-    }
 }
 
 /* Reads every class's ranks and differences, and says where each class's begin. */
@@ -142,8 +90,9 @@ static bool parse(block_coder *coder, const block *b, class_edges *classes,
                            : left;
         if (count > left || bits_failed(&in))
             return false;
-        if (count)
-            get_class(&in, coder->class_ranks + start, coder->class_differences + start, count);
+        if (count && coder->kernel->get_class(&in, coder->class_ranks + start,
+                                              coder->class_differences + start, count) > b->length)
+            return false;
         starts[class] = start;
         coder->class_ranks[start + count] = END_MARK;
         start += count + 1;
@@ -174,14 +123,12 @@ bool conditioned_decode(block_coder *coder, const block *b, uint8_t *data, range
     uint32_t earlier[CLASS_LIMIT] = {0};
     for (size_t at = 0; at < b->length && coder->changed < b->changed; at += TILE_ELEMENTS) {
         size_t length = min_u64(TILE_ELEMENTS, b->length - at);
-        read_ahead ahead = tile_after(data, at, b->length, width);
-        coder->kernel->index_tile(data + at * width, length, &sorter, &coder->index, ahead);
-        ahead.at = ahead.end;
+        coder->kernel->index_tile(data + at * width, length, &sorter, &coder->index);
         for (unsigned class = 0; class < classes.count; class++) {
             uint32_t *positions = coder->positions + coder->changed;
-            size_t count = coder->kernel->select(&coder->index, class, earlier[class],
-                                                 coder->class_ranks + next[class], (uint32_t)at,
-                                                 positions, &ahead);
+            size_t count =
+                coder->kernel->select(&coder->index, class, earlier[class],
+                                      coder->class_ranks + next[class], (uint32_t)at, positions);
             if (count && positions[count - 1] >= b->length)
                 return false;
             WITH_CONSTANT_WIDTH(

@@ -7,20 +7,18 @@
 #include "codec/block.h"
 #include "codec/classes.h"
 
-/* Ranks a block's changes while the scan that finds them is under way. */
+/* Finds a block's changes, a tile at a time, and ranks them while the tile is in cache. */
 typedef struct {
     const block *block;
-    const uint8_t *base, *next;
     class_edges classes; /* none until enough changes have been seen */
-    classifier sorter;
-    size_t indexed, ranked;
-    uint32_t earlier[CLASS_LIMIT];
-} conditioned_ranker;
+    ranked_changes changes;
+} conditioned_scanner;
 
-/* Says that the changes among the first `scanned` elements are known. */
-void conditioned_rank(conditioned_ranker *ranker, block_coder *coder, size_t scanned);
+void conditioned_start(conditioned_scanner *s, block_coder *coder, const block *b,
+                       const uint8_t *base, const uint8_t *next);
+void conditioned_scan(conditioned_scanner *s, block_coder *coder, size_t at, size_t length);
 /* Returns the payload's size, or SIZE_MAX if it would be larger than the block. */
-size_t conditioned_encode(const conditioned_ranker *ranker, block_coder *coder, uint8_t *out);
+size_t conditioned_encode(const conditioned_scanner *s, block_coder *coder, uint8_t *out);
 bool conditioned_decode(block_coder *coder, const block *b, uint8_t *data, range_hasher *hasher);
 
 /* These two write to the coder's `payload`. */

@@ -123,7 +123,7 @@ static void rank_naively(ranking *r, seeded *random, const classifier *sorter, c
         uint8_t class = sorter->class_of[min_u64(max_u64(exponent, sorter->lowest) - sorter->lowest,
                                                  WINDOW_EXPONENTS - 1)];
         if (i < length && seeded_fraction(random) < share) {
-            r->positions[r->count] = FIRST + i;
+            r->positions[r->count] = i;
             r->classes[r->count] = class;
             r->ranks[r->count++] = r->earlier[class] + r->totals[class];
         }
@@ -131,52 +131,123 @@ static void rank_naively(ranking *r, seeded *random, const classifier *sorter, c
     }
 }
 
-static bool selects(const kernel *k, const tile_index *index, const ranking *r, unsigned class,
-                    read_ahead ahead) {
+static bool selects(const kernel *k, const tile_index *index, const ranking *r, unsigned class) {
     static uint32_t ranks[TILE_ELEMENTS + 2 * POSITION_SLACK], wanted[TILE_ELEMENTS],
         found[TILE_ELEMENTS + POSITION_SLACK];
     size_t count = 0;
     for (size_t i = 0; i < r->count; i++) {
         if (r->classes[i] == class) {
             ranks[count] = r->ranks[i];
-            wanted[count++] = r->positions[i];
+            wanted[count++] = FIRST + r->positions[i];
         }
     }
     ranks[count] = r->earlier[class] + r->totals[class]; /* the next tile's first */
     ranks[count + 1] = UINT32_MAX;
-    return k->select(index, class, r->earlier[class], ranks, FIRST, found, &ahead) == count &&
+    return k->select(index, class, r->earlier[class], ranks, FIRST, found) == count &&
            memcmp(found, wanted, count * sizeof *found) == 0;
 }
 
+static bool picks_and_codes(const kernel *k, const ranked_changes *changes, size_t count,
+                            unsigned class) {
+    static uint32_t gaps[TILE_ELEMENTS + CLASS_SLACK], differences[TILE_ELEMENTS + CLASS_SLACK],
+        ranks[TILE_ELEMENTS + CLASS_SLACK];
+    static uint8_t bits[TILE_ELEMENTS * 16];
+    size_t picked = k->pick_class(changes, count, class, gaps, differences);
+    if (picked) {
+        bit_writer out = {.at = bits, .limit = bits + sizeof bits - BITS_SLACK};
+        k->put_class(&out, gaps, differences, picked, ranks);
+        bit_reader in = {.data = bits, .limit = 8 * (size_t)(out.at - bits) + out.pending_count};
+        uint64_t after = k->get_class(&in, ranks, differences, picked);
+        if (after != ranks[picked - 1] + 1 || in.position != in.limit)
+            return false;
+    }
+    size_t matched = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (changes->classes[i] != class)
+            continue;
+        if (ranks[matched] != changes->ranks[i] || differences[matched] != changes->differences[i])
+            return false;
+        matched++;
+    }
+    return matched == picked;
+}
+
+/* Gives each chosen element a difference that fits its width, and is mostly small. */
+static void change_tile(seeded *random, const ranking *r, unsigned width, uint8_t *next,
+                        uint32_t *differences) {
+    for (size_t i = 0; i < r->count; i++) {
+        uint64_t most = seeded_below(random, 8) ? 1 : ((uint64_t)1 << (8 * width - 1)) - 1;
+        uint32_t size = (uint32_t)(1 + seeded_below(random, most));
+        differences[i] = seeded_below(random, 2) ? size : -size;
+        size_t at = r->positions[i];
+        element_store(next, at, width, element_load(next, at, width) + differences[i]);
+    }
+}
+
+static bool same_words(const uint32_t *a, const uint32_t *b, size_t count) {
+    return memcmp(a, b, count * sizeof *a) == 0;
+}
+
 /* Returns the name of the call that went wrong, if one did. */
+static const char *check_tile(const kernel *k, const ranking *wanted, const uint32_t *differences,
+                              ranked_changes *changes, size_t length) {
+    static tile_index index;
+    static uint32_t found[TILE_ELEMENTS + POSITION_SLACK];
+    const size_t count = wanted->count;
+    if (k->scan_tile(changes->base, changes->next, length, &changes->sorter, &index, FIRST,
+                     found) != count ||
+        !same_words(index.totals, wanted->totals, CLASS_LIMIT))
+        return "scan_tile";
+    for (size_t i = 0; i < count; i++)
+        if (found[i] != FIRST + wanted->positions[i])
+            return "scan_tile";
+    k->rank(&index, changes, 0, count);
+    if (memcmp(changes->classes, wanted->classes, count) != 0 ||
+        !same_words(changes->ranks, wanted->ranks, count) ||
+        !same_words(changes->differences, differences, count))
+        return "rank";
+    memset(&index, 0xFF, sizeof index);
+    k->index_tile(changes->base, length, &changes->sorter, &index);
+    for (unsigned class = 0; class < CLASS_LIMIT; class++) {
+        if (changes->earlier[class] != wanted->earlier[class] + wanted->totals[class])
+            return "rank";
+        if (index.totals[class] != wanted->totals[class])
+            return "index_tile";
+        if (!selects(k, &index, wanted, class))
+            return "select";
+        if (!picks_and_codes(k, changes, count, class))
+            return "pick_class, put_class or get_class";
+    }
+    return NULL;
+}
+
 static const char *ranks_and_selects(const kernel *k, seeded *random, const dtype *type,
                                      size_t length, double share) {
     static ranking wanted, found;
-    static tile_index index;
+    static uint32_t wanted_differences[TILE_ELEMENTS], found_differences[TILE_ELEMENTS];
     const classifier sorter = random_sorter(random, type);
-    uint8_t *base = allocate(length * type->width);
+    uint8_t *base = allocate(length * type->width), *next = allocate(length * type->width);
     fill_tile(random, &sorter, base, length);
     rank_naively(&wanted, random, &sorter, base, length, share);
+    memcpy(next, base, length * type->width);
+    change_tile(random, &wanted, type->width, next, wanted_differences);
 
-    const read_ahead ahead = {base, base + length * type->width};
-    const char *fault = NULL;
-    k->index_tile(base, length, &sorter, &index, ahead);
-    k->rank(&index, wanted.earlier, wanted.positions, wanted.count, found.classes, found.ranks,
-            ahead);
-    if (memcmp(index.totals, wanted.totals, sizeof wanted.totals) != 0)
-        fault = "index_tile";
-    else if (memcmp(found.classes, wanted.classes, wanted.count) != 0 ||
-             memcmp(found.ranks, wanted.ranks, wanted.count * sizeof *found.ranks) != 0)
-        fault = "rank";
-    for (unsigned class = 0; !fault && class < CLASS_LIMIT; class++)
-        if (!selects(k, &index, &wanted, class, ahead))
-            fault = "select";
+    ranked_changes changes = {.base = base,
+                              .next = next,
+                              .positions = wanted.positions,
+                              .classes = found.classes,
+                              .ranks = found.ranks,
+                              .differences = found_differences};
+    ranked_changes_sort_by(&changes, sorter);
+    memcpy(changes.earlier, wanted.earlier, sizeof wanted.earlier);
+    const char *fault = check_tile(k, &wanted, wanted_differences, &changes, length);
     free(base - 1);
+    free(next - 1);
     return fault;
 }
 
 static const char *describe(const char *call, unsigned width, size_t length, double share) {
-    static char text[128];
+    static char text[160];
     snprintf(text, sizeof text, "%s is wrong for %zu elements of %u bytes, a share of %g taken",
              call, length, width, share);
     return text;

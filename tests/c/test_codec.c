@@ -1,6 +1,6 @@
 /* Seeded properties of encoding and decoding. */
 #include "base/cpu.h"
-#include "codec/list.h"
+#include "codec/kernels/list.h"
 #include "deltas.h"
 #include "synthetic.h"
 #include "testing.h"

@@ -119,10 +119,9 @@ ALWAYS_INLINE unsigned nth_bit_by_pdep(uint64_t bits, unsigned rank) {
 }
 
 static size_t select_by_pdep(const tile_index *index, unsigned class, uint32_t earlier,
-                             const uint32_t *ranks, uint32_t first, uint32_t *positions,
-                             read_ahead *ahead) {
-    return select_with(nth_bit_by_pdep, index, class, earlier, ranks, first, positions, ahead);
+                             const uint32_t *ranks, uint32_t first, uint32_t *positions) {
+    return select_with(nth_bit_by_pdep, index, class, earlier, ranks, first, positions);
 }
 
-const kernel kernel_avx2 = {find_changes, list_set_bits, index_tile, rank, select_by_pdep};
-const kernel kernel_avx2_no_pdep = {find_changes, list_set_bits, index_tile, rank, select_plainly};
+const kernel kernel_avx2 = KERNEL_WITH(select_by_pdep);
+const kernel kernel_avx2_no_pdep = KERNEL_WITH(select_plainly);

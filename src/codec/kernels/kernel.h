@@ -2,7 +2,7 @@
  * results. Inputs need not be aligned. */
 #pragma once
 
-#include "base/bytes.h"
+#include "codec/kernels/bits.h"
 
 #define CLASS_LIMIT 8
 #define CLASS_PLANES 3
@@ -13,6 +13,7 @@
 #define TILE_ELEMENTS ((size_t)GROUP_ELEMENTS * TILE_GROUPS)
 /* The calls that list positions may write this many entries past their result. */
 #define POSITION_SLACK 8
+#define CLASS_SLACK 32
 
 /* Sorts floats into classes: class_of[clamp(exponent - lowest, 0, 15)]. */
 typedef struct {
@@ -32,10 +33,25 @@ typedef struct {
     uint32_t totals[CLASS_LIMIT];
 } tile_index;
 
-/* Memory that the next tile will need. Loops that only compute ask for it as they go. */
+/* A block's changes in order of position, as the encoder works through its tiles. */
 typedef struct {
-    const uint8_t *at, *end;
-} read_ahead;
+    const uint8_t *base, *next;
+    classifier sorter;
+    uint8_t class_of_exponent[256];
+    const uint32_t *positions;
+    uint8_t *classes;
+    uint32_t *ranks;
+    uint32_t *differences;
+    uint32_t earlier[CLASS_LIMIT]; /* elements in the tiles so far */
+} ranked_changes;
+
+static inline void ranked_changes_sort_by(ranked_changes *c, classifier sorter) {
+    c->sorter = sorter;
+    memset(c->class_of_exponent, sorter.class_of[WINDOW_EXPONENTS - 1], 256);
+    memset(c->class_of_exponent, sorter.class_of[0], sorter.lowest);
+    memcpy(c->class_of_exponent + sorter.lowest, sorter.class_of,
+           min_u64(WINDOW_EXPONENTS, 256U - sorter.lowest));
+}
 
 typedef struct {
     /* Lists `first` plus the index of each element that differs, and returns how many. */
@@ -47,27 +63,49 @@ typedef struct {
 
     /* `length` is at most TILE_ELEMENTS. */
     void (*index_tile)(const uint8_t *base, size_t length, const classifier *sorter,
-                       tile_index *index, read_ahead ahead);
+                       tile_index *index);
 
-    /* For each position, taken modulo TILE_ELEMENTS: its class, and that class's `earlier` plus
-     * its rank in the tile. */
-    void (*rank)(const tile_index *index, const uint32_t earlier[CLASS_LIMIT],
-                 const uint32_t *positions, size_t count, uint8_t *classes, uint32_t *ranks,
-                 read_ahead ahead);
+    /* Both of those in one loop, where indexing hides in the wait for memory. */
+    size_t (*scan_tile)(const uint8_t *base, const uint8_t *next, size_t length,
+                        const classifier *sorter, tile_index *index, uint32_t first,
+                        uint32_t *positions);
+
+    /* Ranks the changes from `from` up to `to`, which lie in the tile that was indexed, and adds
+     * the tile to `earlier`. */
+    void (*rank)(const tile_index *index, ranked_changes *changes, size_t from, size_t to);
 
     /* The reverse, for one class: turns ranks into `first` plus a position. It stops at the first
      * rank beyond this tile, which must exist, and returns how many came before it. */
     size_t (*select)(const tile_index *index, unsigned class, uint32_t earlier,
-                     const uint32_t *ranks, uint32_t first, uint32_t *positions, read_ahead *ahead);
+                     const uint32_t *ranks, uint32_t first, uint32_t *positions);
+
+    /* Of the first `count` changes, copies out one class's, with gaps in place of ranks, and
+     * returns how many. It may read `classes` up to a multiple of 64. */
+    size_t (*pick_class)(const ranked_changes *changes, size_t count, unsigned class,
+                         uint32_t *gaps, uint32_t *differences);
+
+    /* Codes one class's changes. It overwrites the last two arrays, and may read CLASS_SLACK
+     * entries past `count`. */
+    void (*put_class)(bit_writer *out, const uint32_t *gaps, uint32_t *differences, size_t count,
+                      uint32_t *spare);
+
+    /* The reverse. It may write CLASS_SLACK entries past `count`. Returns the last rank plus one,
+     * which damage can make any number. */
+    uint64_t (*get_class)(bit_reader *in, uint32_t *ranks, uint32_t *differences, size_t count);
 } kernel;
 
 extern const kernel kernel_portable, kernel_avx2, kernel_avx2_no_pdep, kernel_neon;
 
 const kernel *kernel_active(void);
 
-/* The bytes of the tile after the one that starts at element `first`. */
-static inline read_ahead tile_after(const uint8_t *data, size_t first, size_t length,
-                                    unsigned width) {
-    return (read_ahead){data + min_u64(first + TILE_ELEMENTS, length) * width,
-                        data + min_u64(first + 2 * TILE_ELEMENTS, length) * width};
+/* New minus old bit pattern, as a signed number of the element's width. */
+ALWAYS_INLINE int32_t pattern_difference(const uint8_t *base, const uint8_t *next, size_t index,
+                                         unsigned width) {
+    uint64_t difference = element_load(next, index, width) - element_load(base, index, width);
+    return width == 1 ? (int8_t)difference : width == 2 ? (int16_t)difference : (int32_t)difference;
+}
+
+/* One less than its magnitude, as it is never zero. */
+ALWAYS_INLINE uint32_t difference_size(int32_t difference) {
+    return (difference < 0 ? -(uint32_t)difference : (uint32_t)difference) - 1;
 }

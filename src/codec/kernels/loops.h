@@ -2,7 +2,13 @@
  * declared in it, and so gets the loops compiled for its instruction set. */
 #pragma once
 
-#include "codec/kernels/kernel.h"
+#include "codec/kernels/class_codes.h"
+
+#define FETCH_AHEAD_BYTES 2048
+/* Where a change is stored depends on the changes before it, and on hosts that forbid speculative
+ * store bypass every later load waits for that address. Listing runs this many groups late, when
+ * the address is long known. */
+#define LISTING_LAG 8
 
 /* Bit i says whether element i of 64 differs. */
 ALWAYS_INLINE uint64_t group_differences(const uint8_t *base, const uint8_t *next, unsigned width);
@@ -17,11 +23,18 @@ ALWAYS_INLINE unsigned count_at_most(const int16_t *counts, uint32_t rank);
 /* Writes the running sum before each of the counts, and returns their total. */
 ALWAYS_INLINE uint32_t running_sums(const uint8_t counts[TILE_GROUPS], int16_t before[TILE_GROUPS]);
 
-ALWAYS_INLINE void read_line_ahead(read_ahead *ahead) {
-    if (ahead->at < ahead->end) {
-        __builtin_prefetch(ahead->at, 0, 2);
-        ahead->at += min_u64(64, (uint64_t)(ahead->end - ahead->at));
-    }
+/* As WITH_CONSTANT_WIDTH, for the widths that are coded by their exponent. */
+#define WITH_FLOAT_WIDTH(width, statement)                                                         \
+    do {                                                                                           \
+        if ((width) != 1 && (width) != 2 && (width) != 4)                                          \
+            __builtin_unreachable();                                                               \
+        WITH_CONSTANT_WIDTH(width, statement);                                                     \
+    } while (0)
+
+/* The processor's own prefetching falls behind a loop that has much to compute. */
+ALWAYS_INLINE void fetch_group_ahead(const uint8_t *group, unsigned width) {
+    for (size_t line = 0; line < width; line++)
+        __builtin_prefetch(group + FETCH_AHEAD_BYTES + 64 * line);
 }
 
 /* Most groups hold under four changes, so that many are written blindly: a branch for each would
@@ -31,7 +44,7 @@ ALWAYS_INLINE uint32_t *list_bits(uint64_t bits, uint32_t first, uint32_t *out) 
     do {
 #pragma GCC unroll 4
         for (int i = 0; i < 4; i++) {
-            *out++ = first + (bits ? (uint32_t)__builtin_ctzll(bits) : 64);
+            *out++ = first + trailing_zeros(bits);
             bits &= bits - 1;
         }
     } while (__builtin_expect(bits != 0, 0));
@@ -64,8 +77,9 @@ static size_t list_set_bits(const uint64_t *bitmap, size_t words, uint32_t *posi
 }
 
 /* overlaps[s][g] counts the elements of group g whose class has every bit of s. Seven such counts
- * are cheaper than eight classes', and the rest is arithmetic that compilers vectorise. */
+ * are cheaper than eight classes', and the rest is vector arithmetic. */
 typedef uint8_t overlap_counts[CLASS_LIMIT][TILE_GROUPS];
+typedef uint8_t byte_vector __attribute__((vector_size(16)));
 
 ALWAYS_INLINE void index_group(const uint8_t *base, const classifier *sorter, unsigned width,
                                size_t group, tile_index *restrict index, overlap_counts overlaps) {
@@ -86,13 +100,21 @@ ALWAYS_INLINE void count_classes(overlap_counts overlaps, size_t groups, tile_in
     for (int set = 0; groups < TILE_GROUPS && set < CLASS_LIMIT; set++)
         memset(overlaps[set] + groups, 0, TILE_GROUPS - groups);
     /* Inclusion and exclusion, one plane at a time. */
-    for (size_t group = 0; group < TILE_GROUPS; group++)
+    for (size_t at = 0; at < TILE_GROUPS; at += sizeof(byte_vector)) {
+        byte_vector counts[CLASS_LIMIT];
+#pragma GCC unroll 8
+        for (int set = 0; set < CLASS_LIMIT; set++)
+            memcpy(&counts[set], overlaps[set] + at, sizeof *counts);
 #pragma GCC unroll 3
-        for (int bit = 1; bit < CLASS_LIMIT; bit *= 2)
+        for (int plane = 0; plane < CLASS_PLANES; plane++)
 #pragma GCC unroll 8
             for (int set = 0; set < CLASS_LIMIT; set++)
-                if (!(set & bit))
-                    overlaps[set][group] -= overlaps[set | bit][group];
+                if (!(set >> plane & 1))
+                    counts[set] -= counts[set | 1 << plane];
+#pragma GCC unroll 8
+        for (int set = 0; set < CLASS_LIMIT; set++)
+            memcpy(overlaps[set] + at, &counts[set], sizeof *counts);
+    }
     for (int class = 0; class < CLASS_LIMIT; class ++) {
         index->totals[class] = running_sums(overlaps[class], index->before[class]);
         for (size_t i = 0; i < TILE_GROUPS / 16; i++)
@@ -100,63 +122,112 @@ ALWAYS_INLINE void count_classes(overlap_counts overlaps, size_t groups, tile_in
     }
 }
 
-ALWAYS_INLINE void index_tile_of(const uint8_t *base, size_t length, const classifier *shared,
-                                 unsigned width, tile_index *index, read_ahead ahead) {
+/* Without `comparing`, it only indexes. */
+ALWAYS_INLINE size_t scan_tile_of(const uint8_t *base, const uint8_t *next, size_t length,
+                                  const classifier *shared, unsigned width, bool comparing,
+                                  tile_index *index, uint32_t first, uint32_t *positions) {
     const classifier sorter = *shared; /* a copy, which the stores below cannot alias */
     _Alignas(64) overlap_counts overlaps;
-    const size_t group_bytes = (size_t)GROUP_ELEMENTS * width;
-    const size_t groups_ahead = (size_t)(ahead.end - ahead.at) / group_bytes;
-    size_t group = 0;
-    for (; group < length / GROUP_ELEMENTS; group++) {
-        if (group < groups_ahead)
-            for (size_t line = 0; line < width; line++)
-                __builtin_prefetch(ahead.at + group * group_bytes + line * 64, 0, 2);
-        index_group(base + group * group_bytes, &sorter, width, group, index, overlaps);
+    uint32_t *out = positions;
+    uint64_t differences[TILE_GROUPS];
+    size_t group = 0, at = 0;
+    for (; group < length / GROUP_ELEMENTS; group++, at += GROUP_ELEMENTS) {
+        fetch_group_ahead(base + at * width, width);
+        if (comparing) {
+            fetch_group_ahead(next + at * width, width);
+            differences[group] = group_differences(base + at * width, next + at * width, width);
+            if (group >= LISTING_LAG)
+                out = list_bits(differences[group - LISTING_LAG],
+                                first + (uint32_t)at - LISTING_LAG * GROUP_ELEMENTS, out);
+        }
+        index_group(base + at * width, &sorter, width, group, index, overlaps);
     }
-    if (length % GROUP_ELEMENTS) {
+    for (size_t late = group - min_u64(group, LISTING_LAG); comparing && late < group; late++)
+        out = list_bits(differences[late], first + (uint32_t)late * GROUP_ELEMENTS, out);
+    if (at < length) {
         uint8_t padded[GROUP_ELEMENTS * sizeof(uint64_t)] = {0};
-        memcpy(padded, base + group * group_bytes, length % GROUP_ELEMENTS * width);
+        memcpy(padded, base + at * width, (length - at) * width);
         index_group(padded, &sorter, width, group++, index, overlaps);
+        if (comparing)
+            out += find_changes(base + at * width, next + at * width, length - at, width,
+                                first + (uint32_t)at, out);
     }
     count_classes(overlaps, group, index);
+    return comparing ? (size_t)(out - positions) : 0;
 }
 
 static void index_tile(const uint8_t *base, size_t length, const classifier *sorter,
-                       tile_index *index, read_ahead ahead) {
-    if (sorter->width == 2)
-        index_tile_of(base, length, sorter, 2, index, ahead);
-    else if (sorter->width == 1)
-        index_tile_of(base, length, sorter, 1, index, ahead);
-    else
-        index_tile_of(base, length, sorter, 4, index, ahead);
+                       tile_index *index) {
+    WITH_FLOAT_WIDTH(sorter->width,
+                     scan_tile_of(base, NULL, length, sorter, WIDTH, false, index, 0, NULL));
 }
 
-/* All ones if the bit is clear. */
-ALWAYS_INLINE uint64_t unless_bit(uint64_t bits, unsigned bit) {
-    return (bits >> bit & 1) - 1;
+static size_t scan_tile(const uint8_t *base, const uint8_t *next, size_t length,
+                        const classifier *sorter, tile_index *index, uint32_t first,
+                        uint32_t *positions) {
+    WITH_FLOAT_WIDTH(sorter->width, return scan_tile_of(base, next, length, sorter, WIDTH, true,
+                                                        index, first, positions));
 }
 
-static void rank(const tile_index *index, const uint32_t earlier[CLASS_LIMIT],
-                 const uint32_t *positions, size_t count, uint8_t *restrict classes,
-                 uint32_t *restrict ranks, read_ahead ahead) {
-    for (size_t i = 0; i < count; i++) {
-        read_line_ahead(&ahead);
-        size_t group = positions[i] / GROUP_ELEMENTS % TILE_GROUPS;
-        /* With the element at the top, only it and those before it remain. */
-        unsigned shift = ~positions[i] % GROUP_ELEMENTS;
-        uint64_t unlike = 0;
-        unsigned class = 0;
-#pragma GCC unroll 3
-        for (int plane = CLASS_PLANES - 1; plane >= 0; plane--) {
-            uint64_t bits = index->planes[group][plane] << shift;
-            uint64_t own = -(bits >> 63);
-            unlike |= bits ^ own;
-            class = 2 * class - (unsigned)own;
-        }
-        uint32_t like_before = 63 - shift - (uint32_t)__builtin_popcountll(unlike >> shift);
-        classes[i] = (uint8_t)class;
-        ranks[i] = earlier[class] + (uint32_t)index->before[class][group] + like_before;
+/* XORed into a group's planes, these leave ones where an element is of the class. */
+#define FLIPS(class) {((class) & 1) - 1ULL, ((class) >> 1 & 1) - 1ULL, ((class) >> 2) - 1ULL}
+static const uint64_t class_flips[CLASS_LIMIT][4] = {FLIPS(0), FLIPS(1), FLIPS(2), FLIPS(3),
+                                                     FLIPS(4), FLIPS(5), FLIPS(6), FLIPS(7)};
+
+ALWAYS_INLINE uint64_t class_members(const uint64_t *planes, const uint64_t *flips) {
+    return (planes[0] ^ flips[0]) & (planes[1] ^ flips[1]) & (planes[2] ^ flips[2]);
+}
+
+ALWAYS_INLINE void describe_changes(const ranked_changes *c, size_t from, size_t to,
+                                    unsigned width) {
+    const uint8_t *base = c->base, *next = c->next;
+    const uint32_t *positions = c->positions;
+    uint32_t *restrict differences = c->differences;
+    uint8_t *restrict classes = c->classes;
+    const unsigned shift = c->sorter.exponent_shift, mask = c->sorter.exponent_mask;
+    for (size_t i = from; i < to; i++) {
+        size_t at = positions[i];
+        uint8_t class = c->class_of_exponent[element_load(base, at, width) >> shift & mask];
+        differences[i] = (uint32_t)pattern_difference(base, next, at, width);
+        classes[i] = class;
     }
+}
+
+/* Two short loops overlap their loads better than one long one. */
+static void rank(const tile_index *index, ranked_changes *c, size_t from, size_t to) {
+    WITH_FLOAT_WIDTH(c->sorter.width, describe_changes(c, from, to, WIDTH));
+    const uint32_t *positions = c->positions;
+    const uint8_t *classes = c->classes;
+    uint32_t *restrict ranks = c->ranks;
+    for (size_t i = from; i < to; i++) {
+        size_t at = positions[i], group = at / GROUP_ELEMENTS % TILE_GROUPS, class = classes[i];
+        uint64_t before = class_members(index->planes[group], class_flips[class])
+                          << 1 << (~at % GROUP_ELEMENTS);
+        ranks[i] = c->earlier[class] + (uint32_t)index->before[class][group] +
+                   (uint32_t)__builtin_popcountll(before);
+    }
+    for (unsigned class = 0; class < CLASS_LIMIT; class ++)
+        c->earlier[class] += index->totals[class];
+}
+
+static size_t pick_class(const ranked_changes *c, size_t count, unsigned class,
+                         uint32_t *restrict gaps, uint32_t *restrict differences) {
+    uint8_t wanted[GROUP_ELEMENTS];
+    memset(wanted, (int)class, sizeof wanted);
+    size_t picked = 0;
+    uint32_t after = 0;
+    for (size_t at = 0; at < count; at += GROUP_ELEMENTS) {
+        uint64_t members = ~group_differences(c->classes + at, wanted, 1);
+        if (count - at < GROUP_ELEMENTS)
+            members &= ((uint64_t)1 << (count - at)) - 1;
+        for (; members; members &= members - 1) {
+            size_t i = at + (size_t)__builtin_ctzll(members);
+            gaps[picked] = c->ranks[i] - after;
+            differences[picked++] = c->differences[i];
+            after = c->ranks[i] + 1;
+        }
+    }
+    return picked;
 }
 
 /* The position of the set bit that has `rank` others below it, by halving. */
@@ -174,28 +245,26 @@ ALWAYS_INLINE unsigned nth_bit_plainly(uint64_t bits, unsigned rank) {
 
 ALWAYS_INLINE size_t select_with(unsigned (*nth_bit)(uint64_t, unsigned), const tile_index *index,
                                  unsigned class, uint32_t earlier, const uint32_t *ranks,
-                                 uint32_t first, uint32_t *restrict positions, read_ahead *shared) {
-    const uint64_t flip0 = unless_bit(class, 0), flip1 = unless_bit(class, 1),
-                   flip2 = unless_bit(class, 2);
+                                 uint32_t first, uint32_t *restrict positions) {
+    const uint64_t flips[] = {class_flips[class][0], class_flips[class][1], class_flips[class][2]};
     const int16_t *before = index->before[class];
     const uint32_t total = index->totals[class];
-    read_ahead ahead = *shared;
     size_t count = 0;
     for (uint32_t rank; (rank = ranks[count] - earlier) < total; count++) {
-        read_line_ahead(&ahead);
         size_t group = (size_t)16 * (count_at_most(index->before_sixteenth[class], rank) - 1);
         group += count_at_most(before + group, rank) - 1;
-        const uint64_t *planes = index->planes[group];
-        uint64_t members = (planes[0] ^ flip0) & (planes[1] ^ flip1) & (planes[2] ^ flip2);
-        positions[count] = first + (uint32_t)group * GROUP_ELEMENTS +
-                           nth_bit(members, rank - (uint32_t)before[group]);
+        positions[count] =
+            first + (uint32_t)group * GROUP_ELEMENTS +
+            nth_bit(class_members(index->planes[group], flips), rank - (uint32_t)before[group]);
     }
-    *shared = ahead;
     return count;
 }
 
 static size_t select_plainly(const tile_index *index, unsigned class, uint32_t earlier,
-                             const uint32_t *ranks, uint32_t first, uint32_t *positions,
-                             read_ahead *ahead) {
-    return select_with(nth_bit_plainly, index, class, earlier, ranks, first, positions, ahead);
+                             const uint32_t *ranks, uint32_t first, uint32_t *positions) {
+    return select_with(nth_bit_plainly, index, class, earlier, ranks, first, positions);
 }
+
+#define KERNEL_WITH(select)                                                                        \
+    {find_changes, list_set_bits, index_tile, scan_tile, rank,                                     \
+     select,       pick_class,    put_class,  get_class}

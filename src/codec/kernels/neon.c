@@ -90,4 +90,4 @@ ALWAYS_INLINE uint32_t running_sums(const uint8_t counts[TILE_GROUPS],
     return vgetq_lane_u16(carried, 0);
 }
 
-const kernel kernel_neon = {find_changes, list_set_bits, index_tile, rank, select_plainly};
+const kernel kernel_neon = KERNEL_WITH(select_plainly);

@@ -51,4 +51,4 @@ ALWAYS_INLINE uint32_t running_sums(const uint8_t counts[TILE_GROUPS],
     return sum;
 }
 
-const kernel kernel_portable = {find_changes, list_set_bits, index_tile, rank, select_plainly};
+const kernel kernel_portable = KERNEL_WITH(select_plainly);

@@ -13,6 +13,15 @@ static inline unsigned bit_length(uint64_t value) {
     return value ? 64 - (unsigned)__builtin_clzll(value) : 0;
 }
 
+/* With no branch: zero gives 63 or 64. */
+ALWAYS_INLINE unsigned trailing_zeros(uint64_t value) {
+#ifdef __BMI__
+    return (unsigned)__builtin_ia32_tzcnt_u64(value);
+#else
+    return (unsigned)__builtin_ctzll(value | (uint64_t)1 << 63);
+#endif
+}
+
 /* A writer that reaches `limit` stays there, and what it wrote is void. */
 typedef struct {
     uint8_t *at, *limit;
@@ -31,11 +40,16 @@ ALWAYS_INLINE void bits_put(bit_writer *out, uint64_t bits, unsigned count) {
     out->pending_count %= 8;
 }
 
+/* What follows a quotient's zeros: a one, then the remainder. */
+ALWAYS_INLINE uint64_t rice_tail(uint32_t value, unsigned k) {
+    return 2 * (value & (((uint64_t)1 << k) - 1)) + 1;
+}
+
 /* A Rice code: the quotient by 2^k in unary, then the remainder. */
 ALWAYS_INLINE void bits_put_rice(bit_writer *out, uint32_t value, unsigned k) {
     uint64_t quotient = value >> k, remainder = value & (((uint64_t)1 << k) - 1);
     if (__builtin_expect(quotient < UNARY_LIMIT, 1)) {
-        bits_put(out, (2 * remainder + 1) << quotient, (unsigned)quotient + 1 + k);
+        bits_put(out, rice_tail(value, k) << quotient, (unsigned)quotient + 1 + k);
         return;
     }
     uint64_t excess = quotient - (UNARY_LIMIT - 1);

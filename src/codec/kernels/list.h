@@ -1,0 +1,175 @@
+/* Codes a list of integers whose length both sides know.
+ *
+ * Either each gets a Rice code or, since that costs at least a bit, a list of mostly zeros is
+ * reduced to the runs of zeros and the values between them. */
+#pragma once
+
+#include "codec/kernels/bits.h"
+
+#define MAX_RICE_PARAMETER 31
+/* The parameter of the code that states a parameter. */
+#define PARAMETER_PARAMETER 2
+#define QUICK_CODES 4
+
+/* The best Rice parameter for geometric values with this sum: it steps up near a mean of
+ * 2.08 * 2^k - 0.5. */
+static inline unsigned parameter_for(uint64_t sum, uint64_t count) {
+    return (unsigned)min_u64(bit_length((50 * sum + 25 * count) / (104 * count)),
+                             MAX_RICE_PARAMETER);
+}
+
+/* Outliers are cheap to code but would drag the mean up, so the sum is clipped until the
+ * parameter holds still. */
+static inline unsigned choose_parameter(const uint32_t *values, size_t count, uint64_t sum) {
+    for (unsigned k = parameter_for(sum, count);;) {
+        uint32_t clip = (uint32_t)min_u64((uint64_t)(UNARY_LIMIT + 4) << k, UINT32_MAX);
+        sum = 0;
+        for (size_t i = 0; i < count; i++)
+            sum += values[i] < clip ? values[i] : clip;
+        unsigned clipped = parameter_for(sum, count);
+        if (clipped >= k)
+            return k;
+        k = clipped;
+    }
+}
+
+static inline void put_values(bit_writer *shared, const uint32_t *values, size_t count,
+                              unsigned k) {
+    bit_writer out = *shared; /* a copy stays in registers */
+    size_t i = 0;
+    /* Two short codes make one write. */
+    for (; 2 * (UNARY_LIMIT + k) <= 56 && i + 2 <= count; i += 2) {
+        unsigned first = values[i] >> k, second = values[i + 1] >> k;
+        if (__builtin_expect((first | second) >= UNARY_LIMIT, 0)) {
+            bits_put_rice(&out, values[i], k);
+            bits_put_rice(&out, values[i + 1], k);
+            continue;
+        }
+        uint64_t pair = rice_tail(values[i + 1], k) << (second + k + 1) | rice_tail(values[i], k);
+        bits_put(&out, pair << first, first + second + 2 * (k + 1));
+    }
+    for (; i < count; i++)
+        bits_put_rice(&out, values[i], k);
+    *shared = out;
+}
+
+/* For up to 32 values. Compilers vectorise the loop of fixed length. */
+ALWAYS_INLINE uint32_t nonzero_bits(const uint32_t *values, size_t count) {
+    uint32_t bits = 0;
+    if (count >= 32)
+        for (unsigned i = 0; i < 32; i++)
+            bits |= (uint32_t)(values[i] != 0) << i;
+    else
+        for (unsigned i = 0; i < count; i++)
+            bits |= (uint32_t)(values[i] != 0) << i;
+    return bits;
+}
+
+static inline void put_sparse(bit_writer *out, const uint32_t *values, size_t count, size_t nonzero,
+                              uint64_t sum, uint32_t *spare) {
+    bits_put_rice(out, (uint32_t)nonzero, 0);
+    if (nonzero == 0)
+        return;
+    uint32_t *runs = spare, *rest = spare + nonzero;
+    for (size_t at = 0, found = 0, after = 0; found < nonzero; at += 32) {
+        for (uint32_t bits = nonzero_bits(values + at, count - at); bits; bits &= bits - 1) {
+            size_t i = at + (size_t)__builtin_ctz(bits);
+            runs[found] = (uint32_t)(i - after);
+            rest[found++] = values[i] - 1;
+            after = i + 1;
+        }
+    }
+    unsigned k = choose_parameter(rest, nonzero, sum - nonzero);
+    unsigned run_k = parameter_for(count - nonzero, nonzero);
+    bits_put_rice(out, k, 0);
+    bit_writer local = *out;
+    for (size_t i = 0; i < nonzero; i++) {
+        bits_put_rice(&local, runs[i], run_k);
+        bits_put_rice(&local, rest[i], k);
+    }
+    *out = local;
+}
+
+/* `spare` has room for `count` values. */
+static inline void list_put(bit_writer *out, const uint32_t *values, size_t count,
+                            uint32_t *spare) {
+    uint64_t sum = 0;
+    uint32_t nonzero = 0;
+    for (size_t i = 0; i < count; i++) {
+        sum += values[i];
+        nonzero += values[i] != 0;
+    }
+    bool sparse = nonzero == 0 || (size_t)nonzero * 3 < count;
+    bits_put(out, sparse, 1);
+    if (sparse) {
+        put_sparse(out, values, count, nonzero, sum, spare);
+        return;
+    }
+    unsigned k = choose_parameter(values, count, sum);
+    bits_put_rice(out, k, PARAMETER_PARAMETER);
+    put_values(out, values, count, k);
+}
+
+static inline unsigned get_parameter(bit_reader *in, unsigned k) {
+    uint32_t parameter = bits_get_rice(in, k);
+    if (parameter <= MAX_RICE_PARAMETER)
+        return parameter;
+    bits_fail(in);
+    return 0;
+}
+
+static inline void get_sparse(bit_reader *shared, uint32_t *values, size_t count) {
+    bit_reader in = *shared;
+    memset(values, 0, count * sizeof *values);
+    size_t nonzero = bits_get_rice(&in, 0);
+    if (nonzero > count) {
+        bits_fail(&in);
+    } else if (nonzero) {
+        unsigned k = get_parameter(&in, 0), run_k = parameter_for(count - nonzero, nonzero);
+        for (size_t at = 0; nonzero--; at++) {
+            at += bits_get_rice(&in, run_k);
+            if (at >= count) {
+                bits_fail(&in);
+                break;
+            }
+            values[at] = bits_get_rice(&in, k) + 1;
+        }
+    }
+    *shared = in;
+}
+
+/* Takes several codes from one load, which is most of a code's latency. False, with nothing read,
+ * if one of them is long or they do not all lie in it. */
+ALWAYS_INLINE bool get_quickly(bit_reader *in, uint32_t *values, unsigned k) {
+    uint64_t bits = bits_peek(in);
+    unsigned length = QUICK_CODES * (k + 1), quotients = 0;
+#pragma GCC unroll 4
+    for (size_t i = 0; i < QUICK_CODES; i++) {
+        unsigned quotient = trailing_zeros(bits);
+        uint64_t remainder = bits >> 1 >> quotient % 64 & (((uint64_t)1 << k) - 1);
+        values[i] = quotient << k | (uint32_t)remainder;
+        bits = bits >> (k + 1) >> quotient % 64;
+        length += quotient;
+        quotients |= quotient;
+    }
+    if (__builtin_expect(quotients >= UNARY_LIMIT || length > 57, 0))
+        return false;
+    bits_skip(in, length);
+    return true;
+}
+
+static inline void list_get(bit_reader *shared, uint32_t *values, size_t count) {
+    if (bits_get(shared, 1)) {
+        get_sparse(shared, values, count);
+        return;
+    }
+    unsigned k = get_parameter(shared, PARAMETER_PARAMETER);
+    bit_reader in = *shared;
+    for (size_t i = 0; i < count;) {
+        if (i + QUICK_CODES <= count && get_quickly(&in, values + i, k))
+            i += QUICK_CODES;
+        else
+            values[i++] = bits_get_rice(&in, k);
+    }
+    *shared = in;
+}
