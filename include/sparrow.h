@@ -117,7 +117,7 @@ typedef struct spw_client_options {
 
     /* Publishers only: how the hub treats their jobs. */
     uint32_t max_attempts;    /* before a job is dropped; default: 3 */
-    uint32_t lease_ms;        /* the shortest lease; default: 10 seconds */
+    uint32_t lease_ms;        /* the shortest lease, from 2 seconds; default: 10 */
     uint32_t job_deadline_ms; /* for one attempt, however alive its actor; default: an hour */
     uint32_t in_flight;       /* nonzero lets actors activate a version while jobs are running */
 
@@ -266,7 +266,8 @@ typedef struct spw_result {
 } spw_result;
 
 /* Adds jobs to a batch, without waiting. A new batch has a higher number than those before it. Its
- * jobs run on `min_version` or later, and wait for it if need be: that is what bounds the lag. */
+ * jobs run on `min_version` or later, and wait for it if need be: that is what bounds the lag.
+ * SPW_REFUSED means that too much is unreleased: 256 batches, 262,144 jobs or 1 GiB of them. */
 SPW_API spw_status spw_publisher_submit(spw_publisher *publisher, uint64_t batch,
                                         int64_t min_version, const spw_bytes *jobs, size_t count,
                                         spw_error *err);

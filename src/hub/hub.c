@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #define DEFAULT_MAX_STREAMS 256
+#define DEFAULT_MAX_JOB_BYTES (8 * GIB)
 
 void hub_fail(hub *h, const spw_error *why) {
     if (h->failure.status == SPW_OK)
@@ -92,6 +93,8 @@ spw_status hub_open(const hub_options *options, hub **out, spw_error *err) {
     h->log = options->log;
     h->max_streams = options->max_streams ? options->max_streams : DEFAULT_MAX_STREAMS;
     h->store.limit = options->max_disk;
+    h->jobs.max_stored_bytes =
+        options->max_job_bytes ? options->max_job_bytes : DEFAULT_MAX_JOB_BYTES;
     h->keeper.suspect = h->keeper.anchor_tried = SPW_NO_VERSION;
     spw_status status = h->folder ? start(h, options, err) : FAIL_MEMORY(err);
     if (status == SPW_OK)

@@ -1,5 +1,6 @@
 #include "hub/ledger_db.h"
 
+#include <inttypes.h>
 #include <sqlite3.h>
 #include <stdlib.h>
 
@@ -147,6 +148,9 @@ void ledger_db_get(ledger_db *db, uint64_t batch, uint32_t index, job_part part,
     if (next_row(db, s)) {
         const void *bytes = sqlite3_column_blob(s, 0);
         buffer_put(out, bytes, (size_t)sqlite3_column_bytes(s, 0));
+    } else if (part != JOB_COMPLAINT && db->failure.status == SPW_OK) {
+        error_set(&db->failure, SPW_FORMAT, "job %" PRIu32 " of batch %" PRIu64 " is damaged",
+                  index, batch);
     }
     sqlite3_reset(s);
 }

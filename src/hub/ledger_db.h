@@ -28,7 +28,7 @@ typedef enum {
 } job_part;
 
 void ledger_db_put(ledger_db *db, uint64_t batch, uint32_t index, job_part part, slice bytes);
-/* Appends the part, if it is there. */
+/* Appends the part. Only a complaint may be missing. */
 void ledger_db_get(ledger_db *db, uint64_t batch, uint32_t index, job_part part, buffer *out);
 /* The size of all parts together. */
 uint64_t ledger_db_stored_bytes(const ledger_db *db);

@@ -93,8 +93,16 @@ typedef struct {
 } job_key;
 
 typedef struct {
+    uint64_t actor, lease, min_version;
+} unsent_grant;
+
+typedef struct {
     ledger *ledger;
     ledger_db *db;
+    uint64_t max_stored_bytes;
+    int64_t time, time_read_at; /* the ledger's clock, and the loop's when it was last read */
+    unsent_grant *unsent;
+    size_t unsent_count, unsent_capacity;
     int64_t told_version;
     /* Finished jobs of which the publisher is yet to hear. */
     job_key *outbox;

@@ -142,6 +142,10 @@ spw_status batches_submit(ledger *l, const ledger_event *event, spw_error *err) 
     for (size_t i = repeated; i < event->count; i++) {
         ledger_job_row row = {
             .batch = event->batch, .index = (uint32_t)b->count, .size = event->sizes[i]};
+        if (event->answered && event->answered[i]) {
+            row.state = LEDGER_JOB_DROPPED;
+            row.cause = LEDGER_CAUSE_DISCARDED;
+        }
         const job *j = add_job(l, b, row);
         if (!j)
             return FAIL_MEMORY(err);

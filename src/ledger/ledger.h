@@ -109,7 +109,8 @@ typedef enum {
 
     /* From the trainer. Each may be repeated. */
     LEDGER_OPEN,    /* `trainer`, `options`: a new epoch, unless that trainer has the current one */
-    LEDGER_SUBMIT,  /* `epoch`, `batch`, `min_version`, `first_index`, `sizes`, `count` */
+    LEDGER_SUBMIT,  /* `epoch`, `batch`, `min_version`, `first_index`, `sizes`, `answered`, `count`
+                     */
     LEDGER_RELEASE, /* `epoch`, `batch`: forgets it, finished or not */
 
     /* From `actor`. */
@@ -139,6 +140,7 @@ typedef struct {
     ledger_report report;
     uint64_t lease, tokens;
     const uint32_t *sizes; /* of the jobs' payloads */
+    const bool *answered;  /* may be NULL; such a job, if it is new here, only keeps its place */
     const uint64_t *leases;
     const ledger_weights *used;
     size_t count;
@@ -246,12 +248,15 @@ typedef struct {
     uint64_t verdicts[LEDGER_VERDICT_COUNT];
 } ledger_actor_view;
 
+/* The first looks at every actor; the second costs nothing. */
 ledger_view ledger_describe(const ledger *l);
+const ledger_run_row *ledger_run(const ledger *l);
 
 /* Each is false if there is no such thing. Positions count from 0, and hold until the next step. */
 bool ledger_batch_at(const ledger *l, size_t position, ledger_batch_view *out);
 bool ledger_find_batch(const ledger *l, uint64_t number, ledger_batch_view *out);
 bool ledger_find_job(const ledger *l, uint64_t batch, uint32_t index, ledger_job_row *out);
+bool ledger_find_lease(const ledger *l, uint64_t holder, uint64_t lease, ledger_job_row *out);
 bool ledger_actor_at(const ledger *l, size_t position, ledger_actor_view *out);
 bool ledger_find_actor(const ledger *l, uint64_t id, ledger_actor_view *out);
 

@@ -18,6 +18,10 @@ ledger_view ledger_describe(const ledger *l) {
     return view;
 }
 
+const ledger_run_row *ledger_run(const ledger *l) {
+    return &l->run;
+}
+
 static bool describe_batch(const batch *b, ledger_batch_view *out) {
     if (!b)
         return false;
@@ -39,6 +43,14 @@ bool ledger_find_job(const ledger *l, uint64_t number, uint32_t index, ledger_jo
     if (!b || index >= b->count)
         return false;
     *out = b->jobs[index]->row;
+    return true;
+}
+
+bool ledger_find_lease(const ledger *l, uint64_t holder, uint64_t lease, ledger_job_row *out) {
+    const job *j = map_get(&l->jobs_by_lease, lease);
+    if (!j || !j->holder || j->holder->id != holder)
+        return false;
+    *out = j->row;
     return true;
 }
 

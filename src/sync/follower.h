@@ -8,6 +8,7 @@ typedef struct {
     size_t count, capacity;
     bool joined; /* on the present connection */
     bool draining, left;
+    bool farewell_due; /* the hub is yet to confirm that it has left */
     int64_t renewed_at;
 } lease_list;
 

@@ -8,12 +8,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#define RENEW_EVERY_MS 500
 #define RESULT_BACKLOG MIB
 
 typedef enum {
     GRANTED,
     RUNNING,
+    FINISHED_IN_UPDATE, /* whether its result stands depends on how the update ends */
     ENDED
 } lease_stage;
 
@@ -29,7 +29,7 @@ typedef struct lease {
     buffer used; /* the versions, as RESULT spells them */
     size_t used_count;
     message_type ending_type;
-    buffer ending;
+    buffer ending; /* the result, or why there is none */
 } lease;
 
 static void remove_lease(lease_list *list, lease *gone) {
@@ -75,7 +75,7 @@ static void revoke_lease(lease_list *list, lease *l) {
 
 void grants_on_down(spw_follower *f) {
     lease_list *list = &f->leases;
-    list->joined = false;
+    list->joined = list->farewell_due = false;
     /* The hub gives jobs that were not started to others. */
     for (size_t i = list->count; i-- > 0;) {
         list->items[i]->told = false;
@@ -107,6 +107,10 @@ static spw_status take_grant(lease_list *list, uint64_t id, reader *body, spw_er
 }
 
 spw_status grants_on_frame(spw_follower *f, unsigned type, reader *body, spw_error *err) {
+    if (type == MSG_LEAVE) {
+        f->leases.farewell_due = false;
+        return SPW_OK;
+    }
     if (type != MSG_GRANT && type != MSG_REVOKE && type != MSG_VERDICT)
         return type >= MSG_HASHES && type <= MSG_WITHDRAWN ? SPW_OK : message_unexpected(type, err);
     uint64_t id = read_u64(body);
@@ -135,13 +139,17 @@ static void join(lease_list *list, conn *hub) {
     list->joined = true;
 }
 
-static void tell(lease *l, conn *hub) {
-    buffer *out = conn_begin(hub, l->stage == ENDED ? l->ending_type : MSG_PROGRESS);
+static void tell(const lease *l, message_type type, conn *hub) {
+    buffer *out = conn_begin(hub, type);
     buffer_put_u64(out, l->id);
-    buffer_put_varint(out, l->tokens);
-    buffer_put(out, l->ending.data, l->ending.size);
+    buffer_put_varint(out, min_u64(l->tokens, UINT32_MAX));
+    if (type == MSG_RESULT) {
+        buffer_put_varint(out, l->used_count);
+        buffer_put(out, l->used.data, l->used.size);
+    }
+    if (type != MSG_PROGRESS)
+        buffer_put_blob(out, l->ending.data, l->ending.size);
     conn_end(hub);
-    l->told = true;
 }
 
 void grants_settle(spw_follower *f) {
@@ -155,10 +163,16 @@ void grants_settle(spw_follower *f) {
     list->renewed_at = renewing ? f->client.loop.now : list->renewed_at;
     for (size_t i = 0; i < list->count; i++) {
         lease *l = list->items[i];
-        if (l->stage == RUNNING
-                ? !l->revoked && (renewing || !l->told)
-                : l->stage == ENDED && !l->told && conn_backlog(hub) < RESULT_BACKLOG)
-            tell(l, hub);
+        if (l->stage == GRANTED || l->revoked || (l->stage == ENDED && l->told))
+            continue;
+        if (l->stage == ENDED && conn_backlog(hub) < RESULT_BACKLOG) {
+            tell(l, l->ending_type, hub);
+            l->told = true;
+        } else if (renewing || (l->stage == RUNNING && !l->told)) {
+            /* A result that waits its turn on a slow link needs its lease too. */
+            tell(l, MSG_PROGRESS, hub);
+            l->told = l->stage == RUNNING;
+        }
     }
 }
 
@@ -175,12 +189,6 @@ static void note_version(lease *l, const holding *active) {
     l->tainted |= !active->any || ++l->used_count > MAX_RESULT_VERSIONS;
     if (!l->tainted)
         holding_put(&l->used, active);
-}
-
-void grants_note_update(spw_follower *f) {
-    for (size_t i = 0; i < f->leases.count; i++)
-        if (f->leases.items[i]->stage == RUNNING)
-            note_version(f->leases.items[i], &f->active);
 }
 
 static lease *next_runnable(const spw_follower *f) {
@@ -243,20 +251,37 @@ static void fail_lease(spw_follower *f, lease *l, const char *why) {
     snprintf(text, sizeof text, "%.*s", (int)sizeof text - 1, why ? why : "");
     text_make_printable(text);
     buffer_clear(&l->ending);
-    buffer_put_text(&l->ending, text);
+    buffer_put(&l->ending, text, strlen(text));
     end_lease(f, l, MSG_FAIL);
 }
 
-static spw_status write_result(lease *l, spw_bytes result, spw_error *err) {
+static spw_status check_versions(const lease *l, spw_error *err) {
+    if (l->tainted)
+        return FAIL(err, SPW_MISMATCH, "the job ran on weights that are no known version");
+    return buffer_status(&l->used, err);
+}
+
+void grants_note_update(spw_follower *f) {
+    for (size_t i = f->leases.count; i-- > 0;) {
+        lease *l = f->leases.items[i];
+        if (l->stage == RUNNING || l->stage == FINISHED_IN_UPDATE)
+            note_version(l, &f->active);
+        if (l->stage != FINISHED_IN_UPDATE)
+            continue;
+        spw_error why;
+        if (check_versions(l, &why) == SPW_OK)
+            end_lease(f, l, MSG_RESULT);
+        else
+            fail_lease(f, l, why.message);
+    }
+}
+
+static spw_status keep_result(lease *l, spw_bytes result, spw_error *err) {
     if (result.size > MAX_PAYLOAD_BYTES)
         return FAIL(err, SPW_INVALID, "a result of %zu bytes is above the limit of %d MiB",
                     result.size, (int)(MAX_PAYLOAD_BYTES / MIB));
-    if (l->tainted)
-        return FAIL(err, SPW_MISMATCH, "the job ran on weights that are no known version");
-    TRY(buffer_status(&l->used, err));
-    buffer_put_varint(&l->ending, l->used_count);
-    buffer_put(&l->ending, l->used.data, l->used.size);
-    buffer_put_blob(&l->ending, result.data, result.size);
+    TRY(check_versions(l, err));
+    buffer_put(&l->ending, result.data, result.size);
     return buffer_status(&l->ending, err);
 }
 
@@ -266,12 +291,14 @@ spw_status spw_follower_finish_job(spw_follower *f, const spw_job *job, spw_byte
     spw_error why;
     client_lock(&f->client);
     l->tokens = tokens;
-    l->tainted |= f->client.reading;
-    if (write_result(l, result, &why) != SPW_OK) {
+    if (keep_result(l, result, &why) != SPW_OK) {
         fail_lease(f, l, why.message);
         return client_unlock(&f->client, error_copy(err, &why));
     }
-    end_lease(f, l, MSG_RESULT);
+    if (f->client.reading)
+        l->stage = FINISHED_IN_UPDATE;
+    else
+        end_lease(f, l, MSG_RESULT);
     return client_unlock(&f->client, SPW_OK);
 }
 
@@ -294,6 +321,10 @@ void spw_follower_drain(spw_follower *f) {
     client_unlock(&f->client, SPW_OK);
 }
 
+static bool has_unanswered(const lease_list *list) {
+    return count_in_stage(list, ENDED) || count_in_stage(list, FINISHED_IN_UPDATE);
+}
+
 spw_status spw_follower_leave(spw_follower *f, uint32_t timeout_ms, spw_error *err) {
     client *c = &f->client;
     lease_list *list = &f->leases;
@@ -301,14 +332,23 @@ spw_status spw_follower_leave(spw_follower *f, uint32_t timeout_ms, spw_error *e
     spw_status status = SPW_OK;
     client_lock(c);
     drain(f);
-    while (status == SPW_OK && count_in_stage(list, ENDED))
-        if (!client_wait(c, deadline))
-            status = client_timed_out(c, "the hub to take the last results", err);
+    /* Running jobs can be handed back only over a connection. */
+    while (
+        (has_unanswered(list) || (!list->joined && !list->left && count_in_stage(list, RUNNING))) &&
+        client_wait(c, deadline)) {
+    }
+    if (has_unanswered(list))
+        status = client_timed_out(c, "the hub to take the last results", err);
     if (list->joined)
         empty_send(c->link.up, MSG_LEAVE);
+    list->farewell_due |= list->joined;
     list->left = true;
     list->joined = false;
     for (size_t i = list->count; i-- > 0;)
         revoke_lease(list, list->items[i]);
+    /* The process may end as soon as this returns. */
+    loop_wake(&c->loop);
+    while (list->farewell_due && client_wait(c, deadline)) {
+    }
     return client_unlock(c, status);
 }

@@ -21,6 +21,7 @@ struct batch {
     spw_result *results;
     size_t count, job_capacity, result_capacity;
     size_t sent, finished;
+    uint64_t job_bytes; /* as submitted */
 };
 
 static struct batch *find_batch(batch_list *list, uint64_t number) {
@@ -51,6 +52,7 @@ void submissions_free(spw_publisher *p) {
 
 void submissions_on_up(spw_publisher *p) {
     p->batches.list_told = p->batches.next_number == 0;
+    p->batches.able_actors = 0;
     for (size_t i = 0; i < p->batches.count; i++)
         p->batches.items[i].sent = 0;
 }
@@ -147,9 +149,6 @@ spw_status submissions_on_frame(spw_publisher *p, unsigned type, reader *body, s
 
 static spw_status add_jobs(struct batch *b, const spw_bytes *jobs, size_t count, spw_error *err) {
     for (size_t i = 0; i < count; i++) {
-        if (jobs[i].size > MAX_PAYLOAD_BYTES)
-            return FAIL(err, SPW_INVALID, "a job of %zu bytes is above the limit of %d MiB",
-                        jobs[i].size, (int)(MAX_PAYLOAD_BYTES / MIB));
         if (!ARRAY_RESERVE(b->jobs, b->job_capacity, b->count) ||
             !ARRAY_RESERVE(b->results, b->result_capacity, b->count))
             return FAIL_MEMORY(err);
@@ -182,6 +181,29 @@ static spw_status open_batch(batch_list *list, uint64_t number, int64_t min_vers
     return SPW_OK;
 }
 
+/* The hub has the same limits, but could only answer by dropping the jobs. */
+static spw_status check_room(const batch_list *list, const spw_bytes *jobs, size_t count,
+                             uint64_t *new_bytes, spw_error *err) {
+    uint64_t open_jobs = 0, open_bytes = 0;
+    for (size_t i = 0; i < list->count; i++) {
+        open_jobs += list->items[i].count;
+        open_bytes += list->items[i].job_bytes;
+    }
+    *new_bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (jobs[i].size > MAX_PAYLOAD_BYTES)
+            return FAIL(err, SPW_INVALID, "a job of %zu bytes is above the limit of %d MiB",
+                        jobs[i].size, (int)(MAX_PAYLOAD_BYTES / MIB));
+        *new_bytes += jobs[i].size;
+    }
+    if (open_jobs + count > MAX_OPEN_JOBS || open_bytes + *new_bytes > MAX_OPEN_JOB_BYTES)
+        return FAIL(err, SPW_REFUSED,
+                    "more than %d jobs, or %d MiB of them, would be open: submit fewer, or release "
+                    "the batches that are consumed",
+                    MAX_OPEN_JOBS, (int)(MAX_OPEN_JOB_BYTES / MIB));
+    return SPW_OK;
+}
+
 static spw_status submit(spw_publisher *p, uint64_t number, int64_t min_version,
                          const spw_bytes *jobs, size_t count, spw_error *err) {
     batch_list *list = &p->batches;
@@ -189,15 +211,19 @@ static spw_status submit(spw_publisher *p, uint64_t number, int64_t min_version,
     TRY(client_status(&p->client, err));
     if (count == 0)
         return FAIL(err, SPW_INVALID, "there are no jobs to submit");
+    uint64_t bytes;
+    TRY(check_room(list, jobs, count, &bytes, err));
     TRY(open_batch(list, number, min_version, &b, err));
     size_t before = b->count;
     spw_status status = add_jobs(b, jobs, count, err);
-    if (status == SPW_OK)
+    if (status == SPW_OK) {
         list->next_number = max_u64(list->next_number, number + 1);
-    else if (before)
+        b->job_bytes += bytes;
+    } else if (before) {
         shrink_batch(b, before);
-    else
+    } else {
         remove_batch(list, b);
+    }
     return status;
 }
 
