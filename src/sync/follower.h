@@ -7,7 +7,7 @@ typedef struct {
     struct lease **items; /* in the order granted */
     size_t count, capacity;
     bool joined; /* on the present connection */
-    bool draining, left;
+    bool draining, drain_told, left;
     bool farewell_due; /* the hub is yet to confirm that it has left */
     int64_t renewed_at;
 } lease_list;

@@ -23,8 +23,8 @@ typedef struct lease {
     int64_t min_version;
     lease_stage stage;
     bool in_flight, revoked;
-    bool tainted; /* an update failed while it ran */
-    bool told;    /* the hub has heard of this stage, on the present connection */
+    bool tainted;                 /* an update failed while it ran */
+    bool start_told, ending_told; /* on the present connection */
     buffer payload;
     buffer used; /* the versions, as RESULT spells them */
     size_t used_count;
@@ -78,7 +78,7 @@ void grants_on_down(spw_follower *f) {
     list->joined = list->farewell_due = false;
     /* The hub gives jobs that were not started to others. */
     for (size_t i = list->count; i-- > 0;) {
-        list->items[i]->told = false;
+        list->items[i]->start_told = list->items[i]->ending_told = false;
         if (list->items[i]->stage == GRANTED)
             remove_lease(list, list->items[i]);
     }
@@ -137,6 +137,7 @@ static void join(lease_list *list, conn *hub) {
         buffer_put_u64(out, list->items[i]->id);
     conn_end(hub);
     list->joined = true;
+    list->drain_told = list->draining;
 }
 
 static void tell(const lease *l, message_type type, conn *hub) {
@@ -163,17 +164,21 @@ void grants_settle(spw_follower *f) {
     list->renewed_at = renewing ? f->client.loop.now : list->renewed_at;
     for (size_t i = 0; i < list->count; i++) {
         lease *l = list->items[i];
-        if (l->stage == GRANTED || l->revoked || (l->stage == ENDED && l->told))
+        if (l->stage == GRANTED || l->revoked || l->ending_told)
             continue;
         if (l->stage == ENDED && conn_backlog(hub) < RESULT_BACKLOG) {
             tell(l, l->ending_type, hub);
-            l->told = true;
-        } else if (renewing || (l->stage == RUNNING && !l->told)) {
+            l->ending_told = true;
+        } else if (renewing || !l->start_told) {
             /* A result that waits its turn on a slow link needs its lease too. */
             tell(l, MSG_PROGRESS, hub);
-            l->told = l->stage == RUNNING;
+            l->start_told = true;
         }
     }
+    /* After the starts, since the hub takes back whatever it believes unstarted. */
+    if (list->draining && !list->drain_told)
+        empty_send(hub, MSG_DRAIN);
+    list->drain_told = list->draining;
 }
 
 /* ---- On callers' threads ---- */
@@ -216,7 +221,6 @@ static spw_status take_job(spw_follower *f, int64_t deadline, const spw_job **jo
             return client_timed_out(c, "a job", err);
     }
     l->stage = RUNNING;
-    l->told = false;
     note_version(l, &f->active);
     *job = &l->job;
     return SPW_OK;
@@ -240,7 +244,6 @@ spw_status spw_follower_progress(spw_follower *f, const spw_job *job, uint64_t t
 static void end_lease(spw_follower *f, lease *l, message_type type) {
     l->stage = ENDED;
     l->ending_type = type;
-    l->told = false;
     buffer_free(&l->payload);
     if (l->revoked || l->ending.failed)
         remove_lease(&f->leases, l);
@@ -308,16 +311,9 @@ void spw_follower_fail_job(spw_follower *f, const spw_job *job, const char *why)
     client_unlock(&f->client, SPW_OK);
 }
 
-static void drain(spw_follower *f) {
-    if (f->leases.joined && !f->leases.draining)
-        empty_send(f->client.link.up, MSG_DRAIN);
-    f->leases.draining = true;
-    loop_wake(&f->client.loop);
-}
-
 void spw_follower_drain(spw_follower *f) {
     client_lock(&f->client);
-    drain(f);
+    f->leases.draining = true;
     client_unlock(&f->client, SPW_OK);
 }
 
@@ -331,7 +327,8 @@ spw_status spw_follower_leave(spw_follower *f, uint32_t timeout_ms, spw_error *e
     int64_t deadline = clock_ms() + timeout_ms;
     spw_status status = SPW_OK;
     client_lock(c);
-    drain(f);
+    list->draining = true;
+    loop_wake(&c->loop);
     /* Running jobs can be handed back only over a connection. */
     while (
         (has_unanswered(list) || (!list->joined && !list->left && count_in_stage(list, RUNNING))) &&

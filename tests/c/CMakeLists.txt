@@ -16,3 +16,14 @@ foreach(source ${tests})
     add_test(NAME ${name} COMMAND ${name})
     set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endforeach()
+
+# It sees only the public header and the shared library, as a user's program does.
+add_executable(example_actor ${PROJECT_SOURCE_DIR}/examples/actor.c)
+target_include_directories(example_actor PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(example_actor PRIVATE sparrow)
+
+add_dependencies(test_jobs_restarts sparrow_cli example_actor)
+target_compile_definitions(test_jobs_restarts PRIVATE
+    SPARROW_COMMAND="$<TARGET_FILE:sparrow_cli>"
+    EXAMPLE_ACTOR="$<TARGET_FILE:example_actor>"
+    GOLDEN_FOLDER="${PROJECT_SOURCE_DIR}/tests/golden")

@@ -1,0 +1,269 @@
+/* The hub's own checks, met by a client that says what the library never would. */
+#include "job_rig.h"
+
+#include "sync/link.h"
+
+typedef struct {
+    loop loop;
+    hub_link link;
+    buffer heard;
+    unsigned losses;
+} scripted;
+
+/* One for the whole file, so that a failed test does not leave its thread on a dead stack. */
+static scripted client;
+
+static void on_up(void *owner) {
+    (void)owner;
+}
+
+static void on_down(void *owner) {
+    ((scripted *)owner)->losses++;
+}
+
+static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
+    scripted *s = owner;
+    /* A grant may come before or after the verdict that was asked for, so both are kept. */
+    if (type == MSG_GRANT || type == MSG_VERDICT || type == MSG_OUTCOME) {
+        buffer_put_u8(&s->heard, (uint8_t)type);
+        buffer_put_blob(&s->heard, body->at, body->left);
+    }
+    return buffer_status(&s->heard, err);
+}
+
+static void settle(void *owner) {
+    link_settle(&((scripted *)owner)->link);
+}
+
+static void lock(void) {
+    monitor_lock(&client.loop.lock);
+}
+
+static void unlock(void) {
+    monitor_unlock(&client.loop.lock);
+    loop_wake(&client.loop);
+}
+
+static bool is_up(void) {
+    lock();
+    bool up = client.link.up;
+    unlock();
+    return up;
+}
+
+static void dial(const char *address_file, purpose aim) {
+    static const link_handler handler = {on_up, on_down, on_frame};
+    static const logger silent;
+    client.link = (hub_link){.loop = &client.loop,
+                             .log = &silent,
+                             .handler = &handler,
+                             .owner = &client,
+                             .hello = {.purpose = aim, .name = "scripted"}};
+    assert_ok(loop_open(&client.loop, settle, &client, &test_error));
+    assert_ok(link_open(&client.link, address_file, &test_error));
+    assert_ok(tls_open_client(&client.link.tls, &test_error));
+    assert_ok(loop_start(&client.loop, &test_error));
+    AWAIT(is_up());
+}
+
+static int hang_up(void **state) {
+    loop_stop(&client.loop);
+    loop_close(&client.loop);
+    tls_close(client.link.tls);
+    link_close(&client.link);
+    buffer_free(&client.heard);
+    client = (scripted){0};
+    return rig_teardown(state);
+}
+
+static void say(message_type type, buffer *body) {
+    lock();
+    if (client.link.up) {
+        buffer_put(conn_begin(client.link.up, type), body->data, body->size);
+        conn_end(client.link.up);
+    }
+    unlock();
+    buffer_free(body);
+}
+
+/* Takes the first frame of that type that has not been taken. */
+static bool has_heard(message_type type, uint8_t body[512]) {
+    lock();
+    bool found = false;
+    for (reader in = reader_of(buffer_slice(&client.heard)); in.left && !found;) {
+        uint8_t *mark = (uint8_t *)in.at;
+        found = read_u8(&in) == type;
+        slice frame = read_blob(&in);
+        if (found) {
+            *mark = 0;
+            memcpy(body, frame.data, min_u64(frame.size, 512));
+        }
+    }
+    unlock();
+    return found;
+}
+
+static reader hear(message_type type) {
+    static uint8_t body[512];
+    AWAIT(has_heard(type, body));
+    return reader_of((slice){body, sizeof body});
+}
+
+static holding held(const spw_version *version) {
+    return (holding){true, version->number, version->digest};
+}
+
+static void report(holding active) {
+    buffer out = {0};
+    holding_put(&out, &active);
+    version_number_put(&out, active.version);
+    buffer_put_varint(&out, 1);
+    say(MSG_REPORT, &out);
+}
+
+static void join(holding active) {
+    report(active);
+    buffer out = {0};
+    buffer_put_u8(&out, false);
+    buffer_put_varint(&out, 0);
+    say(MSG_JOIN, &out);
+}
+
+static uint64_t next_lease(void) {
+    reader grant = hear(MSG_GRANT);
+    return read_u64(&grant);
+}
+
+static void expect_verdict(uint64_t lease, const holding *used, size_t count, const char *result,
+                           const char *refusal) {
+    buffer out = {0};
+    buffer_put_u64(&out, lease);
+    buffer_put_varint(&out, 10);
+    buffer_put_varint(&out, count);
+    for (size_t i = 0; i < count; i++)
+        holding_put(&out, &used[i]);
+    buffer_put_text(&out, result);
+    say(MSG_RESULT, &out);
+    reader verdict = hear(MSG_VERDICT);
+    assert_int_equal(read_u64(&verdict), lease);
+    char text[64];
+    read_text(&verdict, text, sizeof text);
+    assert_string_equal(text, refusal);
+}
+
+static void refusals_are_counted_by_reason(void **state) {
+    rig *r = *state;
+    rig_start_hub(r);
+    spw_publisher *trainer = rig_trainer(r, (spw_client_options){.max_attempts = 9});
+    spw_version versions[3];
+    for (uint8_t i = 0; i < 3; i++)
+        versions[i] = publish_fill(trainer, i);
+    const holding stale = held(&versions[0]), good[] = {held(&versions[1]), held(&versions[2])},
+                  unknown = {true, 3, versions[2].digest}, forged = {true, 1, versions[0].digest};
+    SUBMIT(trainer, 0, 1, "p");
+    dial(r->actor_url, FOR_FOLLOWER);
+    join(good[0]);
+
+    uint64_t first = next_lease();
+    expect_verdict(first, &stale, 1, "x", "stale-version");
+    expect_verdict(first, good, 1, "x", "no-lease");
+    expect_verdict(next_lease(), &unknown, 1, "x", "unknown-version");
+    expect_verdict(next_lease(), &forged, 1, "x", "wrong-digest");
+    expect_verdict(next_lease(), good, 2, "x", "mixed-versions");
+    uint64_t last = next_lease();
+    expect_verdict(last, good, 1, "first", "");
+    expect_verdict(last, good, 1, "second", "");
+    assert_text(collect_all(trainer, 0, 1)->payload, "first");
+
+    json_t *wanted = json_pack("{s:i,s:i,s:i,s:i,s:i}", "stale-version", 1, "no-lease", 1,
+                               "unknown-version", 1, "wrong-digest", 1, "mixed-versions", 1);
+    const json_t *status = rig_status(r),
+                 *actor = json_array_get(json_object_get(status, "followers"), 0);
+    assert_true(json_equal(json_object_get(status, "refused"), wanted));
+    assert_true(json_equal(json_object_get(actor, "refused"), wanted));
+    assert_int_equal(json_integer_value(json_object_get(status, "accepted_tokens")), 10);
+    assert_int_equal(json_integer_value(json_object_get(status, "wasted_tokens")), 40);
+    json_decref(wanted);
+}
+
+static void weights_of_another_run_get_no_lease(void **state) {
+    rig *r = *state;
+    rig_start_hub(r);
+    spw_publisher *trainer = rig_trainer(r, (spw_client_options){0});
+    spw_version version = publish_fill(trainer, 0);
+    SUBMIT(trainer, 0, 0, "p");
+    AWAIT(jobs_in(r, 0, "waiting") == 1);
+    dial(r->actor_url, FOR_FOLLOWER);
+    const holding foreign = {true, 0, {{1}}};
+    join(foreign);
+    expect_verdict(1, &foreign, 1, "x", "no-lease");
+    assert_int_equal(jobs_in(r, 0, "waiting"), 1);
+    report(held(&version));
+    next_lease();
+}
+
+static void a_replaced_trainers_job_has_no_lease(void **state) {
+    rig *r = *state;
+    rig_start_hub(r);
+    spw_publisher *old = rig_trainer(r, (spw_client_options){0});
+    spw_version version = publish_fill(old, 0);
+    const holding good = held(&version);
+    SUBMIT(old, 0, 0, "p");
+    dial(r->actor_url, FOR_FOLLOWER);
+    join(good);
+    uint64_t lease = next_lease();
+    rig_trainer(r, (spw_client_options){0});
+    expect_verdict(lease, &good, 1, "x", "no-lease");
+}
+
+static void submit_one(uint64_t batch) {
+    const uint64_t fields[] = {0, 0, 0, false, batch, 0, 0, 1, false, 0};
+    buffer out = {0};
+    for (size_t i = 0; i < COUNT_OF(fields); i++)
+        buffer_put_varint(&out, fields[i]);
+    say(MSG_SUBMIT, &out);
+}
+
+static unsigned losses(void) {
+    lock();
+    unsigned count = client.losses;
+    unlock();
+    return count;
+}
+
+static void an_actor_cannot_submit(void **state) {
+    rig *r = *state;
+    rig_start_hub(r);
+    dial(r->actor_url, FOR_FOLLOWER);
+    submit_one(0);
+    AWAIT(losses() == 1);
+    assert_int_equal(jobs_in(r, 0, "waiting"), -1);
+}
+
+static void jobs_beyond_the_limits_are_dropped_with_the_reason(void **state) {
+    rig *r = *state;
+    rig_start_hub(r);
+    dial(r->trainer_url, FOR_PUBLISHER);
+    for (uint64_t batch = 0; batch <= MAX_OPEN_BATCHES; batch++)
+        submit_one(batch);
+    reader outcome = hear(MSG_OUTCOME);
+    assert_int_equal(read_varint(&outcome), MAX_OPEN_BATCHES);
+    assert_int_equal(read_varint(&outcome), 0);
+    assert_true(read_u8(&outcome));
+    char why[256];
+    read_text(&outcome, why, sizeof why);
+    assert_string_equal(why, "the limit of 256 unreleased batches would be passed");
+}
+
+#define SCRIPTED_TEST(test) cmocka_unit_test_setup_teardown(test, rig_setup, hang_up)
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        SCRIPTED_TEST(refusals_are_counted_by_reason),
+        SCRIPTED_TEST(weights_of_another_run_get_no_lease),
+        SCRIPTED_TEST(a_replaced_trainers_job_has_no_lease),
+        SCRIPTED_TEST(an_actor_cannot_submit),
+        SCRIPTED_TEST(jobs_beyond_the_limits_are_dropped_with_the_reason),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
