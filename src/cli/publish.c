@@ -14,6 +14,7 @@ static spw_status wait_for_hub(spw_publisher *p, spw_version *newest, spw_error 
 
 static spw_status publish(spw_publisher *p, const arguments *args, spw_error *err) {
     spw_publish_options options = {.size = sizeof options,
+                                   .progress = console_file_options(args).progress,
                                    .step = args->number[FLAG_STEP],
                                    .allow_removal = args->text[FLAG_ALLOW_REMOVAL] != NULL};
     spw_version v = {.size = sizeof v};
@@ -21,6 +22,7 @@ static spw_status publish(spw_publisher *p, const arguments *args, spw_error *er
     options.step = args->text[FLAG_STEP] ? options.step : (uint64_t)(v.number + 1);
     TRY(spw_publisher_checkpoint(p, args->operands[0], &options, err));
     TRY(wait_for_hub(p, &v, err));
+    console_clear_progress();
     return version_print(args, &v, err);
 }
 

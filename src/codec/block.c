@@ -51,6 +51,10 @@ static void scan(block_coder *coder, const block *b, const uint8_t *base, const 
     }
 }
 
+static uint8_t *room_for_trial(block_coder *coder, const block *b, uint8_t *out) {
+    return b->payload.size == SIZE_MAX ? out : coder->payload;
+}
+
 static void keep_if_smaller(block *b, block_encoding encoding, const uint8_t *payload, size_t size,
                             uint8_t *out) {
     if (size >= b->payload.size)
@@ -82,12 +86,15 @@ spw_status block_encode(block_coder *coder, block *b, spw_encoding wanted, const
     if (sparse && conditioned)
         keep_if_smaller(b, BLOCK_CONDITIONED, out, conditioned_encode(&scanner, coder, out), out);
     /* The others are tried only where they could win. */
-    if (sparse && b->payload.size > b->changed * (1U + type->width))
-        keep_if_smaller(b, BLOCK_VARINT, coder->payload, varint_encode(coder, b, next), out);
+    if (sparse && b->payload.size > b->changed * (1U + type->width)) {
+        uint8_t *trial = room_for_trial(coder, b, out);
+        keep_if_smaller(b, BLOCK_VARINT, trial, varint_encode(coder, b, next, trial), out);
+    }
     if (!sparse || (wanted == SPW_ADAPTIVE && b->payload.size > block_bytes(b) / 16)) {
         size_t size;
-        TRY(dense_encode(coder, b, next, &size, err));
-        keep_if_smaller(b, BLOCK_DENSE, coder->payload, size, out);
+        uint8_t *trial = room_for_trial(coder, b, out);
+        TRY(dense_encode(coder, b, next, trial, &size, err));
+        keep_if_smaller(b, BLOCK_DENSE, trial, size, out);
     }
     return SPW_OK;
 }

@@ -31,26 +31,25 @@ static ZSTD_CCtx *create_compressor(void) {
     return compressor;
 }
 
-spw_status dense_encode(block_coder *coder, const block *b, const uint8_t *next, size_t *size,
-                        spw_error *err) {
+spw_status dense_encode(block_coder *coder, const block *b, const uint8_t *next, uint8_t *payload,
+                        size_t *size, spw_error *err) {
     if (!coder->compressor && !(coder->compressor = create_compressor()))
         return FAIL_MEMORY(err);
     const unsigned width = b->tensor->type->width;
     WITH_CONSTANT_WIDTH(width, split(next, b->length, coder->planes, WIDTH));
-    uint8_t *out = coder->payload;
+    uint8_t *out = payload;
     for (size_t i = 0; i < width; i++) {
-        /* The ranks are no longer needed, and have room for any frame. */
         const uint8_t *plane = coder->planes + i * b->length;
         size_t packed =
-            ZSTD_compress2(coder->compressor, coder->ranks, sizeof coder->ranks, plane, b->length);
+            ZSTD_compress2(coder->compressor, coder->spare, sizeof coder->spare, plane, b->length);
         if (ZSTD_isError(packed))
             return FAIL(err, SPW_NO_MEMORY, "zstd failed: %s", ZSTD_getErrorName(packed));
         bool raw = packed >= b->length;
         out = varint_store(out, raw ? 0 : packed);
-        memcpy(out, raw ? plane : (const uint8_t *)coder->ranks, raw ? b->length : packed);
+        memcpy(out, raw ? plane : (const uint8_t *)coder->spare, raw ? b->length : packed);
         out += raw ? b->length : packed;
     }
-    *size = (size_t)(out - coder->payload);
+    *size = (size_t)(out - payload);
     return SPW_OK;
 }
 

@@ -21,10 +21,9 @@ void conditioned_scan(conditioned_scanner *s, block_coder *coder, size_t at, siz
 size_t conditioned_encode(const conditioned_scanner *s, block_coder *coder, uint8_t *out);
 bool conditioned_decode(block_coder *coder, const block *b, uint8_t *data, range_hasher *hasher);
 
-/* These two write to the coder's `payload`. */
-size_t varint_encode(block_coder *coder, const block *b, const uint8_t *next);
-spw_status dense_encode(block_coder *coder, const block *b, const uint8_t *next, size_t *size,
-                        spw_error *err);
+size_t varint_encode(const block_coder *coder, const block *b, const uint8_t *next, uint8_t *out);
+spw_status dense_encode(block_coder *coder, const block *b, const uint8_t *next, uint8_t *out,
+                        size_t *size, spw_error *err);
 
 bool varint_decode(block_coder *coder, const block *b, uint8_t *data);
 spw_status dense_decode(block_coder *coder, const block *b, uint8_t *data, spw_error *err);

@@ -1,20 +1,21 @@
 /* The SparrowRL paper's encoding: gaps between changes as LEB128, and the new values. */
 #include "codec/encodings.h"
 
-ALWAYS_INLINE size_t encode(block_coder *coder, const uint8_t *next, unsigned width) {
+ALWAYS_INLINE size_t encode(const block_coder *coder, const uint8_t *next, uint8_t *payload,
+                            unsigned width) {
     const size_t changed = coder->changed;
-    uint8_t *out = coder->payload + changed * width;
+    uint8_t *out = payload + changed * width;
     for (size_t i = 0, after = 0; i < changed; i++) {
         size_t at = coder->positions[i];
-        element_store(coder->payload, i, width, element_load(next, at, width));
+        element_store(payload, i, width, element_load(next, at, width));
         out = varint_store(out, at - after);
         after = at + 1;
     }
-    return (size_t)(out - coder->payload);
+    return (size_t)(out - payload);
 }
 
-size_t varint_encode(block_coder *coder, const block *b, const uint8_t *next) {
-    WITH_CONSTANT_WIDTH(b->tensor->type->width, return encode(coder, next, WIDTH));
+size_t varint_encode(const block_coder *coder, const block *b, const uint8_t *next, uint8_t *out) {
+    WITH_CONSTANT_WIDTH(b->tensor->type->width, return encode(coder, next, out, WIDTH));
 }
 
 ALWAYS_INLINE bool decode(block_coder *coder, const block *b, uint8_t *data, unsigned width) {

@@ -76,7 +76,9 @@ class Hub(Process):
         super().start()
         self.starts += 1
         wait_for(
-            lambda: self.log.count("listening on") >= self.starts or self.process.poll() is not None,
+            lambda: (
+                self.log.count("listening on") >= self.starts or self.process.poll() is not None
+            ),
             "the hub to listen",
         )
         assert self.process.poll() is None, self.log

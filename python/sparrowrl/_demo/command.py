@@ -71,7 +71,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
         raise SparrowError(
             f"the demo needs {', '.join(missing)}, which {sys.executable} lacks: "
-            "run `make demo` in a checkout, or `pip install 'sparrowrl[train]'`"
+            "run `make demo` or `pip install '.[train]'` in a checkout"
         )
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
