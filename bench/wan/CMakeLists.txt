@@ -1,0 +1,5 @@
+add_executable(wan_line line.c)
+foreach(client publisher follower fetcher)
+    add_executable(wan_${client} ${client}.c driver.c)
+    target_link_libraries(wan_${client} PRIVATE sparrow_core)
+endforeach()
