@@ -18,7 +18,11 @@
 /* A peer that lets more than this pile up is not reading. */
 #define MAX_BACKLOG (128 * MIB)
 #define KEPT_BUFFER_BYTES (128 * KIB)
-#define UNSENT_LIMIT_BYTES (32 * KIB)
+/* The kernel holds about this much of a bulk stream's future. With more, a slow stream keeps work
+ * that others could do. With less it runs dry, and BBR then never finds the link's rate. */
+#define UNSENT_MS 25
+#define LEAST_UNSENT_BYTES (32 * KIB)
+#define MOST_UNSENT_BYTES MIB
 
 struct conn {
     loop *loop;
@@ -27,12 +31,12 @@ struct conn {
     SSL *tls;
     const conn_handler *handler; /* NULL once the owner has let go */
     void *owner;
-    bool pinned, secured;
+    bool pinned, secured, bulk;
     sha256 fingerprint;
 
     /* Sockets are edge-triggered: an event sets `ready`, and work goes on until it would block. */
     bool ready, can_read, can_write;
-    int64_t heard_at, spoke_at, closed_at;
+    int64_t heard_at, spoke_at, closed_at, fitted_at;
     uint64_t bytes_read;
     buffer in, out;
     size_t sent, frame_start;
@@ -168,7 +172,25 @@ static void drop_front(buffer *bytes, size_t size) {
         buffer_free(bytes);
 }
 
+static struct tcp_info tcp_state(const conn *c) {
+    struct tcp_info info = {0};
+    socklen_t size = sizeof info;
+    getsockopt(c->fd, IPPROTO_TCP, TCP_INFO, &info, &size);
+    return info;
+}
+
+static void fit_unsent_limit(conn *c) {
+    struct tcp_info info = tcp_state(c);
+    uint64_t window = (uint64_t)info.tcpi_snd_cwnd * info.tcpi_snd_mss;
+    uint64_t bytes = window * UNSENT_MS * 1000 / max_u64(info.tcpi_rtt, 1);
+    set_option(c->fd, TCP_NOTSENT_LOWAT,
+               (int)min_u64(max_u64(bytes, LEAST_UNSENT_BYTES), MOST_UNSENT_BYTES));
+    c->fitted_at = c->loop->now;
+}
+
 void conn_flush(conn *c) {
+    if (c->bulk && c->out.size && c->loop->now - c->fitted_at >= UNSENT_MS)
+        fit_unsent_limit(c);
     for (size_t moved = 0; c->secured && c->can_write && !is_broken(c) && conn_backlog(c);) {
         if (moved >= TURN_BYTES) {
             c->loop->busy = true;
@@ -313,7 +335,7 @@ void conn_tune_for_bulk(conn *c) {
     const char *wanted = getenv("SPARROW_CONGESTION");
     wanted = wanted && *wanted ? wanted : "bbr";
     setsockopt(c->fd, IPPROTO_TCP, TCP_CONGESTION, wanted, (socklen_t)strlen(wanted));
-    set_option(c->fd, TCP_NOTSENT_LOWAT, UNSENT_LIMIT_BYTES);
+    c->bulk = true;
 }
 
 congestion_name conn_congestion(const conn *c) {
@@ -324,10 +346,7 @@ congestion_name conn_congestion(const conn *c) {
 }
 
 uint32_t conn_round_trip_us(const conn *c) {
-    struct tcp_info info = {0};
-    socklen_t size = sizeof info;
-    getsockopt(c->fd, IPPROTO_TCP, TCP_INFO, &info, &size);
-    return info.tcpi_rtt;
+    return tcp_state(c).tcpi_rtt;
 }
 
 uint64_t conn_bytes_read(const conn *c) {
