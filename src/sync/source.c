@@ -45,6 +45,9 @@ spw_status source_take_route(source *s, reader *body, spw_error *err) {
 
 void source_want(source *s, parcel *p) {
     bundle_want(&s->streams, p);
+}
+
+void source_end_bypass(source *s) {
     if (s->bypassing)
         close_streams(s);
     s->bypassing = false;

@@ -15,7 +15,7 @@ typedef struct {
     url relay_url;
     uint64_t alias; /* what relays know this client by: its id would let them pose as it */
 
-    bool bypassing; /* the relay lacks the present parcel, so the hub serves it */
+    bool bypassing; /* the relay lacked a parcel, so the hub serves until this side is current */
     endpoint_list relay_endpoints;
     int64_t dial_at;
 } source;
@@ -24,6 +24,8 @@ spw_status source_open(source *s, hub_link *link, parcel_finder find, void *owne
 spw_status source_take_route(source *s, reader *body, spw_error *err);
 /* Starts fetching a parcel, or with NULL stops. */
 void source_want(source *s, parcel *p);
+/* Goes back to the relay, if it was being bypassed. */
+void source_end_bypass(source *s);
 void source_settle(source *s);
 /* Closes the streams until the hub gives a route again. */
 void source_reset(source *s);

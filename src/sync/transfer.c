@@ -33,6 +33,9 @@ static spw_status take_offer(client *c, reader *body, spw_error *err) {
     t->kind = kind;
     t->head = head;
     source_want(&c->source, t->parcel);
+    /* A relay keeps only the newest few, and finding out that it lacks one takes a second. */
+    if (c->held.number + 1 >= head)
+        source_end_bypass(&c->source);
     relay_stock(&c->relay, t->parcel);
     return SPW_OK;
 }
