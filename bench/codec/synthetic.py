@@ -101,7 +101,7 @@ def write_model(folder: Path, shapes: Shapes, tile: Tile) -> None:
     (folder / "model.safetensors.index.json").write_text(text)
 
 
-def write_shard(path: Path, shapes: Shapes, tile: Tile) -> None:
+def shard_header(shapes: Shapes) -> bytes:
     header, size = {}, 0
     for name, shape in shapes.items():
         offsets = [size, size + size_of(shape)]
@@ -109,8 +109,13 @@ def write_shard(path: Path, shapes: Shapes, tile: Tile) -> None:
         size = offsets[1]
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
+
+
+def write_shard(path: Path, shapes: Shapes, tile: Tile) -> None:
+    size = sum(map(size_of, shapes.values()))
     with path.open("wb") as out:
-        out.write(struct.pack("<Q", len(text)) + text)
+        out.write(shard_header(shapes))
         for done in range(0, size, tile.nbytes):
             out.write(tile[: (size - done) // ELEMENT_BYTES].data)
         # Otherwise the kernel would write it back while Sparrow is being timed.

@@ -35,6 +35,8 @@ class Setting:
 class Round:
     delivery: Delivery
     link_bytes: int
+    sent_bytes: int
+    cpu_seconds: float  # of the whole lab
 
 
 @dataclass(frozen=True)
@@ -64,15 +66,20 @@ class Bench:
         payload = self.setting.payload
         time.sleep(IDLE_SECONDS)
         before = self.link.bytes_from(self.near)
+        sent_before, cpu_before = self.link.bytes_sent_by(self.near), self.near.lab.cpu_seconds()
         payload.send(followers)
         if kill_halfway:
             half = before + payload.sample.stat().st_size / 2
             wait_for(lambda: self.link.bytes_from(self.near) >= half, "half of the bytes")
             kill_halfway.kill()
-        delivery = payload.collect([each for each in followers if each is not kill_halfway])
+        survivors = [each for each in followers if each is not kill_halfway]
+        payload.await_all(survivors)
+        cpu_seconds = self.near.lab.cpu_seconds() - cpu_before
+        delivery = payload.check()
         crossed = self.link.bytes_from(self.near) - before
         print(f"  {delivery.seconds:.2f} s, {crossed / delivery.size:.3f}x", file=sys.stderr)
-        return Round(delivery, crossed)
+        sent = self.link.bytes_sent_by(self.near) - sent_before
+        return Round(delivery, crossed, sent, cpu_seconds)
 
     def typical(self, followers: list[Process]) -> Round:
         """The round with the median time, after one that warms the connections."""

@@ -11,14 +11,15 @@ static size_t element_bytes(const spw_tensor_update *t) {
     return elements ? t->bytes / elements : 0;
 }
 
-/* Does what an engine does, to a copy of the tensors laid end to end. Their layout must not vary. */
+/* Does what an engine does, to a copy of the tensors laid end to end. Their layout must not vary.
+ */
 static void apply(buffer *engine, const spw_update *update) {
     size_t offset = 0;
     for (size_t i = 0; i < update->tensor_count; offset += update->tensors[i++].bytes) {
         const spw_tensor_update *t = &update->tensors[i];
         if (t->whole && offset == engine->size)
             buffer_put(engine, t->whole, t->bytes);
-        if (offset + t->bytes > engine->size)
+        if (!engine->data || offset + t->bytes > engine->size)
             errx(1, "the engine has no place for tensor %s", t->tensor.name);
         if (t->whole)
             memcpy(engine->data + offset, t->whole, t->bytes);
@@ -51,7 +52,7 @@ int main(int argc, char **argv) {
         printf("{\"version\":%" PRId64 ",\"step\":%" PRIu64 ",\"digest\":\"%s\",\"sha256\":\"%s\""
                ",\"received\":%" PRIu64 ",\"at\":%.6f}\n",
                v.number, v.step, digest_hex(&v.digest).text,
-               settings.mirror ? driver_hash(buffer_slice(&engine)).text : "",
-               state.received_bytes, at);
+               settings.mirror ? driver_hash(buffer_slice(&engine)).text : "", state.received_bytes,
+               at);
     }
 }

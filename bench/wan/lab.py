@@ -96,7 +96,9 @@ class Process:
             raise self.failure(f"ended with status {self._popen.returncode}")
 
     def failure(self, what: str) -> LabError:
-        return LabError("\n".join([f"{self.name} {what}:", *self.log.read_text().splitlines()[-8:]]))
+        return LabError(
+            "\n".join([f"{self.name} {what}:", *self.log.read_text().splitlines()[-8:]])
+        )
 
     def tell(self, order: str) -> None:
         assert self._popen.stdin
@@ -127,6 +129,13 @@ class Process:
         while not self._lines.empty():
             if (line := self._lines.get()).endswith(b"\n"):
                 yield json.loads(line)
+
+    def cpu_seconds(self) -> float:
+        """So far, or zero once it has ended."""
+        if self._popen.poll() is not None:
+            return 0
+        user, system = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
     def kill(self) -> None:
         self._popen.kill()
@@ -190,6 +199,7 @@ class Link:
         near, far = f"near{number}", f"far{number}"
         self._router = router = lab.host(f"router{number}")
         self._device_from = {a: far, b: near}
+        self._own_device = {a: near, b: far}
         self._line = lab.start(
             f"line{number}",
             [str(PROGRAMS / "wan_line"), router.namespace, far, b.namespace, far]
@@ -219,8 +229,15 @@ class Link:
 
     def bytes_from(self, sender: Host) -> int:
         """What has crossed, with the packets' headers."""
-        shown = self._router.run("tc", "-s", "-j", "qdisc", "show", "dev", self._device_from[sender])
+        shown = self._router.run(
+            "tc", "-s", "-j", "qdisc", "show", "dev", self._device_from[sender]
+        )
         return int(json.loads(shown)[0]["bytes"])
+
+    def bytes_sent_by(self, sender: Host) -> int:
+        """Includes what a full queue then dropped. Offloads hide most headers from this count."""
+        shown = sender.run("ip", "-s", "-j", "link", "show", self._own_device[sender])
+        return int(json.loads(shown)[0]["stats64"]["tx"]["bytes"])
 
     def cut(self) -> None:
         """Packets vanish, and neither end is told."""
@@ -261,6 +278,9 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
     def link(self, a: Host, b: Host, shape: Shape) -> Link:
         self._links += 1
         return Link(self, a, b, shape, self._links)
+
+    def cpu_seconds(self) -> float:
+        return sum(process.cpu_seconds() for process in self._processes)
 
     def __exit__(self, *exception: object) -> None:
         while self._processes:

@@ -4,6 +4,7 @@
  * It makes the devices, then prints a line. On stdin, 'c' cuts the line and 'm' mends it. It ends
  * when stdin does. */
 #include <err.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <linux/if_tun.h>
 #include <net/if.h>
@@ -87,7 +88,8 @@ static int64_t let_out(direction *d, int64_t now, int64_t latest) {
     while (d->first && d->first->due <= now) {
         packet *p = d->first;
         d->first = p->next;
-        if (write(d->to, p->data, p->size) < 0)
+        /* EIO is a device that is not up yet. */
+        if (write(d->to, p->data, p->size) < 0 && errno != EIO)
             warn("lost a packet");
         free(p);
     }
@@ -97,7 +99,8 @@ static int64_t let_out(direction *d, int64_t now, int64_t latest) {
 int main(int argc, char **argv) {
     if (argc != 8)
         errx(2, "usage: NAMESPACE DEVICE NAMESPACE DEVICE DELAY_SECONDS LOSS SEED");
-    conditions line = {(int64_t)(strtod(argv[5], NULL) * NS_A_SECOND), strtod(argv[6], NULL), false};
+    conditions line = {(int64_t)(strtod(argv[5], NULL) * NS_A_SECOND), strtod(argv[6], NULL),
+                       false};
     srand48(strtol(argv[7], NULL, 10));
     /* Offloads save most of the work, but one drop would then lose dozens of packets. */
     bool offload = line.loss == 0;

@@ -37,6 +37,7 @@ class Payload(ABC):
     def __init__(self, folder: Path, first_version: Path) -> None:
         self.run = folder / "run"
         self._received: dict[Process, int] = {}
+        self._reports: dict[Process, Report] = {}
         self._began = 0.0
         with Lab(folder / "logs") as lab:
             host = lab.host("trainer")
@@ -54,10 +55,14 @@ class Payload(ABC):
     @abstractmethod
     def send(self, followers: list[Process]) -> None: ...
 
-    @abstractmethod
-    def collect(self, followers: list[Process]) -> Delivery: ...
+    def await_all(self, followers: list[Process]) -> None:
+        self._reports = {follower: follower.report() for follower in followers}
 
-    def _delivery(self, reports: dict[Process, Report], size: int, exact: bool) -> Delivery:
+    @abstractmethod
+    def check(self) -> Delivery: ...
+
+    def _delivery(self, size: int, exact: bool) -> Delivery:
+        reports = self._reports
         totals = {follower: report["received"] for follower, report in reports.items()}
         received = sum(totals[follower] - self._received.get(follower, 0) for follower in totals)
         self._received |= totals
@@ -88,12 +93,11 @@ class Segments(Payload):
         for follower in followers:
             follower.tell("fetch\n")
 
-    def collect(self, followers: list[Process]) -> Delivery:
-        reports = {follower: follower.report() for follower in followers}
-        for follower in followers:
+    def check(self) -> Delivery:
+        for follower in self._reports:
             follower.tell("check\n")
-        hashes = {follower.report()["sha256"] for follower in followers}
-        return self._delivery(reports, self.sample.stat().st_size, hashes == {self._sha256})
+        hashes = {follower.report()["sha256"] for follower in self._reports}
+        return self._delivery(self.sample.stat().st_size, hashes == {self._sha256})
 
 
 class Versions(Payload):
@@ -132,9 +136,8 @@ class Versions(Payload):
         (self._expected,) = self._checkpoints.keys() - {self._newest["digest"]}
         self._publisher.tell(f"0 {self._checkpoints[self._expected]}\n")
 
-    def collect(self, followers: list[Process]) -> Delivery:
+    def check(self) -> Delivery:
         self._newest = self._publisher.report()
         self._began = self._newest["began"]
-        reports = {follower: follower.report() for follower in followers}
-        exact = {report["digest"] for report in reports.values()} == {self._expected}
-        return self._delivery(reports, self._newest["bytes"], exact)
+        exact = {report["digest"] for report in self._reports.values()} == {self._expected}
+        return self._delivery(self._newest["bytes"], exact)

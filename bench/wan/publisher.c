@@ -1,5 +1,5 @@
-/* Publishes each checkpoint that an order names, as "STEP PATH". It reports the hub's newest version
- * at the start and after each order. */
+/* Publishes each checkpoint that an order names, as "STEP PATH". It reports the hub's newest
+ * version at the start and after each order. */
 #include "checkpoint/digest.h"
 #include "driver.h"
 

@@ -62,14 +62,16 @@ def relayed(result: Relayed) -> list[Row]:
             "WAN bytes at most 1.05x one delta",
             f"{crossed:.3f}x",
             crossed <= 1.05,
-            f"one follower alone: {one.link_bytes / one.delivery.size:.3f}x",
+            f"one follower: {one.link_bytes / one.delivery.size:.3f}x; counting queue drops, "
+            f"the hub sent {many.sent_bytes / many.delivery.size:.2f}x",
         ),
         Row(
             case,
             "time within 1.2x of one follower's",
             f"{slowdown:.2f}x",
             slowdown <= 1.2,
-            f"{many.delivery.seconds:.2f} s against {one.delivery.seconds:.2f} s",
+            f"{many.delivery.seconds:.2f} s against {one.delivery.seconds:.2f} s; "
+            f"{many.cpu_seconds:.1f} s of CPU in all",
         ),
         Row(
             "Relay killed halfway",
