@@ -16,7 +16,10 @@ http {{
     client_body_temp_path {folder}/nginx; proxy_temp_path {folder}/nginx;
     fastcgi_temp_path {folder}/nginx; uwsgi_temp_path {folder}/nginx;
     scgi_temp_path {folder}/nginx;
-    server {{ listen {listen}; root {file.parent}; location = / {{ try_files /{file.name} =404; }} }}
+    server {{
+        listen {listen}; root {file.parent};
+        location = / {{ try_files /{file.name} =404; }}
+    }}
 }}
 """
 

@@ -25,6 +25,7 @@ class Setting:
     congestion: str
     rounds: int
     folder: Path
+    keep_window: bool = False
 
     @property
     def bits_per_second(self) -> float:
@@ -96,6 +97,7 @@ def bench(setting: Setting, loss: float) -> Iterator[Bench]:
         near, far = lab.host("trainer"), lab.host("region")
         shape = Shape(setting.bits_per_second, ROUND_TRIP, loss, setting.congestion)
         link = lab.link(near, far, shape)
+        near.sysctl("ipv4/tcp_slow_start_after_idle", int(not setting.keep_window))
         setting.payload.serve(near, setting.congestion)
         yield Bench(setting, near, far, link)
 

@@ -27,6 +27,9 @@ def parse_arguments() -> argparse.Namespace:
     for flag, choices in ("--payloads", PAYLOADS), ("--cases", CASES), ("--tcp", CONGESTION):
         parser.add_argument(flag, nargs="+", choices=list(choices), default=list(choices))
     parser.add_argument("--rounds", type=int, default=3, help="timed deliveries a case")
+    parser.add_argument(
+        "--keep-window", action="store_true", help="turn off the hub's tcp_slow_start_after_idle"
+    )
     parser.add_argument("--dir", default="/var/tmp", help="where to put about 5 GB of files")
     return parser.parse_args()
 
@@ -38,7 +41,9 @@ def measure(payload: Payload, arguments: argparse.Namespace, folder: Path) -> No
     for case in arguments.cases:
         for congestion in arguments.tcp:
             print(f"{folder.name}, {case}, {congestion}", file=sys.stderr)
-            setting = cases.Setting(payload, congestion, arguments.rounds, folder / "logs")
+            setting = cases.Setting(
+                payload, congestion, arguments.rounds, folder / "logs", arguments.keep_window
+            )
             lines += [row.markdown(congestion) for row in CASES[case](setting)]
     print(*lines, "", sep="\n", flush=True)
 
