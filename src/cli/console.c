@@ -2,6 +2,7 @@
 
 #include "base/thread.h"
 #include "checkpoint/digest.h"
+#include "wire/url.h"
 
 #include <inttypes.h>
 #include <signal.h>
@@ -9,6 +10,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#define MAX_LINE_BYTES 1024
 #define PROGRESS_AFTER_MS 500
 #define PROGRESS_EVERY_MS 100
 
@@ -55,7 +57,10 @@ void console_clear_progress(void) {
 void console_log(void *unused, const char *line) {
     (void)unused;
     console_clear_progress();
-    fprintf(stderr, "sparrow: %s\n", line);
+    char shown[MAX_LINE_BYTES];
+    snprintf(shown, sizeof shown, "%s", line);
+    url_hide_tokens(shown);
+    fprintf(stderr, "sparrow: %s\n", shown);
 }
 
 static int show_progress(void *unused, uint64_t done, uint64_t total) {

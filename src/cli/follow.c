@@ -58,7 +58,6 @@ spw_status run_follow(const arguments *args, spw_error *err) {
     spw_status status = model_folder_open(&folder, args->text[FLAG_DIR], err);
     spw_client_options options = console_client_options(args);
     options.whole_tensors = true;
-    options.scratch = folder.path;
     client_extras extras = {.resume_file = folder.download,
                             .kept = folder.shown[0] ? folder.current : NULL,
                             .target = SPW_NO_VERSION};

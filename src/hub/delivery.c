@@ -7,6 +7,8 @@
 
 /* Cold joins hold back for this long after a piece of the live version has been sent. */
 #define YIELD_MS 250
+/* A relay still gets a little this often, or its region would leave it as stalled. */
+#define RELAY_TRICKLE_MS 1000
 
 static bool is_upload(const hub *h, const parcel *p) {
     return p == h->intake.parcel;
@@ -48,10 +50,13 @@ static void offer(peer *p, parcel *offered, parcel_kind kind, int64_t number) {
 /* For one who has the newest version: the next is passed on while it is still arriving. */
 static void answer_at_head(peer *p) {
     const intake *in = &p->hub->intake;
+    /* Whether a seed is the first version shows only once that is committed. */
+    bool may_hold_it = in->number == 0 && p->delivery.need.held.any;
     if (p == p->hub->publisher && !in->parcel) {
-        empty_send(p->control, MSG_CURRENT);
+        version_number_put(conn_begin(p->control, MSG_CURRENT), store_head_number(&p->hub->store));
+        conn_end(p->control);
         p->delivery.waiting = false;
-    } else if (p != p->hub->publisher && in->parcel && !parcel_failed(in->parcel)) {
+    } else if (p != p->hub->publisher && in->parcel && !parcel_failed(in->parcel) && !may_hold_it) {
         offer(p, parcel_retain(in->parcel), in->number ? PARCEL_DELTA : PARCEL_ANCHOR, in->number);
     }
 }
@@ -139,7 +144,9 @@ void delivery_settle(hub *h) {
             answer(p);
         if (p->delivery.parcel)
             see_through(p);
-        if (is_live(p) || !cold_yields)
+        bool trickles =
+            p->hello.offers_relay && h->loop.now - p->streams.sending.sent_at >= RELAY_TRICKLE_MS;
+        if (is_live(p) || !cold_yields || trickles)
             bundle_send(&p->streams);
         if (is_live(p) && p->streams.sending.sent_at == h->loop.now)
             h->live_sent_at = h->loop.now;

@@ -4,6 +4,7 @@
 #include "store/stored_json.h"
 
 #include <stdio.h>
+#include <sys/stat.h>
 
 #define PRIVATE 0600
 #define MAX_CERTIFICATE_BYTES (64 * KIB)
@@ -72,6 +73,13 @@ static spw_status write_url(const char *run, role r, const url *u, spw_error *er
     char path[PATH_MAX], line[sizeof(url_text) + 1];
     TRY(url_path(path, run, r, err));
     int length = snprintf(line, sizeof line, "%s\n", url_format(u).text);
+    /* Leaving alone what is right lets a hub start on a full disk. */
+    buffer old = {0};
+    bool same = file_load(path, sizeof line, &old, NULL) == SPW_OK && old.size == (size_t)length &&
+                memcmp(old.data, line, old.size) == 0 && chmod(path, PRIVATE) == 0;
+    buffer_free(&old);
+    if (same)
+        return SPW_OK;
     return draft_replace_file(path, (slice){(const uint8_t *)line, (size_t)length}, PRIVATE, err);
 }
 

@@ -9,6 +9,8 @@
 
 #include <inttypes.h>
 
+#define REPAIR_RETRY_MS 2000
+
 static void unlock(hub *h) {
     monitor_unlock(&h->loop.lock);
     loop_wake(&h->loop);
@@ -60,6 +62,7 @@ static void keep_upload(hub *h) {
 
 typedef struct {
     hub *hub;
+    bool urgent;
     file file;
 } anchor_writer;
 
@@ -70,16 +73,17 @@ static spw_status write_anchor_record(void *context, slice record, spw_error *er
     spw_status status = h->loop.stopping ? FAIL(err, SPW_CANCELLED, "shutting down") : SPW_OK;
     if (status == SPW_OK && w->file.size + record.size > h->keeper.anchor_bytes) {
         h->keeper.anchor_bytes = w->file.size + record.size;
-        status = delivery_make_room(h, false, err);
+        status = delivery_make_room(h, w->urgent, err);
     }
     unlock(h);
     return status == SPW_OK ? file_append(&w->file, record.data, record.size, err) : status;
 }
 
-static spw_status write_anchor(hub *h, int64_t number, uint64_t *bytes, spw_error *err) {
+static spw_status write_anchor(hub *h, int64_t number, bool urgent, uint64_t *bytes,
+                               spw_error *err) {
     replica *r = &h->keeper.replica;
     draft d;
-    anchor_writer w = {.hub = h};
+    anchor_writer w = {.hub = h, .urgent = urgent};
     encoder_config config = {
         .codec = &r->codec, .next = &r->weights.manifest, .sink = {write_anchor_record, &w}};
     spw_delta_stats stats;
@@ -99,7 +103,7 @@ static spw_status write_anchor(hub *h, int64_t number, uint64_t *bytes, spw_erro
     return status;
 }
 
-/* An anchor can wait for a slow reader, unless it is needed to replace a damaged file. */
+/* An urgent anchor takes the room of files that slow readers are still fetching. */
 static bool anchor_head(hub *h, bool urgent) {
     keeper *k = &h->keeper;
     int64_t number = k->anchor_tried = store_head_number(&h->store);
@@ -109,7 +113,7 @@ static bool anchor_head(hub *h, bool urgent) {
     spw_status status = delivery_make_room(h, urgent, &why);
     if (status == SPW_OK) {
         unlock(h);
-        status = write_anchor(h, number, &bytes, &why);
+        status = write_anchor(h, number, urgent, &bytes, &why);
         monitor_lock(&h->loop.lock);
     }
     k->anchor_bytes = 0;
@@ -124,30 +128,46 @@ static bool anchor_head(hub *h, bool urgent) {
     return status == SPW_OK;
 }
 
-/* The copy in RAM is sound, so a new anchor makes up for any damaged file. */
-static void check_suspect(hub *h) {
-    keeper *k = &h->keeper;
-    const int64_t number = k->suspect, head = store_head_number(&h->store);
-    const stored_kind kind = k->suspect_kind;
-    unlock(h);
+static spw_status check_file(const store *s, const spw_version *v, stored_kind kind,
+                             spw_error *err) {
+    stored_path path = store_path(s, v->number, kind);
     delta_survey survey;
-    spw_error why;
-    spw_status status = survey_delta(store_path(&h->store, number, kind).text, &survey, &why);
-    if (status == SPW_OK)
-        survey_free(&survey);
-    monitor_lock(&h->loop.lock);
+    TRY(survey_delta(path.text, &survey, err));
+    bool described = digest_equal(&survey.stats.digest, &v->digest);
+    survey_free(&survey);
+    return described
+               ? SPW_OK
+               : FAIL(err, SPW_FORMAT, "%s is not the file that its record describes", path.text);
+}
+
+/* The copy in RAM is sound, so a new anchor makes up for any damaged file. False if the matter
+ * could not be settled now. */
+static bool check_suspect(hub *h) {
+    const int64_t number = h->keeper.suspect, head = store_head_number(&h->store);
+    const stored_kind kind = h->keeper.suspect_kind;
     store_entry *entry = store_find(&h->store, number);
-    if ((status == SPW_FORMAT || status == SPW_IO) && entry && entry->bytes[kind]) {
-        log_line(&h->log, "replacing a damaged file with a new anchor: %s", why.message);
-        int64_t anchor = store_anchor_for(&h->store, head);
-        bool needed = kind == STORED_ANCHOR ? number == anchor : number > anchor;
-        if (needed && !anchor_head(h, true))
-            hub_fail(h, &why);
-        else if (!(kind == STORED_ANCHOR && number == head) &&
-                 (entry = store_find(&h->store, number)))
-            store_remove_file(&h->store, entry, kind);
-    }
-    k->suspect = SPW_NO_VERSION;
+    if (!entry || !entry->bytes[kind])
+        return true;
+    const spw_version version = entry->version;
+    unlock(h);
+    spw_error why;
+    spw_status status = check_file(&h->store, &version, kind, &why);
+    /* With no descriptor to spare, say, every file looks unreadable. */
+    bool damaged =
+        status == SPW_FORMAT || (status == SPW_IO && folder_sync(h->store.folder, NULL) == SPW_OK);
+    monitor_lock(&h->loop.lock);
+    if (!damaged)
+        return status == SPW_OK;
+    log_line(&h->log, "giving up a damaged file: %s", why.message);
+    int64_t anchor = store_anchor_for(&h->store, head);
+    bool needed = kind == STORED_ANCHOR ? number == anchor : number > anchor;
+    /* Stopping here would lose the only sound copy. */
+    if (needed && !anchor_head(h, true))
+        return false;
+    bool rewritten = kind == STORED_ANCHOR && number == head;
+    if (!rewritten && (entry = store_find(&h->store, number)))
+        store_remove_file(&h->store, entry, kind);
+    return true;
 }
 
 void *keeper_run(void *argument) {
@@ -156,12 +176,16 @@ void *keeper_run(void *argument) {
     monitor_lock(&h->loop.lock);
     while (!h->loop.stopping) {
         int64_t head = store_head_number(&h->store);
-        if (k->suspect != SPW_NO_VERSION) {
-            check_suspect(h);
+        if (k->suspect != SPW_NO_VERSION && h->loop.now >= k->check_at) {
+            if (check_suspect(h))
+                k->suspect = SPW_NO_VERSION;
+            else
+                k->check_at = clock_ms() + REPAIR_RETRY_MS;
         } else if (k->anchor_tried != head) {
             k->anchor_tried = head;
-            if (store_wants_anchor(&h->store))
-                anchor_head(h, false);
+            anchor_need due = store_anchor_need(&h->store);
+            if (due != ANCHOR_NOT_DUE)
+                anchor_head(h, due == ANCHOR_URGENT);
         } else if (h->intake.parcel && !h->intake.kept) {
             keep_upload(h);
         } else {

@@ -93,12 +93,13 @@ static void lock_out(conn *c) {
     conn_close(c);
 }
 
-/* A new publisher takes the run over. One that comes back must still be the newest. */
+/* A new publisher takes the run over. One that comes back must still be the newest, unless the
+ * folder is a backup from before there was any. */
 static bool claim_run(hub *h, conn *c, const hello *greeting) {
     spw_error err;
     if (greeting->client == h->publisher_client)
         return true;
-    if (greeting->returning) {
+    if (greeting->returning && h->publisher_client) {
         lock_out(c);
         return false;
     }

@@ -26,9 +26,18 @@ void shelf_put(hub *h, parcel *p, const spw_version *version) {
     shelve(h, p, uploaded_kind(version->number), version);
 }
 
+static spw_status open_stored(const char *path, file *f, spw_error *err) {
+    TRY(file_open(f, path, err));
+    if (f->size)
+        return SPW_OK;
+    /* HASHES cannot tell the end of a parcel that has no bytes. */
+    file_close(f);
+    return FAIL(err, SPW_FORMAT, "%s is empty", path);
+}
+
 static spw_status open_file(hub *h, int64_t number, parcel_kind kind, file *f, spw_error *err) {
     if (kind != PARCEL_COVER)
-        return file_open(f, store_path(&h->store, number, stored_kind_of(kind)).text, err);
+        return open_stored(store_path(&h->store, number, stored_kind_of(kind)).text, f, err);
     TRY(file_create_scratch(f, h->store.folder, err));
     spw_status status = store_write_cover(&h->store, number, f, err);
     if (status != SPW_OK)

@@ -85,6 +85,7 @@ typedef struct {
     /* A file that a client could not apply, to be checked. */
     int64_t suspect;
     stored_kind suspect_kind;
+    int64_t check_at; /* after a repair has failed */
 } keeper;
 
 typedef struct {

@@ -33,11 +33,11 @@ uint64_t store_anchor_estimate(const store *s) {
     return dense;
 }
 
-bool store_wants_anchor(const store *s) {
+anchor_need store_anchor_need(const store *s) {
     const store_entry *head = store_head(s);
     const store_entry *anchor = store_find(s, store_anchor_for(s, store_head_number(s)));
     if (!anchor || anchor == head)
-        return anchor != head;
+        return anchor == head ? ANCHOR_NOT_DUE : ANCHOR_URGENT;
     uint64_t chain_bytes = 0, anchor_bytes = anchor->bytes[STORED_ANCHOR];
     for (const store_entry *entry = anchor + 1; entry <= head; entry++)
         chain_bytes += entry_bytes(entry);
@@ -45,8 +45,10 @@ bool store_wants_anchor(const store *s) {
     bool last_chance =
         anchor_bytes + chain_bytes + store_anchor_estimate(s) + 3 * entry_bytes(head) >
         store_limit_bytes(s, 0);
-    return head - anchor >= MAX_CHAIN || last_chance ||
-           (head - anchor >= LEAST_CHAIN && chain_bytes >= anchor_bytes);
+    if (head - anchor >= MAX_CHAIN || last_chance)
+        return ANCHOR_URGENT;
+    return head - anchor >= LEAST_CHAIN && chain_bytes >= anchor_bytes ? ANCHOR_DUE
+                                                                       : ANCHOR_NOT_DUE;
 }
 
 /* What one pass may delete. */

@@ -12,7 +12,13 @@ uint64_t store_used_bytes(const store *s);
 /* By default: room for four models of the newest version's size, or of `incoming` bytes. */
 uint64_t store_limit_bytes(const store *s, uint64_t incoming);
 
-bool store_wants_anchor(const store *s);
+typedef enum {
+    ANCHOR_NOT_DUE,
+    ANCHOR_DUE,   /* but it can wait for a slow reader */
+    ANCHOR_URGENT /* the chain is at its limit, or a later anchor might not fit */
+} anchor_need;
+
+anchor_need store_anchor_need(const store *s);
 
 /* About what an anchor of the newest version would take. */
 uint64_t store_anchor_estimate(const store *s);

@@ -11,23 +11,23 @@
 #define NUMBER_DIGITS 12
 #define RECORD_ENDING ".json"
 
-static path_text path_of(const store *s, int64_t number, const char *ending) {
-    path_text path;
+static stored_path path_of(const store *s, int64_t number, const char *ending) {
+    stored_path path;
     snprintf(path.text, sizeof path.text, "%s/%0*" PRId64 "%.8s", s->folder, NUMBER_DIGITS, number,
              ending);
     return path;
 }
 
-path_text store_path(const store *s, int64_t number, stored_kind kind) {
+stored_path store_path(const store *s, int64_t number, stored_kind kind) {
     return path_of(s, number, kind == STORED_DELTA ? ".delta" : ".anchor");
 }
 
-path_text store_record_path(const store *s, int64_t number) {
+stored_path store_record_path(const store *s, int64_t number) {
     return path_of(s, number, RECORD_ENDING);
 }
 
-path_text store_incoming_path(const store *s) {
-    path_text path;
+stored_path store_incoming_path(const store *s) {
+    stored_path path;
     snprintf(path.text, sizeof path.text, "%s/incoming", s->folder);
     return path;
 }
@@ -81,9 +81,10 @@ static spw_status load_entry(void *context, const char *name, spw_error *err) {
     if (strspn(name, "0123456789") != NUMBER_DIGITS ||
         strcmp(name + NUMBER_DIGITS, RECORD_ENDING) != 0)
         return SPW_OK;
-    store_entry entry = {.version = {sizeof entry.version, strtoll(name, NULL, 10)}};
+    store_entry entry = {
+        .version = {.size = sizeof entry.version, .number = strtoll(name, NULL, 10)}};
     int64_t number = entry.version.number;
-    path_text path = store_record_path(s, number);
+    stored_path path = store_record_path(s, number);
     json_t *record;
     spw_status status = stored_json_load(path.text, &record, err);
     if (status != SPW_OK) /* a live hub may have just cleaned it up */
@@ -159,7 +160,9 @@ spw_status store_reserve(store *s, spw_error *err) {
 
 spw_status store_write(const store *s, const store_entry *entry, spw_error *err) {
     int64_t number = entry->version.number;
-    path_text path = store_path(s, number, store_uploaded_kind(number));
+    stored_path path = store_path(s, number, store_uploaded_kind(number));
+    /* A version whose record was lost may have left an anchor, of other weights. */
+    path_remove(store_path(s, number, STORED_ANCHOR).text);
     if (rename(store_incoming_path(s).text, path.text) != 0)
         return FAIL_ERRNO(err, SPW_IO, "cannot write %s", path.text);
     spw_status status = folder_sync(s->folder, err);
@@ -182,31 +185,44 @@ void store_remove_file(store *s, store_entry *entry, stored_kind kind) {
     entry->bytes[kind] = 0;
 }
 
-static spw_status replay(const store *s, int64_t anchor, replica *r, spw_error *err) {
-    replica_clear(r);
-    for (int64_t number = anchor; number <= store_head_number(s); number++) {
-        path_text path = store_path(s, number, number == anchor ? STORED_ANCHOR : STORED_DELTA);
-        TRY(replica_apply_file(r, path.text, err));
-        if (!digest_equal(&r->digest, &store_find(s, number)->version.digest))
-            return FAIL(err, SPW_FORMAT, "%s is not the file that its record describes", path.text);
-    }
+static spw_status replay_file(const store *s, int64_t number, stored_kind kind, replica *r,
+                              spw_error *err) {
+    stored_path path = store_path(s, number, kind);
+    TRY(replica_apply_file(r, path.text, err));
+    if (!digest_equal(&r->digest, &store_find(s, number)->version.digest))
+        return FAIL(err, SPW_FORMAT, "%s is not the file that its record describes", path.text);
     return SPW_OK;
 }
 
-spw_status store_load_head(const store *s, replica *r, const logger *log, spw_error *err) {
-    int64_t head = store_head_number(s), anchor = store_anchor_for(s, head);
+static spw_status load_sound_anchor(const store *s, int64_t *anchor, replica *r, const logger *log,
+                                    spw_error *err) {
+    *anchor = store_anchor_for(s, store_head_number(s));
+    if (*anchor == SPW_NO_VERSION)
+        return FAIL(err, SPW_FORMAT, "an anchor or a delta is missing from %s", s->folder);
+    for (;;) {
+        replica_clear(r);
+        spw_status status = replay_file(s, *anchor, STORED_ANCHOR, r, err);
+        int64_t older = store_anchor_for(s, *anchor - 1);
+        if (status == SPW_OK || older == SPW_NO_VERSION || !store_has_chain(s, older, *anchor))
+            return status;
+        log_line(log, "%s; trying an older anchor", err->message);
+        *anchor = older;
+    }
+}
+
+spw_status store_load_head(store *s, replica *r, const logger *log, spw_error *err) {
+    int64_t head = store_head_number(s), anchor;
     if (head == SPW_NO_VERSION)
         return SPW_OK;
     spw_error why;
-    error_set(&why, SPW_FORMAT, "an anchor or a delta is missing from %s", s->folder);
-    while (anchor != SPW_NO_VERSION) {
-        if (replay(s, anchor, r, &why) == SPW_OK)
-            return SPW_OK;
-        /* Only if it is the anchor that is damaged can an older one help. */
-        bool may_go_back = !r->holds_weights && store_has_chain(s, anchor - 1, anchor);
-        anchor = may_go_back ? store_anchor_for(s, anchor - 1) : SPW_NO_VERSION;
-        if (anchor != SPW_NO_VERSION)
-            log_line(log, "%s; trying an older anchor", why.message);
-    }
-    return FAIL(err, why.status, "cannot rebuild version %" PRId64 ": %s", head, why.message);
+    spw_status status = load_sound_anchor(s, &anchor, r, log, &why);
+    for (int64_t number = anchor + 1; status == SPW_OK && number <= head; number++)
+        status = replay_file(s, number, STORED_DELTA, r, &why);
+    if (status != SPW_OK)
+        return FAIL(err, status, "cannot rebuild version %" PRId64 ": %s", head, why.message);
+    /* Clean-up would trust a damaged anchor, and delete the sound one before it. */
+    for (int64_t number = anchor + 1; number <= head; number++)
+        if (store_find(s, number)->bytes[STORED_ANCHOR])
+            store_remove_file(s, store_find(s, number), STORED_ANCHOR);
+    return SPW_OK;
 }

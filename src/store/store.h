@@ -50,12 +50,12 @@ int64_t store_oldest_whole(const store *s);
 /* Returned by value, so that `store_path(...).text` can be an argument. */
 typedef struct {
     char text[PATH_MAX];
-} path_text;
+} stored_path;
 
-path_text store_path(const store *s, int64_t number, stored_kind kind);
-path_text store_record_path(const store *s, int64_t number);
+stored_path store_path(const store *s, int64_t number, stored_kind kind);
+stored_path store_record_path(const store *s, int64_t number);
 /* Where an upload gathers. */
-path_text store_incoming_path(const store *s);
+stored_path store_incoming_path(const store *s);
 
 /* Version 0 has no base, so what was uploaded for it is an anchor. */
 static inline stored_kind store_uploaded_kind(int64_t number) {
@@ -69,8 +69,9 @@ void store_add(store *s, const store_entry *entry);
 
 void store_remove_file(store *s, store_entry *entry, stored_kind kind);
 
-/* Rebuilds the newest version in RAM, if there is one. */
-spw_status store_load_head(const store *s, replica *r, const logger *log, spw_error *err);
+/* Rebuilds the newest version in RAM, if there is one. Removes damaged anchors that an older one
+ * makes up for. */
+spw_status store_load_head(store *s, replica *r, const logger *log, spw_error *err);
 
 /* Writes the preamble and a header with all of a version's side files to an empty file. */
 spw_status store_write_cover(const store *s, int64_t number, file *out, spw_error *err);

@@ -81,17 +81,21 @@ static void ask(catch_up *u) {
         pause_for_change(c);
 }
 
-/* An anchor replaces everything, so the old weights need not be kept for undoing. */
 static void drop_weights(client *c) {
     if (!c->replica.holds_weights || !begin_work(c, WEIGHTS_EXCLUSIVE))
         return;
-    if (c->held.number == SPW_NO_VERSION)
+    replica_clear(&c->replica);
+    end_work(c);
+}
+
+/* An anchor replaces everything, so the old weights need not be kept for undoing. */
+static void make_way_for_anchor(client *c) {
+    if (c->replica.holds_weights && c->held.number == SPW_NO_VERSION)
         log_line(&c->log,
                  "fetching a whole model: the weights here (digest %s) are from another run, "
                  "damaged, or too old",
                  digest_hex(&c->replica.digest).text);
-    replica_clear(&c->replica);
-    end_work(c);
+    drop_weights(c);
 }
 
 static spw_status decode(catch_up *u, const parcel *p, parcel_kind kind, delta_header *cover,
@@ -116,6 +120,19 @@ static spw_status await_commit(client *c, spw_error *err) {
         pause_for_change(c);
     if (t->version.number == SPW_NO_VERSION)
         return FAIL(err, SPW_CANCELLED, "the version was not committed");
+    return SPW_OK;
+}
+
+static bool blames_contents(spw_status status) {
+    return status == SPW_FORMAT || status == SPW_MISMATCH;
+}
+
+static spw_status confirm(client *c, spw_status decoded, spw_error *err) {
+    const transfer *t = &c->transfer;
+    /* If the hub refuses it too, the fault is the publisher's, and the weights here are sound. */
+    if (decoded == SPW_OK || (blames_contents(decoded) && !parcel_failed(t->parcel)))
+        TRY(await_commit(c, err));
+    TRY(decoded);
     const spw_digest *got = t->kind == PARCEL_COVER ? &c->replica.digest : &c->replica.stats.digest;
     if (!digest_equal(got, &t->version.digest))
         return FAIL(err, SPW_MISMATCH, "the weights have digest %s, and the hub's have %s",
@@ -142,14 +159,13 @@ static spw_status apply_transfer(catch_up *u, spw_error *err) {
     const parcel *p = c->transfer.parcel;
     const parcel_kind kind = c->transfer.kind;
     if (kind == PARCEL_ANCHOR)
-        drop_weights(c);
+        make_way_for_anchor(c);
     if (!begin_work(c, WEIGHTS_STEPPING))
         return FAIL(err, SPW_CANCELLED, "shutting down");
     delta_header cover = {0};
     spw_status status = decode(u, p, kind, &cover, err);
     client_lock(c);
-    if (status == SPW_OK)
-        status = await_commit(c, err);
+    status = confirm(c, status, err);
     if (begin_work(c, WEIGHTS_EXCLUSIVE)) {
         status = conclude(c, status, &cover, err);
         end_work(c);
@@ -187,11 +203,18 @@ static void note_failure(catch_up *u, const spw_error *why) {
         file_share(&c->leftover, &p->file, NULL);
     if (why->status == SPW_CANCELLED || why->status == SPW_UNREACHABLE)
         return;
-    u->need.last_failed = why->status == SPW_FORMAT || why->status == SPW_MISMATCH;
+    u->need.last_failed = blames_contents(why->status);
     if (u->need.last_failed && ++u->failures < MAX_FAILURES_IN_A_ROW)
         log_line(&c->log, "fetching again, as a version did not apply: %s", why->message);
     else
         link_fail(&c->link, why);
+}
+
+static void note_current(client *c) {
+    /* A run's first version has no base, whatever a seed or a lost hub has left here. */
+    if (c->transfer.head == SPW_NO_VERSION)
+        drop_weights(c);
+    c->following = false;
 }
 
 static void take_one_step(catch_up *u) {
@@ -200,7 +223,7 @@ static void take_one_step(catch_up *u) {
     u->need.last_failed = false;
     spw_error err;
     if (c->transfer.current)
-        c->following = false;
+        note_current(c);
     else if (c->transfer.parcel && apply_transfer(u, &err) == SPW_OK)
         note_success(u);
     else if (c->transfer.parcel)

@@ -20,7 +20,7 @@ static spw_status take_offer(client *c, reader *body, spw_error *err) {
     parcel_kind kind = (parcel_kind)read_bounded(body, PARCEL_COVER);
     int64_t head = version_number_read(body);
     TRY(message_check(body, err));
-    if (!t->open || t->parcel)
+    if (!t->open || t->parcel || t->current)
         return message_unexpected(MSG_OFFER, err);
     /* A cover must not overwrite a download that is yet to be resumed. */
     file spool;
@@ -45,8 +45,9 @@ spw_status transfer_on_frame(client *c, unsigned type, reader *body, spw_error *
     if (type == MSG_OFFER)
         return take_offer(c, body, err);
     if (type == MSG_CURRENT) {
-        t->current = t->open;
-        return SPW_OK;
+        t->head = version_number_read(body);
+        t->current = t->open && !t->parcel && !body->failed;
+        return message_check(body, err);
     }
     /* The hub may go on about a parcel for a moment after this side has given it up. */
     if (read_u64(body) != (t->parcel ? t->parcel->id : 0) || !t->parcel || !t->open)

@@ -60,6 +60,13 @@ spw_status url_parse(slice text, url *out, spw_error *err) {
     return status;
 }
 
+void url_hide_tokens(char *text) {
+    while ((text = strstr(text, SCHEME))) {
+        text += strlen(SCHEME);
+        memset(text, '*', strspn(text, "0123456789abcdefABCDEF"));
+    }
+}
+
 spw_status url_load(const char *given, url *out, spw_error *err) {
     if (given[0] != '@')
         return url_parse((slice){(const uint8_t *)given, strlen(given)}, out, err);

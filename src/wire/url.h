@@ -24,5 +24,8 @@ typedef struct {
 url_text url_format(const url *u);
 spw_status url_parse(slice text, url *out, spw_error *err);
 
+/* Blots out the token of every URL in a message, for when one was given in place of a path. */
+void url_hide_tokens(char *text);
+
 /* Takes a URL, or "@FILE". */
 spw_status url_load(const char *given, url *out, spw_error *err);
