@@ -6,6 +6,7 @@ import pytest
 
 from cluster import Hub
 from command import ROOT
+from sync_lab import lab, large, small  # noqa: F401
 
 
 @pytest.fixture

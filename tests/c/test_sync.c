@@ -1,0 +1,373 @@
+/* Publishers and followers, through a hub in this process. */
+#include "checkpoint/checkpoint.h"
+#include "loopback.h"
+#include "store/retention.h"
+#include "sync/follower.h"
+#include "sync/publisher.h"
+
+#define SEGMENT_ELEMENTS (4 * MIB)
+
+static loopback run;
+static synthetic trained;
+static spw_publisher *publisher;
+static spw_follower *follower, *relaying;
+
+static int set_up(void **state) {
+    (void)state;
+    loopback_open(&run, 0);
+    synthetic_open_small(&trained, 1);
+    publisher = loopback_publisher(&run);
+    follower = relaying = NULL;
+    return 0;
+}
+
+static int tear_down(void **state) {
+    (void)state;
+    spw_follower_close(follower);
+    spw_follower_close(relaying);
+    spw_publisher_close(publisher);
+    loopback_close(&run);
+    synthetic_close(&trained);
+    return 0;
+}
+
+static spw_version publish_step(double share) {
+    synthetic_step(&trained, share);
+    return publish_version(publisher, &trained.weights);
+}
+
+static uint64_t received_by(spw_follower *f) {
+    spw_follower_state state = {.size = sizeof state};
+    assert_ok(spw_follower_get_state(f, &state, &test_error));
+    return state.received_bytes;
+}
+
+static void await_staged(spw_follower *f, int64_t number) {
+    AWAIT(&f->client.loop, f->client.staged && f->client.held.number == number);
+}
+
+static void an_engine_is_exact_whichever_steps_it_skips(void **state) {
+    (void)state;
+    const double shares[] = {0.01, 0, 0.01, 1, 0.02, 0.3};
+    model engine;
+    clone_model(&engine, &trained.weights);
+    follower = loopback_follower(&run);
+    for (int64_t number = 0; number < 18; number++) {
+        assert_int_equal(publish_step(shares[number % 6]).number, number);
+        if (number < 6 || number % 4 == 1)
+            follow_to(follower, &engine, number);
+    }
+    assert_same_weights(&engine, &trained.weights);
+    model_free(&engine);
+}
+
+static void a_failed_update_leaves_service_and_the_next_is_whole(void **state) {
+    (void)state;
+    follower = loopback_follower(&run);
+    assert_follows_to(follower, &trained.weights, publish_step(0.01).number);
+    AWAIT(&run.hub->loop, peers_find(run.hub, follower->client.link.hello.client)->active.any);
+    publish_step(0.01);
+    const spw_update *update;
+    assert_ok(spw_follower_begin_update(follower, PATIENCE_MS, &update, &test_error));
+    spw_follower_end_update(follower, false);
+    AWAIT(&run.hub->loop, !peers_find(run.hub, follower->client.link.hello.client)->active.any);
+    assert_follows_to(follower, &trained.weights, 1);
+}
+
+static void open_region(void) {
+    spw_client_options options = loopback_options(run.actor);
+    options.region = "west";
+    options.relay = "127.0.0.1:0";
+    assert_ok(spw_follower_open(&options, &relaying, &test_error));
+    AWAIT(&relaying->client.loop, relaying->client.link.up);
+}
+
+static void join_region(void) {
+    spw_client_options options = loopback_options(run.actor);
+    options.region = "west";
+    assert_ok(spw_follower_open(&options, &follower, &test_error));
+}
+
+static void the_first_segment_passes_a_relay_before_the_rest_is_put(void **state) {
+    (void)state;
+    synthetic_close(&trained);
+    synthetic_open_bf16(&trained, SEGMENT_ELEMENTS + MIB, 1);
+    open_region();
+    join_region();
+    client *c = &follower->client;
+    AWAIT(&c->loop, c->source.relay && bundle_open_count(&c->source.streams));
+
+    const char *name = trained.weights.manifest.tensors[0].name;
+    const uint8_t *data = trained.weights.places[0].memory;
+    const size_t first = 2 * SEGMENT_ELEMENTS + MIB;
+    begin_version(publisher, &trained.weights);
+    assert_ok(spw_publisher_put(publisher, name, 0, data, first, &test_error));
+    AWAIT(&c->loop, c->transfer.parcel && parcel_ready_bytes(c->transfer.parcel) > MIB);
+    const spw_update *update;
+    assert_fails(spw_follower_begin_update(follower, 0, &update, &test_error), SPW_TIMEOUT, "");
+    AWAIT(&run.hub->loop, peers_find(run.hub, c->link.hello.client)->streams.sending.bytes == 0);
+
+    assert_ok(spw_publisher_put(publisher, name, first, data + first, MIB, &test_error));
+    assert_ok(spw_publisher_end(publisher, &test_error));
+    assert_follows_to(follower, &trained.weights, 0);
+}
+
+static void a_relay_cannot_alter_weights(void **state) {
+    (void)state;
+    open_region();
+    await_staged(relaying, publish_step(0.01).number);
+    client_lock(&relaying->client);
+    const file *stock = &relaying->client.relay.recent[0]->file;
+    client_unlock(&relaying->client, SPW_OK);
+    assert_ok(file_write(stock, 3 * PIECE_BYTES, "forged", 6, &test_error));
+    join_region();
+    assert_follows_to(follower, &trained.weights, 0);
+    uint64_t id = follower->client.link.hello.client;
+    AWAIT(&run.hub->loop, peers_find(run.hub, id)->routing.avoided[0].relay);
+}
+
+static void a_cold_join_yields_while_a_live_delta_is_sent(void **state) {
+    (void)state;
+    hub *h = run.hub;
+    relaying = loopback_follower(&run);
+    await_staged(relaying, publish_step(0.01).number);
+    AWAIT(&h->loop, h->live_sent_at == 0);
+    await_staged(relaying, publish_step(0.01).number);
+    AWAIT(&h->loop, h->live_sent_at && h->cold_yields_until);
+
+    /* As if the live delta were still going out. */
+    monitor_lock(&h->loop.lock);
+    h->live_sent_at = h->cold_yields_until = INT64_MAX;
+    monitor_unlock(&h->loop.lock);
+    follower = loopback_follower(&run);
+    const peer *cold;
+    AWAIT(&h->loop, (cold = peers_find(h, follower->client.link.hello.client)) &&
+                        cold->streams.sending.wanted_at && cold->delivery.announcer.finished);
+    monitor_lock(&h->loop.lock);
+    uint64_t sent = cold->streams.sending.bytes;
+    h->cold_yields_until = 0;
+    monitor_unlock(&h->loop.lock);
+    assert_int_equal(sent, 0);
+    assert_follows_to(follower, &trained.weights, 1);
+}
+
+static void a_cold_relay_is_never_held_back_altogether(void **state) {
+    (void)state;
+    publish_step(0.01);
+    monitor_lock(&run.hub->loop.lock);
+    run.hub->live_sent_at = run.hub->cold_yields_until = INT64_MAX;
+    monitor_unlock(&run.hub->loop.lock);
+    open_region();
+    assert_follows_to(relaying, &trained.weights, 0);
+}
+
+static void a_cancelled_version_changes_nothing_and_can_be_repeated(void **state) {
+    (void)state;
+    model engine;
+    follower = loopback_follower(&run);
+    publish_step(0.01);
+    clone_model(&engine, &trained.weights);
+    follow_to(follower, &engine, 0);
+    synthetic_step(&trained, 1);
+    begin_version(publisher, &trained.weights);
+    put_tensors(publisher, &trained.weights);
+    AWAIT(&follower->client.loop, follower->client.use == WEIGHTS_STEPPING);
+    spw_publisher_cancel(publisher);
+
+    spw_version newest = {.size = sizeof newest};
+    assert_ok(spw_publisher_wait(publisher, PATIENCE_MS, &newest, &test_error));
+    assert_int_equal(newest.number, 0);
+    begin_version(publisher, &trained.weights);
+    assert_int_not_equal(spw_publisher_end(publisher, &test_error), SPW_OK);
+    assert_ok(spw_publisher_wait(publisher, PATIENCE_MS, NULL, &test_error));
+    assert_int_equal(publish_version(publisher, &trained.weights).number, 1);
+    follow_to(follower, &engine, 1);
+    assert_same_weights(&engine, &trained.weights);
+    model_free(&engine);
+}
+
+static size_t largest_tensor(void) {
+    const manifest *m = &trained.weights.manifest;
+    size_t largest = 0;
+    for (size_t i = 0; i < m->tensor_count; i++)
+        largest = m->tensors[i].bytes > m->tensors[largest].bytes ? i : largest;
+    return largest;
+}
+
+static void a_faulty_delta_is_refused_and_costs_followers_nothing(void **state) {
+    (void)state;
+    follower = loopback_follower(&run);
+    await_staged(follower, publish_step(0.01).number);
+    const uint64_t before = received_by(follower);
+    /* The publisher takes this change for one that the hub has. */
+    publisher->client.replica.weights.places[largest_tensor()].memory[0] ^= 1;
+    trained.weights.places[largest_tensor()].memory[0] ^= 1;
+
+    /* With the keeper held back, the follower finds the fault before the hub does. */
+    hub *h = run.hub;
+    loop_stop(&h->loop);
+    pthread_join(h->keeper.thread, NULL);
+    h->loop.stopping = h->keeper.started = false;
+    assert_ok(loop_start(&h->loop, &test_error));
+    begin_version(publisher, &trained.weights);
+    put_tensors(publisher, &trained.weights);
+    assert_ok(spw_publisher_end(publisher, &test_error));
+    const transfer *t = &follower->client.transfer;
+    AWAIT(&follower->client.loop, t->parcel && parcel_complete(t->parcel));
+    assert_ok(thread_start(&h->keeper.thread, keeper_run, h, &test_error));
+    h->keeper.started = true;
+
+    assert_fails(spw_publisher_wait(publisher, PATIENCE_MS, NULL, &test_error), SPW_REFUSED,
+                 "came out wrong");
+    assert_ok(spw_publisher_wait(publisher, PATIENCE_MS, NULL, &test_error));
+    assert_int_equal(publish_version(publisher, &trained.weights).number, 1);
+    await_staged(follower, 1);
+    assert_true(received_by(follower) - before < PIECE_BYTES);
+    assert_follows_to(follower, &trained.weights, 1);
+}
+
+static void a_follower_whose_copy_has_changed_heals_itself(void **state) {
+    (void)state;
+    follower = loopback_follower(&run);
+    await_staged(follower, publish_step(0.01).number);
+    client_lock(&follower->client);
+    follower->client.replica.weights.places[largest_tensor()].memory[1] ^= 1;
+    client_unlock(&follower->client, SPW_OK);
+    await_staged(follower, publish_step(0.01).number);
+    assert_follows_to(follower, &trained.weights, 1);
+}
+
+static void a_seed_spares_the_download_even_before_the_first_version(void **state) {
+    (void)state;
+    char seed[PATH_MAX];
+    assert_ok(path_join(seed, run.folder, "seed", &test_error));
+    assert_ok(checkpoint_save(&trained.weights, seed, &test_error));
+    spw_client_options options = loopback_options(run.actor);
+    options.seed = seed;
+    assert_ok(spw_follower_open(&options, &follower, &test_error));
+    const peer *p;
+    AWAIT(&run.hub->loop,
+          (p = peers_find(run.hub, follower->client.link.hello.client)) && p->delivery.waiting);
+    publish_version(publisher, &trained.weights);
+    assert_follows_to(follower, &trained.weights, 0);
+    assert_true(received_by(follower) < PIECE_BYTES);
+}
+
+static void a_replaced_publisher_is_locked_out(void **state) {
+    (void)state;
+    publish_step(0.01);
+    spw_publisher *replaced = publisher;
+    synthetic_step(&trained, 0.01);
+    begin_version(replaced, &trained.weights);
+    put_tensors(replaced, &trained.weights);
+    publisher = loopback_publisher(&run);
+    spw_status status = spw_publisher_end(replaced, &test_error);
+    if (status == SPW_OK)
+        status = spw_publisher_wait(replaced, PATIENCE_MS, NULL, &test_error);
+    assert_fails(status, SPW_DENIED, "another publisher has taken over");
+    spw_publisher_close(replaced);
+    assert_int_equal(publish_step(0.01).number, 1);
+}
+
+static void a_version_that_is_begun_outlasts_a_restart_of_the_hub(void **state) {
+    (void)state;
+    follower = loopback_follower(&run);
+    for (int64_t number = 0; number < 3; number++) {
+        synthetic_step(&trained, 0.2);
+        begin_version(publisher, &trained.weights);
+        put_tensors(publisher, &trained.weights);
+        if (number == 1)
+            assert_ok(spw_publisher_end(publisher, &test_error));
+        loopback_stop(&run);
+        loopback_start(&run);
+        if (number != 1)
+            assert_ok(spw_publisher_end(publisher, &test_error));
+        spw_version v = {.size = sizeof v};
+        assert_ok(spw_publisher_wait(publisher, PATIENCE_MS, &v, &test_error));
+        assert_int_equal(v.number, number);
+    }
+    assert_follows_to(follower, &trained.weights, 2);
+}
+
+static void a_publisher_starts_afresh_on_a_backup_from_before_it_came(void **state) {
+    (void)state;
+    publish_step(0.01);
+    loopback_stop(&run);
+    const char *later[] = {VERSIONS_FOLDER, PUBLISHER_FILE, LEDGER_FILE};
+    for (size_t i = 0; i < COUNT_OF(later); i++) {
+        char path[PATH_MAX];
+        assert_ok(path_join(path, run.folder, later[i], &test_error));
+        path_remove(path);
+    }
+    begin_version(publisher, &trained.weights);
+    put_tensors(publisher, &trained.weights);
+    assert_ok(spw_publisher_end(publisher, &test_error));
+    loopback_start(&run);
+    assert_fails(spw_publisher_wait(publisher, PATIENCE_MS, NULL, &test_error), SPW_REFUSED,
+                 "does not follow");
+    assert_ok(spw_publisher_wait(publisher, PATIENCE_MS, NULL, &test_error));
+    assert_int_equal(publish_step(0.01).number, 0);
+}
+
+static spw_status count_entry(void *count, const char *name, spw_error *err) {
+    (void)name, (void)err;
+    ++*(size_t *)count;
+    return SPW_OK;
+}
+
+static size_t entries_in(const char *folder) {
+    size_t count = 0;
+    assert_ok(folder_visit(folder, count_entry, &count, &test_error));
+    return count;
+}
+
+static void a_stalled_reader_pins_its_files_but_cannot_stop_the_run(void **state) {
+    (void)state;
+    loopback_stop(&run);
+    run.max_disk = 5 * trained.weights.manifest.tensor_bytes / 2;
+    loopback_start(&run);
+    hub *h = run.hub;
+    follower = loopback_follower(&run);
+    publish_step(0.01);
+    const spw_update *update;
+    assert_ok(spw_follower_begin_update(follower, PATIENCE_MS, &update, &test_error));
+    publish_step(0.01);
+    AWAIT(&follower->client.loop, follower->client.transfer.version.number == 1);
+    const size_t threads = entries_in("/proc/self/task"), descriptors = entries_in("/proc/self/fd");
+
+    for (int64_t number = 2; number <= 80; number++) {
+        publish_step(0.1);
+        monitor_lock(&h->loop.lock);
+        bool pinned = store_find(&h->store, 1) && store_find(&h->store, 1)->pinned[STORED_DELTA];
+        uint64_t used = store_used_bytes(&h->store);
+        monitor_unlock(&h->loop.lock);
+        assert_true(used <= run.max_disk && (pinned || number > 2));
+    }
+    AWAIT(&h->loop, !store_find(&h->store, 1));
+    assert_int_equal(entries_in("/proc/self/task"), threads);
+    AWAIT(&h->loop, entries_in("/proc/self/fd") <= descriptors + 4);
+    spw_follower_end_update(follower, false);
+    assert_follows_to(follower, &trained.weights, 80);
+}
+
+#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(an_engine_is_exact_whichever_steps_it_skips),
+        TEST(a_failed_update_leaves_service_and_the_next_is_whole),
+        TEST(the_first_segment_passes_a_relay_before_the_rest_is_put),
+        TEST(a_relay_cannot_alter_weights),
+        TEST(a_cold_join_yields_while_a_live_delta_is_sent),
+        TEST(a_cold_relay_is_never_held_back_altogether),
+        TEST(a_cancelled_version_changes_nothing_and_can_be_repeated),
+        TEST(a_faulty_delta_is_refused_and_costs_followers_nothing),
+        TEST(a_follower_whose_copy_has_changed_heals_itself),
+        TEST(a_seed_spares_the_download_even_before_the_first_version),
+        TEST(a_replaced_publisher_is_locked_out),
+        TEST(a_version_that_is_begun_outlasts_a_restart_of_the_hub),
+        TEST(a_publisher_starts_afresh_on_a_backup_from_before_it_came),
+        TEST(a_stalled_reader_pins_its_files_but_cannot_stop_the_run),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,138 @@
+/* Addresses, URLs, and parcels that come in any order. */
+#include "testing.h"
+#include "wire/parcel.h"
+
+#include <stdio.h>
+
+#define PIECES 3
+#define FILE_BYTES (2 * PIECE_BYTES + 100)
+
+static slice slice_of(const char *text) {
+    return (slice){(const uint8_t *)text, strlen(text)};
+}
+
+static void addresses_round_trip_or_are_refused(void **state) {
+    (void)state;
+    const char *good[] = {"10.0.0.5:7400", "[::1]:0", "hub-1.example:65535", "[fe80::1%eth0]:1"};
+    const char *bad[] = {"",      ":1",     "host",  "host:", "host:65536",
+                         "::1:7", "[::1]7", "a b:1", "a:-1"};
+    address a;
+    for (size_t i = 0; i < COUNT_OF(good); i++) {
+        assert_ok(address_parse(good[i], &a, &test_error));
+        const address_text again = address_format(&a);
+        assert_string_equal(again.text, good[i]);
+    }
+    for (size_t i = 0; i < COUNT_OF(bad); i++)
+        assert_fails(address_parse(bad[i], &a, &test_error), SPW_INVALID, "HOST:PORT");
+}
+
+static void a_url_survives_editors_and_no_error_repeats_its_token(void **state) {
+    (void)state;
+    url original = {.address = {"::1", 7400}}, parsed;
+    memset(&original.token, 0xab, sizeof original.token);
+    const url_text text = url_format(&original);
+    char saved[sizeof text + 16];
+    snprintf(saved, sizeof saved, "\xef\xbb\xbf\"%s\"\r\n", text.text);
+    assert_ok(url_parse(slice_of(saved), &parsed, &test_error));
+    const url_text again = url_format(&parsed);
+    assert_string_equal(again.text, text.text);
+    for (slice cut = slice_of(text.text); cut.size--;) {
+        assert_fails(url_parse(cut, &parsed, &test_error), SPW_INVALID, "URL");
+        assert_null(strstr(test_error.message, "abab"));
+    }
+    url_hide_tokens(saved);
+    assert_null(strstr(saved, "ab"));
+    assert_non_null(strstr(saved, "*@[::1]:7400/"));
+}
+
+static uint8_t contents[FILE_BYTES];
+
+static slice piece_of(size_t index) {
+    return (slice){contents + index * PIECE_BYTES,
+                   min_u64(PIECE_BYTES, FILE_BYTES - index * PIECE_BYTES)};
+}
+
+static parcel *open_parcel(slice leftover) {
+    file f;
+    parcel *p;
+    assert_ok(file_create_scratch(&f, NULL, &test_error));
+    assert_ok(file_append(&f, leftover.data, leftover.size, &test_error));
+    assert_ok(parcel_open(1, &f, &p, &test_error));
+    return p;
+}
+
+static spw_status give_hashes(parcel *p, uint64_t size) {
+    buffer body = {0};
+    buffer_put_varint(&body, size);
+    buffer_put_varint(&body, PIECES);
+    for (size_t i = 0; i < PIECES; i++) {
+        sha256 hash = sha256_of(piece_of(i));
+        buffer_put(&body, &hash, sizeof hash);
+    }
+    reader in = reader_of(buffer_slice(&body));
+    spw_status status = parcel_take_hashes(p, &in, &test_error);
+    buffer_free(&body);
+    return status;
+}
+
+static void give_piece(parcel *p, size_t index, slice data) {
+    buffer body = {0};
+    buffer_put_varint(&body, index);
+    buffer_put_blob(&body, data.data, data.size);
+    reader in = reader_of(buffer_slice(&body));
+    assert_ok(parcel_take_piece(p, &in, &test_error));
+    buffer_free(&body);
+}
+
+static void assert_whole_and_release(parcel *p) {
+    static uint8_t stored[FILE_BYTES];
+    assert_true(parcel_complete(p));
+    assert_int_equal(parcel_ready_bytes(p), FILE_BYTES);
+    assert_ok(file_read(&p->file, 0, stored, FILE_BYTES, &test_error));
+    assert_memory_equal(stored, contents, FILE_BYTES);
+    parcel_release(&p);
+}
+
+static void a_piece_counts_only_once_it_matches_its_hash(void **state) {
+    (void)state;
+    parcel *p = open_parcel(slice_of(""));
+    give_piece(p, 2, piece_of(2));
+    give_piece(p, 1, piece_of(0));
+    give_piece(p, 0, piece_of(0));
+    give_piece(p, MAX_PIECES, piece_of(0));
+    assert_int_equal(parcel_ready_bytes(p), 0);
+    assert_fails(give_hashes(p, PIECE_BYTES), SPW_FORMAT, "malformed");
+    assert_ok(give_hashes(p, FILE_BYTES));
+    assert_true(p->forged);
+    assert_int_equal(parcel_ready_bytes(p), PIECE_BYTES);
+
+    p->forged = false;
+    give_piece(p, 1, piece_of(0));
+    assert_true(p->forged && !parcel_has(p, 1));
+    give_piece(p, 0, piece_of(1));
+    give_piece(p, 1, piece_of(1));
+    assert_whole_and_release(p);
+}
+
+static void the_sound_pieces_of_an_earlier_attempt_are_kept(void **state) {
+    (void)state;
+    contents[PIECE_BYTES] ^= 1;
+    parcel *p = open_parcel((slice){contents, FILE_BYTES});
+    contents[PIECE_BYTES] ^= 1;
+    assert_ok(give_hashes(p, FILE_BYTES));
+    assert_true(parcel_has(p, 0) && !parcel_has(p, 1) && parcel_has(p, 2) && !p->forged);
+    give_piece(p, 1, piece_of(1));
+    assert_whole_and_release(p);
+}
+
+int main(void) {
+    for (size_t i = 0; i < FILE_BYTES; i++)
+        contents[i] = (uint8_t)(i % 251);
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(addresses_round_trip_or_are_refused),
+        cmocka_unit_test(a_url_survives_editors_and_no_error_repeats_its_token),
+        cmocka_unit_test(a_piece_counts_only_once_it_matches_its_hash),
+        cmocka_unit_test(the_sound_pieces_of_an_earlier_attempt_are_kept),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

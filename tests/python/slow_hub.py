@@ -1,0 +1,48 @@
+"""Tests that wait out the real timeouts. `make test-slow` runs them."""
+
+import signal
+import socket
+
+import command
+from cluster import wait_for
+from sync_lab import stored, wait_for_follower
+from test_hub_access import answer_until_closed, dial, frame
+
+
+def test_strangers_are_dropped_however_they_idle(lab):
+    hub = lab.hub()
+    silent = socket.create_connection(("127.0.0.1", hub.port), timeout=60)
+    secured = dial(hub)
+    secured.sendall(frame(0, b""))
+    assert answer_until_closed(silent) == b""
+    assert set(answer_until_closed(secured)) <= {0}
+
+
+def test_both_ends_notice_a_silent_partition(lab, small):
+    hub = lab.hub(steps=small[:1])
+    proxy = lab.proxy(hub.port)
+    follower = lab.follow("f", proxy.url(hub.folder / "actor.url"))
+    wait_for_follower(hub, "f", active=0, streams=8)
+    frozen = lab.follow("frozen", hub.actor_url)
+    frozen.wait_for_version(0)
+    frozen.process.send_signal(signal.SIGSTOP)
+    for link in proxy.links:
+        link.stalled = True
+    hub.publish(small[1])
+    lab.assert_reaches(follower, 1, small[1])
+    assert "no answer for" in follower.log
+    hub.wait_for_log("frozen left: no answer for")
+    frozen.process.send_signal(signal.SIGCONT)
+    lab.assert_reaches(frozen, 1, small[1])
+
+
+def test_a_frozen_hub_is_given_up_by_default(lab, small):
+    hub = lab.hub()
+    hub.process.send_signal(signal.SIGSTOP)
+    assert "cannot reach the hub" in command.failure("publish", small[0], "--hub", hub.trainer_url)
+
+
+def test_a_chain_of_small_deltas_gets_an_anchor(lab, large):
+    hub = lab.hub(steps=large[:1] * 129)
+    wait_for(stored(hub, 128, "anchor").exists, "the anchor")
+    assert len(list((hub.folder / "versions").glob("*.anchor"))) == 2
