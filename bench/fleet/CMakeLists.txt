@@ -3,3 +3,6 @@ target_link_libraries(bench_fleet PRIVATE sparrow_command)
 
 add_executable(bench_ledger throughput.c)
 target_link_libraries(bench_ledger PRIVATE sparrow_command)
+
+add_executable(bench_hub real_hub.c crowd.c)
+target_link_libraries(bench_hub PRIVATE sparrow_command)

@@ -17,10 +17,13 @@ foreach(source ${tests})
     set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endforeach()
 
-# It sees only the public header and the shared library, as a user's program does.
+# These see only the public header and the shared library, as a user's program does.
 add_executable(example_actor ${PROJECT_SOURCE_DIR}/examples/actor.c)
-target_include_directories(example_actor PRIVATE ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(example_actor PRIVATE sparrow)
+add_executable(job_trainer ../soak/job_trainer.c)
+foreach(program example_actor job_trainer)
+    target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR}/include)
+    target_link_libraries(${program} PRIVATE sparrow)
+endforeach()
 
 add_dependencies(test_jobs_restarts sparrow_cli example_actor)
 target_compile_definitions(test_jobs_restarts PRIVATE
