@@ -348,10 +348,11 @@ static void lists_of_any_32_bit_values_round_trip(void **state) {
         uint8_t stream[16 * MOST + BITS_SLACK] = {0};
         const size_t count = 1 + seeded_below(&random, MOST);
         const double nonzero = seeded_fraction(&random) * 1.2 - 0.1;
+        const uint32_t usual = trial % 3 ? 0 : (uint32_t)seeded_next(&random) >> trial / 3 % 32;
         for (size_t i = 0; i < count; i++) {
             uint32_t value = (uint32_t)seeded_next(&random) >> trial % 32;
             value = seeded_below(&random, 99) ? value : UINT32_MAX >> seeded_below(&random, 4);
-            copy[i] = values[i] = seeded_fraction(&random) < nonzero ? value : 0;
+            copy[i] = values[i] = seeded_fraction(&random) < nonzero ? value : usual;
         }
         bit_writer out = {.at = stream, .limit = stream + 16 * MOST};
         list_put(&out, copy, count, spare);

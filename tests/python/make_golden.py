@@ -40,9 +40,18 @@ def make_reshaped(stepped):
     return reshaped
 
 
+def make_steady(base):
+    """Some weights all move by the same number of values."""
+    long = base["long"]
+    units = [int.from_bytes(long.data[at : at + 2], "little") for at in range(0, len(long.data), 2)]
+    moved = (unit + 3 * (at % 50 == 0) for at, unit in enumerate(units))
+    data = b"".join(unit.to_bytes(2, "little") for unit in moved)
+    return base | {"long": Tensor(long.dtype, long.shape, data)}
+
+
 def make(golden, scratch):
     base, stepped = make_models()
-    reshaped = make_reshaped(stepped)
+    reshaped, steady = make_reshaped(stepped), make_steady(base)
     save_folder(golden / "base", base, files=FILES)
     new_files = {
         "config.json": b"{}",
@@ -52,6 +61,7 @@ def make(golden, scratch):
     sources = {
         "adaptive": (save_folder(scratch / "stepped", stepped, files=FILES), stepped),
         "varint": (save(scratch / "stepped.safetensors", stepped), stepped),
+        "steady": (save(scratch / "steady.safetensors", steady), steady),
         "reshaped": (save_folder(scratch / "reshaped", reshaped, 2, FILES | new_files), reshaped),
     }
     digests = {}

@@ -156,10 +156,16 @@ class Bits:
         return quotient * 2**k + self.bits(k)
 
     def list(self, count):
-        if self.bits(1) == 0:
-            self.seen.add("plain list")
-            k = self.rice(2)
-            return [self.rice(k) for _ in range(count)]
+        if self.bits(1) == 1:
+            return self.sparse(count)
+        k = self.rice(2)
+        self.seen.add("steady list" if k == 32 else "plain list")
+        if k == 32:
+            usual = self.rice(2)
+            return [value ^ usual for value in self.sparse(count)]
+        return [self.rice(k) for _ in range(count)]
+
+    def sparse(self, count):
         values = [0] * count
         nonzero = self.rice(0)
         self.seen.add("sparse list" if nonzero else "list of zeros")

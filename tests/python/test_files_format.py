@@ -43,7 +43,8 @@ def test_the_golden_files_use_the_whole_format():
         *(("varint", dtype) for dtype in ["F4", "F6_E2M3", "BF16", "F32", "I64"]),
         *(("conditioned", dtype) for dtype in floats),
         *(f"{count} classes" for count in range(1, 9)),
-        *["plain list", "sparse list", "list of zeros", "escape", "class with no change"],
+        *["plain list", "sparse list", "steady list", "list of zeros"],
+        *["escape", "class with no change"],
         *["zstd plane", "raw plane", "stated place", "stated length"],
         *["anchor", "has a base", "lone file", "folder", "included file", "file from the base"],
     }

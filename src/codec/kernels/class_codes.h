@@ -7,8 +7,8 @@
 /* Signs go CLASS_SLACK at a time, in loops of a fixed length that compilers vectorise. */
 _Static_assert(CLASS_SLACK == 32, "signs are gathered in a uint32_t");
 
-static void put_class(bit_writer *out, const uint32_t *restrict gaps,
-                      uint32_t *restrict differences, size_t count, uint32_t *restrict spare) {
+static void put_class(bit_writer *out, uint32_t *restrict gaps, uint32_t *restrict differences,
+                      size_t count, uint32_t *restrict spare) {
     list_put(out, gaps, count, spare);
 
     for (size_t at = 0; at < count; at += CLASS_SLACK) {

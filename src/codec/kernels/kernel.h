@@ -84,9 +84,9 @@ typedef struct {
     size_t (*pick_class)(const ranked_changes *changes, size_t count, unsigned class,
                          uint32_t *gaps, uint32_t *differences);
 
-    /* Codes one class's changes. It overwrites the last two arrays, and may read CLASS_SLACK
+    /* Codes one class's changes. It overwrites all three arrays, and may read CLASS_SLACK
      * entries past `count`. */
-    void (*put_class)(bit_writer *out, const uint32_t *gaps, uint32_t *differences, size_t count,
+    void (*put_class)(bit_writer *out, uint32_t *gaps, uint32_t *differences, size_t count,
                       uint32_t *spare);
 
     /* The reverse. It may write CLASS_SLACK entries past `count`. Returns the last rank plus one,

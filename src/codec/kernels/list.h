@@ -1,7 +1,8 @@
 /* Codes a list of integers whose length both sides know.
  *
  * Either each gets a Rice code or, since that costs at least a bit, a list of mostly zeros is
- * reduced to the runs of zeros and the values between them. */
+ * reduced to the runs of zeros and the values between them. A list of mostly one other value, as
+ * AdamW's first step gives, is made into such a list by XOR. */
 #pragma once
 
 #include "codec/kernels/bits.h"
@@ -9,6 +10,9 @@
 #define MAX_RICE_PARAMETER 31
 /* The parameter of the code that states a parameter. */
 #define PARAMETER_PARAMETER 2
+/* In a parameter's place, this announces a usual value. */
+#define STEADY_LIST (MAX_RICE_PARAMETER + 1)
+#define LEAST_STEADY_COUNT 12
 #define QUICK_CODES 4
 
 /* The best Rice parameter for geometric values with this sum: it steps up near a mean of
@@ -90,29 +94,60 @@ static inline void put_sparse(bit_writer *out, const uint32_t *values, size_t co
     *out = local;
 }
 
-/* `spare` has room for `count` values. */
-static inline void list_put(bit_writer *out, const uint32_t *values, size_t count,
-                            uint32_t *spare) {
-    uint64_t sum = 0;
-    uint32_t nonzero = 0;
+/* What the values come to once each is XORed with `usual`. */
+typedef struct {
+    uint64_t sum;
+    uint32_t nonzero;
+} list_totals;
+
+ALWAYS_INLINE list_totals total_up(const uint32_t *values, size_t count, uint32_t usual) {
+    list_totals totals = {0};
     for (size_t i = 0; i < count; i++) {
-        sum += values[i];
-        nonzero += values[i] != 0;
+        totals.sum += values[i] ^ usual;
+        totals.nonzero += values[i] != usual;
     }
-    bool sparse = nonzero == 0 || (size_t)nonzero * 3 < count;
-    bits_put(out, sparse, 1);
-    if (sparse) {
-        put_sparse(out, values, count, nonzero, sum, spare);
+    return totals;
+}
+
+static inline bool is_sparse(list_totals totals, size_t count) {
+    return totals.nonzero == 0 || (size_t)totals.nonzero * 3 < count;
+}
+
+/* Three samples spare most lists the count. False, with nothing written, if it is not steady. */
+static inline bool put_if_steady(bit_writer *out, uint32_t *values, size_t count, uint32_t *spare) {
+    uint32_t first = values[0], middle = values[count / 2], last = values[count - 1];
+    uint32_t usual = first == last ? first : middle;
+    if (count < LEAST_STEADY_COUNT || usual == 0 || (usual != first && usual != last))
+        return false;
+    list_totals totals = total_up(values, count, usual);
+    if (!is_sparse(totals, count))
+        return false;
+    for (size_t i = 0; i < count; i++)
+        values[i] ^= usual;
+    bits_put_rice(out, STEADY_LIST, PARAMETER_PARAMETER);
+    bits_put_rice(out, usual, PARAMETER_PARAMETER);
+    put_sparse(out, values, count, totals.nonzero, totals.sum, spare);
+    return true;
+}
+
+/* It may overwrite the values. `spare` has room for as many. */
+static inline void list_put(bit_writer *out, uint32_t *values, size_t count, uint32_t *spare) {
+    const list_totals totals = total_up(values, count, 0);
+    bits_put(out, is_sparse(totals, count), 1);
+    if (is_sparse(totals, count)) {
+        put_sparse(out, values, count, totals.nonzero, totals.sum, spare);
         return;
     }
-    unsigned k = choose_parameter(values, count, sum);
+    if (put_if_steady(out, values, count, spare))
+        return;
+    unsigned k = choose_parameter(values, count, totals.sum);
     bits_put_rice(out, k, PARAMETER_PARAMETER);
     put_values(out, values, count, k);
 }
 
-static inline unsigned get_parameter(bit_reader *in, unsigned k) {
+static inline unsigned get_parameter(bit_reader *in, unsigned k, unsigned most) {
     uint32_t parameter = bits_get_rice(in, k);
-    if (parameter <= MAX_RICE_PARAMETER)
+    if (parameter <= most)
         return parameter;
     bits_fail(in);
     return 0;
@@ -125,7 +160,8 @@ static inline void get_sparse(bit_reader *shared, uint32_t *values, size_t count
     if (nonzero > count) {
         bits_fail(&in);
     } else if (nonzero) {
-        unsigned k = get_parameter(&in, 0), run_k = parameter_for(count - nonzero, nonzero);
+        unsigned k = get_parameter(&in, 0, MAX_RICE_PARAMETER),
+                 run_k = parameter_for(count - nonzero, nonzero);
         for (size_t at = 0; nonzero--; at++) {
             at += bits_get_rice(&in, run_k);
             if (at >= count) {
@@ -163,7 +199,14 @@ static inline void list_get(bit_reader *shared, uint32_t *values, size_t count) 
         get_sparse(shared, values, count);
         return;
     }
-    unsigned k = get_parameter(shared, PARAMETER_PARAMETER);
+    unsigned k = get_parameter(shared, PARAMETER_PARAMETER, STEADY_LIST);
+    if (k == STEADY_LIST) {
+        uint32_t usual = bits_get_rice(shared, PARAMETER_PARAMETER);
+        get_sparse(shared, values, count);
+        for (size_t i = 0; i < count; i++)
+            values[i] ^= usual;
+        return;
+    }
     bit_reader in = *shared;
     for (size_t i = 0; i < count;) {
         if (i + QUICK_CODES <= count && get_quickly(&in, values + i, k))
