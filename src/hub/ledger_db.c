@@ -224,6 +224,10 @@ static spw_status prepare(ledger_db *db, const char *path, spw_error *err) {
                     spw_release());
     run_text(db, "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
                  "PRAGMA journal_size_limit = 67108864");
+    /* Results pass through once. Some distributions' SQLite would write each again as zeros, and
+     * the default cache and checkpoint interval hold only a few hundred of them. */
+    run_text(db, "PRAGMA secure_delete = OFF; PRAGMA cache_size = -16384;"
+                 "PRAGMA wal_autocheckpoint = 4096");
     if (format == 0)
         run_text(db, schema);
     for (statement i = 0; i < STATEMENT_COUNT && db->failure.status == SPW_OK; i++)
