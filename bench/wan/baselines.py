@@ -1,6 +1,7 @@
 """What other programs get out of the same link."""
 
 import json
+import statistics
 import sys
 from pathlib import Path
 
@@ -37,13 +38,15 @@ def iperf_rate(sender: Host, receiver: Host, streams: int, congestion: str) -> f
     return float(8 * sum(s["bytes"] for s in steady) / sum(s["seconds"] for s in steady))
 
 
-def http_seconds(sender: Host, receiver: Host, file: Path, size: int, idle: float) -> float:
-    """How long nginx takes to send a file's first bytes, on a connection that has done so once."""
+def http_seconds(
+    sender: Host, receiver: Host, file: Path, size: int, rounds: int, idle: float
+) -> float:
+    """The median time for nginx to send a file's first bytes, after once to warm up."""
     listen, config = f"{sender.address}:{HTTP_PORT}", sender.lab.folder / "nginx.conf"
     config.write_text(NGINX_CONFIG.format(folder=config.parent, listen=listen, file=file))
     server = sender.start("nginx", "nginx", "-e", "stderr", "-c", config)
     wait_for(lambda: sender.listens_on(HTTP_PORT), "nginx")
     client = Path(__file__).with_name("http_client.py")
-    output = receiver.run(sys.executable, client, listen, size, 2, idle)
+    output = receiver.run(sys.executable, client, listen, size, 1 + rounds, idle)
     server.kill()
-    return float(output.split()[-1])
+    return statistics.median_high(map(float, output.split()[1:]))

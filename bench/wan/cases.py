@@ -110,12 +110,13 @@ def rate_of(size: int, seconds: float, round_trips: int) -> float:
 def direct(setting: Setting, loss: float) -> Direct:
     with bench(setting, loss) as b:
         sparrow = b.typical([setting.payload.join(b.far, "follower")])
-        size = sparrow.delivery.size
-        # One stream of cubic would take minutes over the whole.
+        sample = setting.payload.sample
+        size, rounds = sample.stat().st_size, 1
+        # One such stream would take minutes over the whole. It also keeps slowing down for many
+        # seconds, so it gets the same work, and the same history, as one of Sparrow's.
         if loss and setting.congestion == "cubic":
-            size = min(size, round(8 * sparrow.delivery.size / sparrow.delivery.seconds) // STREAMS)
-        size = min(size, setting.payload.sample.stat().st_size)
-        seconds = baselines.http_seconds(b.near, b.far, setting.payload.sample, size, IDLE_SECONDS)
+            size, rounds = size // STREAMS, setting.rounds
+        seconds = baselines.http_seconds(b.near, b.far, sample, size, rounds, IDLE_SECONDS)
         iperf_rate = baselines.iperf_rate(b.near, b.far, STREAMS, setting.congestion)
     return Direct(sparrow, iperf_rate, rate_of(size, seconds, round_trips=1))
 
