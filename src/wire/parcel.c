@@ -8,6 +8,8 @@
 #define SCAN_PIECES 128
 #define HASHES_A_FRAME 256
 #define ANNOUNCE_BACKLOG (64 * KIB)
+#define ANNOUNCE_BATCH 64
+#define ANNOUNCE_WAIT_MS 100
 
 /* Below `hashed`, the hash is the true one. From there on it is that of what arrived. */
 struct piece {
@@ -85,9 +87,18 @@ bool parcel_scan(parcel *p, uint64_t size, bool final) {
     return true;
 }
 
+/* Hashes cross the WAN for every follower, and one alone takes a packet four times its size.
+ * Batches start at one and double, so the first pieces are not held up. */
+static bool is_worth_announcing(const parcel *p, const announcer *state) {
+    size_t untold = p->ready - state->told;
+    return parcel_complete(p) || (untold && (untold >= min_u64(state->told, ANNOUNCE_BATCH) ||
+                                             clock_ms() - state->told_at >= ANNOUNCE_WAIT_MS));
+}
+
 void parcel_announce(const parcel *p, announcer *state, conn *to) {
-    while (!state->finished && (state->told < p->ready || parcel_complete(p)) &&
+    while (!state->finished && is_worth_announcing(p, state) &&
            conn_backlog(to) < ANNOUNCE_BACKLOG) {
+        state->told_at = clock_ms();
         size_t count = min_u64(p->ready - state->told, HASHES_A_FRAME);
         state->finished = parcel_complete(p) && state->told + count == p->ready;
         buffer *out = conn_begin(to, MSG_HASHES);

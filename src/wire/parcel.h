@@ -60,10 +60,11 @@ bool parcel_scan(parcel *p, uint64_t size, bool final);
 /* Tells one peer of the pieces that are ready. All zeros has told nothing. */
 typedef struct {
     size_t told;
+    int64_t told_at;
     bool finished;
 } announcer;
 
-/* Sends HASHES, as far as the connection has room. */
+/* Sends HASHES, in batches, as far as the connection has room. Call it at each turn. */
 void parcel_announce(const parcel *p, announcer *state, conn *to);
 
 /* For the receiving side. These take a frame's body after the parcel's id. An error is the
