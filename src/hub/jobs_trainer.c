@@ -145,13 +145,14 @@ static spw_status take_submit(peer *p, reader *body, spw_error *err) {
 
 static void release_all_but(hub *h, const uint64_t *kept, size_t count) {
     ledger_batch_view batch;
-    for (size_t at = 0; ledger_batch_at(h->jobs.ledger, at, &batch) && !h->loop.muted;) {
+    size_t at = 0;
+    while (ledger_batch_at(h->jobs.ledger, at, &batch))
+        at++;
+    while (at-- > 0 && ledger_batch_at(h->jobs.ledger, at, &batch)) {
         bool keep = false;
         for (size_t i = 0; i < count; i++)
             keep |= kept[i] == batch.row.number;
-        if (keep)
-            at++;
-        else
+        if (!keep)
             jobs_step(h, (ledger_event){.kind = LEDGER_RELEASE,
                                         .epoch = ledger_run(h->jobs.ledger)->epoch,
                                         .batch = batch.row.number});
