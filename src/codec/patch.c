@@ -34,7 +34,8 @@ static size_t list_indices(const sources *from, uint64_t *bitmap, size_t words, 
         uint32_t at = (uint32_t)from->owed->indices[i];
         bitmap[at / 64] |= (uint64_t)1 << at % 64;
     }
-    for (const journal_entry *e = from->entries; e < from->entries + from->entry_count; e++) {
+    for (size_t entry = 0; entry < from->entry_count; entry++) {
+        const journal_entry *e = &from->entries[entry];
         for (size_t i = 0; i < e->changed; i++) {
             uint64_t at = e->first + element_load(e->data, i, 4);
             bitmap[at / 64] |= (uint64_t)1 << at % 64;
