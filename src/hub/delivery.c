@@ -132,7 +132,7 @@ static void see_through(peer *p) {
 
 static bool is_live(const peer *p) {
     const delivery *d = &p->delivery;
-    return d->kind == PARCEL_DELTA && d->number >= store_head_number(&p->hub->store);
+    return d->parcel && d->kind == PARCEL_DELTA && d->number >= store_head_number(&p->hub->store);
 }
 
 void delivery_settle(hub *h) {

@@ -43,6 +43,8 @@ def test_a_frozen_hub_is_given_up_by_default(lab, small):
 
 
 def test_a_chain_of_small_deltas_gets_an_anchor(lab, large):
-    hub = lab.hub(steps=large[:1] * 129)
+    hub = lab.hub(steps=large[:1])
+    for _ in range(128):
+        hub.publish(large[0], "--seed", large[0], "--streams", 1)
     wait_for(stored(hub, 128, "anchor").exists, "the anchor")
     assert len(list((hub.folder / "versions").glob("*.anchor"))) == 2

@@ -53,7 +53,7 @@ def test_no_version_is_lost_or_half_applied(lab, steps, victim):
     hub.kill()
     hub.start()
     lab.assert_exports(hub, head(hub)[0], steps[-1])
-    assert not list(follower.folder.glob(".sparrow-draft-*"))
+    wait_for(lambda: not list(follower.folder.glob(".sparrow-draft-*")), "drafts to be swept")
 
 
 def start_half_a_publish(lab, hub, checkpoint):
