@@ -3,7 +3,8 @@
 
 #include <stdlib.h>
 
-#define OUTCOME_BACKLOG MIB
+/* One connection carries all the actors' jobs and results, so it gets a larger share of a turn. */
+#define TRAINER_TURN_BYTES (8 * MIB)
 #define LEAST_LEASES_IN_THE_FIRST 12
 
 static void send_dropped(conn *to, job_key key, const char *why) {
@@ -61,7 +62,8 @@ void trainer_settle(hub *h) {
     if (!h->publisher)
         return;
     conn *trainer = h->publisher->control;
-    while (j->outbox_at < j->outbox_count && conn_backlog(trainer) < OUTCOME_BACKLOG)
+    conn_set_turn_bytes(trainer, TRAINER_TURN_BYTES);
+    while (j->outbox_at < j->outbox_count && conn_backlog(trainer) < TRAINER_TURN_BYTES)
         send_outcome(h, j->outbox[j->outbox_at++]);
     if (j->outbox_at > j->outbox_count / 2) {
         j->outbox_count -= j->outbox_at;

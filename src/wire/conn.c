@@ -39,7 +39,7 @@ struct conn {
     int64_t heard_at, spoke_at, closed_at, fitted_at;
     uint64_t bytes_read;
     buffer in, out;
-    size_t sent, frame_start;
+    size_t sent, frame_start, turn_bytes;
     spw_error failure;
 };
 
@@ -67,6 +67,7 @@ static spw_status adopt(loop *l, SSL_CTX *tls, int fd, const conn_handler *handl
     }
     *c = (conn){.loop = l, .fd = fd, .tls = SSL_new(tls), .handler = handler, .owner = owner};
     c->heard_at = c->spoke_at = clock_ms();
+    c->turn_bytes = TURN_BYTES;
     set_option(fd, TCP_NODELAY, 1);
     spw_status status = c->tls && SSL_set_fd(c->tls, fd)
                             ? loop_watch(l, fd, EPOLLIN | EPOLLOUT | EPOLLET, &c->ready, err)
@@ -192,7 +193,7 @@ void conn_flush(conn *c) {
     if (c->bulk && c->out.size && c->loop->now - c->fitted_at >= UNSENT_MS)
         fit_unsent_limit(c);
     for (size_t moved = 0; c->secured && c->can_write && !is_broken(c) && conn_backlog(c);) {
-        if (moved >= TURN_BYTES) {
+        if (moved >= c->turn_bytes) {
             c->loop->busy = true;
             break;
         }
@@ -251,7 +252,7 @@ static void receive(conn *c) {
     if (!c->secured)
         shake_hands(c);
     for (size_t moved = 0; c->secured && c->can_read && !is_broken(c); deliver_frames(c)) {
-        if (moved >= TURN_BYTES) {
+        if (moved >= c->turn_bytes) {
             c->loop->busy = true;
             break;
         }
@@ -328,6 +329,10 @@ void conns_free(loop *l) {
         l->conns = c->next;
         destroy(c);
     }
+}
+
+void conn_set_turn_bytes(conn *c, size_t bytes) {
+    c->turn_bytes = bytes;
 }
 
 void conn_tune_for_bulk(conn *c) {

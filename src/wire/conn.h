@@ -40,6 +40,9 @@ size_t conn_backlog(const conn *c);
 /* Sends now, not at the end of the turn. Only on the loop's thread, which blocks SIGPIPE. */
 void conn_flush(conn *c);
 
+/* Changes how much it may move each way in one turn of the loop. */
+void conn_set_turn_bytes(conn *c, size_t bytes);
+
 /* Asks for BBR, and keeps the kernel's queue short, so that a slow stream takes less work. */
 void conn_tune_for_bulk(conn *c);
 
