@@ -147,10 +147,10 @@ static spw_status take_submit(peer *p, reader *body, spw_error *err) {
 
 static void release_all_but(hub *h, const uint64_t *kept, size_t count) {
     ledger_batch_view batch;
-    size_t at = 0;
-    while (ledger_batch_at(h->jobs.ledger, at, &batch))
-        at++;
-    while (at-- > 0 && ledger_batch_at(h->jobs.ledger, at, &batch)) {
+    size_t open = 0;
+    while (ledger_batch_at(h->jobs.ledger, open, &batch))
+        open++;
+    for (; open && ledger_batch_at(h->jobs.ledger, open - 1, &batch); open--) {
         bool keep = false;
         for (size_t i = 0; i < count; i++)
             keep |= kept[i] == batch.row.number;
