@@ -65,7 +65,6 @@ class Bench:
 
     def deliver(self, followers: list[Process], kill_halfway: Process | None = None) -> Round:
         payload = self.setting.payload
-        time.sleep(IDLE_SECONDS)
         before = self.link.bytes_from(self.near)
         sent_before, cpu_before = self.link.bytes_sent_by(self.near), self.near.lab.cpu_seconds()
         payload.send(followers)
@@ -84,7 +83,10 @@ class Bench:
 
     def typical(self, followers: list[Process]) -> Round:
         """The round with the median time, after one that warms the connections."""
-        rounds = [self.deliver(followers) for _ in range(1 + self.setting.rounds)]
+        rounds = [self.deliver(followers)]
+        for _ in range(self.setting.rounds):
+            time.sleep(IDLE_SECONDS)
+            rounds.append(self.deliver(followers))
         if not all(each.delivery.exact for each in rounds):
             raise LabError("a follower did not get what was sent")
         by_time = {each.delivery.seconds: each for each in rounds[1:]}
@@ -133,4 +135,6 @@ def relayed(setting: Setting) -> Relayed:
         # One of them stands by as the next relay.
         followers = [relay, join("standby", RELAY_PORT + 1)]
         followers += [join(f"follower{number}") for number in range(1, FOLLOWERS)]
-        return Relayed(one, b.typical(followers), b.deliver(followers, kill_halfway=relay))
+        many = b.typical(followers)
+        time.sleep(IDLE_SECONDS)
+        return Relayed(one, many, b.deliver(followers, kill_halfway=relay))
