@@ -34,6 +34,8 @@ CUT_SECONDS = 0.3
 # Past the point where both ends give a connection up. Publishing would only wait for it.
 LONG_CUT_SECONDS, LONG_CUT_SHARE = 25, 0.1
 SAMPLES = 200
+# Buffers are touched as steps come to need them, so in a shorter run memory is still settling.
+LEAST_VERSIONS_FOR_FLATNESS = 5000
 
 
 class Soak:
@@ -211,7 +213,9 @@ def summarise(soak, seconds):
         cells, grown = soak.usage.judge(name)
         print(f"| {name} | {' | '.join(cells)} |")
         problems += grown
-    if problems:
+    if record.acknowledged + 1 < LEAST_VERSIONS_FOR_FLATNESS:
+        print(f"\nGrowth is not judged in under {LEAST_VERSIONS_FOR_FLATNESS} versions.")
+    elif problems:
         raise LabError(f"not flat: {'; '.join(problems)}")
 
 

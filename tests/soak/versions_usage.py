@@ -6,7 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 
 # How much each may rise between the second quarter of a process's life and the last.
-SLACK = {"KiB of memory": 768, "descriptors": 4, "threads": 0, "KiB of disk": 1024}
+# Three followers may move their 8 streams each between the relay and the hub.
+SLACK = {"KiB of memory": 768, "descriptors": 3 * 8 + 2, "threads": 0, "KiB of disk": 1024}
 LEAST_SAMPLES = 8
 
 
