@@ -1,4 +1,4 @@
-"""A whole GRPO trainer. Start a hub and at least one examples/actor.py, in any order.
+"""A whole GRPO trainer. Start a hub first, and at least one examples/actor.py at any time.
 
 python examples/train.py @run/trainer.url HuggingFaceTB/SmolLM2-135M-Instruct 12
 """
@@ -45,3 +45,5 @@ if __name__ == "__main__":
         train(**vars(parser.parse_args()))
     except (sparrowrl.SparrowError, OSError) as error:
         sys.exit(f"train.py: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -9,8 +9,11 @@ from sparrowrl._errors import SparrowError
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="sparrow")
-    demo.register(parser.add_subparsers(metavar="COMMAND", required=True))
-    arguments = parser.parse_args()
+    commands = parser.add_subparsers(metavar="COMMAND", dest="command", required=True)
+    demo.register(commands)
+    arguments, unknown = parser.parse_known_args()
+    if unknown:  # argparse would show the usage of the wrong level
+        commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         arguments.run(arguments)
     except (SparrowError, OSError) as error:

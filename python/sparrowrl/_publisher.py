@@ -196,12 +196,27 @@ class Publisher(PublisherBase):
 
         A module's parameters are served as `dtype`, bf16 by default. Named tensors keep their own
         dtypes unless it is given. Casts are made in small pieces, so pass tensors uncast.
-        `files` are the config and tokenizer files, by name; by default the last ones are kept.
+        `files` are the config and tokenizer files, by name; by default the last ones are kept,
+        and a run's first version gets a transformers model's config, but no tokenizer.
         A version may lack tensors of the one before only with `allow_removal`.
         """
+        if files is None and self.wait() is None:
+            files = _config_files(weights, dtype)
         return self._publish(
             weights, step=step, dtype=dtype, files=files, allow_removal=allow_removal
         )
+
+
+def _config_files(weights: object, dtype: torch.dtype | None) -> dict[str, bytes] | None:
+    if isinstance(weights, str | os.PathLike):
+        return None
+    import torch
+
+    from sparrowrl.weights import side_files, unwrap
+
+    if isinstance(weights, torch.nn.Module) and hasattr(unwrap(weights), "save_pretrained"):
+        return side_files(weights, None, dtype or torch.bfloat16)
+    return None
 
 
 def _as_bytes(name: str, data: object) -> bytes:

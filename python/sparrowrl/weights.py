@@ -54,7 +54,9 @@ def serving_tensors(
 
 
 def side_files(
-    model: nn.Module, tokenizer: "PreTrainedTokenizerBase", dtype: torch.dtype = torch.bfloat16
+    model: nn.Module,
+    tokenizer: "PreTrainedTokenizerBase | None",
+    dtype: torch.dtype = torch.bfloat16,
 ) -> dict[str, bytes]:
     """The config, generation config and tokenizer files of a transformers model, by path."""
     bare: Any = unwrap(model)
@@ -69,7 +71,8 @@ def side_files(
         if bare.can_generate():
             # Its save_pretrained refuses settings that published models have and that load well.
             bare.generation_config.to_json_file(Path(folder, "generation_config.json"))
-        tokenizer.save_pretrained(folder)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
         files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 

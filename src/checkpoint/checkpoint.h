@@ -11,6 +11,9 @@
 /* A larger file beside the weights is a log or a data set, and is left behind. */
 #define MAX_SIDE_FILE_BYTES (48 * MIB)
 
+/* A folder with this file is a hub's, and is never read as a checkpoint. */
+#define HUB_KEY_FILE "hub.pem"
+
 /* Reads the headers and side files, and keeps the shards open. */
 spw_status checkpoint_open(model *out, const char *path, const logger *log, spw_error *err);
 

@@ -226,6 +226,20 @@ static spw_status open_weights(opening *o, spw_error *err) {
     return FAIL(err, SPW_FORMAT, "%s has no .safetensors file", o->folder);
 }
 
+/* Side files go to every actor, and a hub's URL holds a token. */
+static bool holds_hub_url(const char *name, slice contents) {
+    static const char scheme[] = "sparrow://";
+    const size_t token_digits = 32, length = sizeof scheme - 1;
+    const uint8_t *end = contents.data + contents.size;
+    for (const uint8_t *at = contents.data;
+         (at = memmem(at, (size_t)(end - at), scheme, length));) {
+        at += length;
+        if ((size_t)(end - at) > token_digits && at[token_digits] == '@')
+            return true;
+    }
+    return text_ends_with(name, ".url");
+}
+
 static spw_status add_side_file(opening *o, const char *name, spw_error *err) {
     char path[PATH_MAX];
     TRY(path_join(path, o->folder, name, err));
@@ -241,8 +255,10 @@ static spw_status add_side_file(opening *o, const char *name, spw_error *err) {
     }
     buffer contents = {0};
     spw_status status = file_load(path, MAX_SIDE_FILE_BYTES, &contents, err);
-    if (status == SPW_OK &&
-        (status = manifest_add_file(&o->out->manifest, name, buffer_slice(&contents), err)))
+    if (status == SPW_OK && holds_hub_url(name, buffer_slice(&contents)))
+        log_line(o->log, "leaving out %s: it holds a hub's URL, which is a secret", path);
+    else if (status == SPW_OK &&
+             (status = manifest_add_file(&o->out->manifest, name, buffer_slice(&contents), err)))
         error_prefix(err, "%s", o->folder);
     buffer_free(&contents);
     return status;
@@ -276,6 +292,11 @@ static spw_status open_any(opening *o, const char *path, spw_error *err) {
         return seal(o, err);
     }
     TRY(open_weights(o, err));
+    if (folder_has(path, HUB_KEY_FILE))
+        return FAIL(err, SPW_INVALID,
+                    "%s is also a hub's folder, whose secrets would travel with the model: keep "
+                    "the two apart",
+                    path);
     TRY(folder_visit(path, visit_side_file, o, err));
     return manifest_seal(&o->out->manifest, err);
 }

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "wire/address.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,7 +28,7 @@ static const struct {
     [FLAG_OUT] = {"-o", "PATH", "where the result goes", TEXT, 0},
     [FLAG_HUB] = {"--hub", "URL", "the hub's URL, or @FILE that holds it (default: $SPARROW_HUB)",
                   TEXT, 0},
-    [FLAG_DIR] = {"--dir", "FOLDER", "the folder to keep; it is created if missing", TEXT, 0},
+    [FLAG_DIR] = {"--dir", "FOLDER", "the folder to work in", TEXT, 0},
     [FLAG_LISTEN] = {"--listen", "HOST:PORT", "the address to listen on; port 0 takes a free one",
                      ADDRESS, 0},
     [FLAG_ADVERTISE] = {"--advertise", "HOST:PORT",
@@ -70,9 +71,9 @@ static bool parse_scaled(const char *text, double unit, const char *suffixes, ui
     double number = strtod(text, &end) * unit;
     if (digits == 0 || end != text + digits)
         return false;
-    const char *suffix = *end ? strchr(suffixes, *end) : NULL;
+    const char *suffix = *end ? strchr(suffixes, toupper((unsigned char)*end)) : NULL;
     if (suffix)
-        end += end[1] == 'B' ? 2 : 1;
+        end += toupper((unsigned char)end[1]) == 'B' ? 2 : 1;
     for (const char *s = suffixes; suffix && s <= suffix; s++)
         number *= 1000;
     *value = number < 1e19 ? (uint64_t)number : UINT64_MAX;
@@ -138,6 +139,17 @@ static spw_status parse_flag(const command *c, int argc, char **argv, int *at, a
     return parse_value(f, out->text[f], &out->number[f], err);
 }
 
+static spw_status check_companions(const command *c, const arguments *args, spw_error *err) {
+    const char *hub = getenv("SPARROW_HUB");
+    if ((c->optional & FLAG(HUB)) && !args->text[FLAG_HUB] && !(hub && *hub))
+        return FAIL(err, WRONG_USAGE, "%s needs --hub URL, --hub @FILE or $SPARROW_HUB", c->name);
+    if (args->text[FLAG_RELAY] && !args->text[FLAG_REGION])
+        return FAIL(err, WRONG_USAGE, "--relay needs a --region to serve");
+    if ((c->optional & FLAG(RELAY)) && args->text[FLAG_ADVERTISE] && !args->text[FLAG_RELAY])
+        return FAIL(err, WRONG_USAGE, "--advertise is for a follower with --relay");
+    return SPW_OK;
+}
+
 spw_status args_parse(const command *c, int argc, char **argv, arguments *out, spw_error *err) {
     *out = (arguments){.operands = argv};
     bool flags_ended = false;
@@ -155,7 +167,7 @@ spw_status args_parse(const command *c, int argc, char **argv, arguments *out, s
         if ((c->required >> f & 1) && !out->text[f])
             return FAIL(err, WRONG_USAGE, "%s needs %s %s", c->name, flags[f].name,
                         flags[f].placeholder);
-    return SPW_OK;
+    return check_companions(c, out, err);
 }
 
 void args_print_help(const command *c) {

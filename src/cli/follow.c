@@ -13,9 +13,12 @@ static spw_status await_update(spw_follower *f, const arguments *args, const spw
     spw_status status;
     while ((status = spw_follower_begin_update(f, CONSOLE_POLL_MS, update, err)) == SPW_TIMEOUT) {
         TRY(console_check_interrupt(err));
-        uint64_t before = state.received_bytes;
+        const spw_follower_state before = state;
         TRY(spw_follower_get_state(f, &state, err));
-        if (state.received_bytes != before || !state.connected || follower_is_busy(f))
+        if (state.connected && !before.connected && state.active == SPW_NO_VERSION)
+            console_log(NULL, "connected; waiting for the hub's newest weights");
+        if (state.received_bytes != before.received_bytes || !state.connected ||
+            follower_is_busy(f))
             progress_at = clock_ms();
         if (patience && clock_ms() - progress_at > patience)
             return FAIL(err, SPW_TIMEOUT, "version %s has not come, nor any other, for %s seconds",

@@ -1,4 +1,5 @@
 /* spw_apply(): a checkpoint and delta files to a checkpoint. */
+#include "base/text.h"
 #include "codec/applier.h"
 #include "codec/file_job.h"
 #include "codec/survey.h"
@@ -17,6 +18,9 @@ static spw_status check_output(const chain *c, const char *const *deltas, size_t
     for (size_t i = 0; i < count; i++)
         if (path_same_file(deltas[i], out))
             return FAIL(err, SPW_INVALID, "%s is an input: choose another output", out);
+    if (c->to_file && text_ends_with(out, "/"))
+        return FAIL(err, SPW_INVALID, "the result is a file, like the base, and %s is a folder",
+                    out);
     if (path_exists(out) && path_is_folder(out) == c->to_file)
         return FAIL(err, SPW_INVALID, "the result is a %s, and %s exists and is not one",
                     c->to_file ? "file, like the base" : "folder", out);

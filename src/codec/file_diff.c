@@ -1,5 +1,6 @@
 /* spw_diff(): two checkpoints to a delta file. */
 #include "base/sized.h"
+#include "base/text.h"
 #include "codec/encoder.h"
 #include "codec/file_job.h"
 
@@ -20,8 +21,10 @@ static spw_status diff(file_job *job, bool has_base, const model *next, const ch
                        spw_delta_stats *stats, spw_error *err) {
     TRY(file_job_spare(&job->base, out, err));
     TRY(file_job_spare(next, out, err));
-    if (path_is_folder(out))
+    if (path_is_folder(out) || text_ends_with(out, "/"))
         return FAIL(err, SPW_INVALID, "%s is a folder, and a delta is a file", out);
+    if (path_exists(out) && is_weights_file_name(out) && !text_ends_with(out, ".delta"))
+        return FAIL(err, SPW_INVALID, "%s holds weights, and a delta would replace them", out);
     TRY(file_job_begin_output(job, out, err));
     job->progress.total += next->manifest.tensor_bytes;
     if (has_base)

@@ -106,6 +106,8 @@ spw_status delta_reader_start(delta_reader *in, spw_error *err) {
 
 spw_status delta_reader_open(delta_reader *in, const char *path, spw_error *err) {
     *in = (delta_reader){0};
+    if (path_is_folder(path))
+        return FAIL(err, SPW_IO, "%s is a folder, where a delta is expected", path);
     TRY(file_open(&in->file, path, err));
     spw_status status = delta_reader_start(in, err);
     if (status != SPW_OK)

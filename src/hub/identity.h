@@ -1,9 +1,10 @@
 /* What makes a run's folder that run: its certificate, its tokens, and its present publisher. */
 #pragma once
 
+#include "checkpoint/checkpoint.h"
 #include "wire/url.h"
 
-#define IDENTITY_FILE "hub.pem"
+#define IDENTITY_FILE HUB_KEY_FILE
 #define TOKENS_FILE "tokens.json"
 #define PUBLISHER_FILE "publisher.json"
 #define VERSIONS_FOLDER "versions"

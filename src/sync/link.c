@@ -1,11 +1,22 @@
 #include "sync/link.h"
 
-#include <stdlib.h>
+#include "base/file.h"
 
+#include <stdlib.h>
+#include <unistd.h>
+
+#define URL_FILE_PATIENCE_MS 2000
 #define FIRST_PATIENCE_MS 10000
 #define LATER_PATIENCE_MS 3600000
 #define LEAST_BACKOFF_MS 50
 #define MOST_BACKOFF_MS 3000
+
+/* A hub that was started a moment ago has yet to write its URLs. */
+static void await_url_file(const char *given) {
+    int64_t deadline = clock_ms() + URL_FILE_PATIENCE_MS;
+    while (given[0] == '@' && !path_exists(given + 1) && clock_ms() < deadline)
+        usleep(LOOP_TICK_MS * 1000);
+}
 
 spw_status link_open(hub_link *l, const char *hub, spw_error *err) {
     hub = hub ? hub : getenv("SPARROW_HUB");
@@ -15,6 +26,7 @@ spw_status link_open(hub_link *l, const char *hub, spw_error *err) {
     l->given = strdup(hub);
     if (!l->given)
         return FAIL_MEMORY(err);
+    await_url_file(hub);
     l->down_since = clock_ms();
     l->backoff_ms = LEAST_BACKOFF_MS;
     error_set(&l->last_trouble, SPW_UNREACHABLE, "no answer");

@@ -178,7 +178,7 @@ static spw_status check_nothing_is_lost(const manifest *parent, const manifest *
         return SPW_OK;
     return FAIL(err, SPW_INVALID,
                 "this version lacks %zu of its parent's tensors (%s%s): allow their removal if "
-                "that is meant",
+                "that is meant (--allow-removal, or allow_removal)",
                 lost, names, lost > 3 ? ", ..." : "");
 }
 

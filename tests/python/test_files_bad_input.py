@@ -257,3 +257,30 @@ def test_a_full_disk(here, line):
     done = subprocess.run([*mounted, script, SPARROW], capture_output=True, text=True, timeout=60)
     assert done.stdout == "1\n"
     assert "cannot write disk/out" in done.stderr and "No space left" in done.stderr
+
+
+def test_a_delta_does_not_replace_other_weights(here):
+    save(here / "precious.safetensors", BASE)
+    assert "holds weights" in refusal(here, "diff base next -o precious.safetensors")
+    run("diff", "next", "base", "-o", "step.delta")
+
+
+def test_files_and_folders_are_not_taken_for_each_other(here):
+    save(here / "lone.safetensors", BASE)
+    assert "is a folder" in refusal(here, "diff base next -o new/")
+    assert "is a folder" in refusal(here, "apply lone.safetensors step.delta -o new/")
+    assert "a delta is expected" in refusal(here, "apply base next -o new")
+
+
+def test_a_hubs_secrets_do_not_travel_with_a_model(here):
+    url = f"sparrow://{'a' * 32}@host:1/{'b' * 64}"
+    (here / "next" / "launch.sh").write_text(f"export SPARROW_HUB={url}\n")
+    (here / "next" / "trainer.url").write_text(url, encoding="utf-16")
+    (here / "next" / "README.md").write_text("A URL is sparrow://TOKEN@HOST:PORT/FINGERPRINT.")
+    assert run("diff", "base", "next", "-o", "step.delta").stderr.count("a secret") == 2
+    run("apply", "base", "step.delta", "-o", "out")
+    names = {path.name for path in (here / "out").iterdir()}
+    assert "README.md" in names and not names & {"launch.sh", "trainer.url"}
+
+    (here / "next" / "hub.pem").write_text("a key")
+    assert "also a hub's folder" in refusal(here, "diff base next -o other.delta")

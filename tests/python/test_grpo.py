@@ -172,3 +172,9 @@ def test_a_gradient_that_is_not_finite_leaves_the_weights_alone(tmp_path):
 def test_a_model_that_cannot_be_loaded_gets_one_line(tmp_path, name):
     with pytest.raises(OSError, match=r"^cannot load the model [^\n]+$"):
         Policy(tmp_path / name)
+
+
+def test_a_folder_without_a_tokenizer_is_named_as_such(tmp_path):
+    tiny.make_model().save_pretrained(tmp_path)
+    with pytest.raises(OSError, match="tokenizer"):
+        Policy(tmp_path)

@@ -5,12 +5,13 @@ import signal
 import socket
 import ssl
 import struct
+import time
 from pathlib import Path
 
 import pytest
 
 import command
-from cluster import free_port, wait_for
+from cluster import Process, free_port, wait_for
 from sync_lab import wait_for_follower
 
 HELLO, WELCOME, DENY, UPLOAD, SUBMIT = 1, 2, 3, 19, 40
@@ -186,3 +187,20 @@ def test_waits_end_at_the_timeout(lab, small):
     wait_for_follower(hub, "f")
     hub.kill()
     assert follower.wait() == 1 and "cannot reach the hub" in follower.log
+
+
+def test_a_client_may_start_just_before_the_hub_has_written_its_url(hub, tmp_path):
+    late = tmp_path / "late.url"
+    with Process(tmp_path / "status.log", "status", "--hub", f"@{late}") as status:
+        time.sleep(0.1)
+        (hub.folder / "actor.url").rename(late)
+        assert status.wait() == 0, status.log
+
+
+def test_flags_that_need_another_are_wrong_usage(tmp_path, monkeypatch):
+    monkeypatch.delenv("SPARROW_HUB", raising=False)
+    follow = ["follow", "--dir", tmp_path / "model"]
+    assert "--hub" in command.failure(*follow, status=2)
+    assert "--region" in command.failure(*follow, "--hub", "@x", "--relay", "a:1", status=2)
+    assert "--relay" in command.failure(*follow, "--hub", "@x", "--advertise", "a:1", status=2)
+    assert not (tmp_path / "model").exists()

@@ -225,3 +225,13 @@ def test_the_example_runs(start, hub):
         timeout=120
     )
     assert output.count("exact: True") == 3, errors
+
+
+def test_a_transformers_model_arrives_as_a_folder_that_loads(publisher, hub, tmp_path):
+    model = tiny.make_model()
+    publisher.publish(model)
+    publisher.publish(model)
+    publisher.wait()
+    command.run("export", 1, "-o", tmp_path / "out", "--hub", hub.actor_url)
+    loaded = type(model).from_pretrained(tmp_path / "out")
+    assert torch.equal(loaded.lm_head.weight, model.lm_head.weight.bfloat16())

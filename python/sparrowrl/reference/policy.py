@@ -143,7 +143,11 @@ def _load(source: str) -> tuple[nn.Module, Any]:
         model = AutoModelForCausalLM.from_pretrained(
             source, dtype=torch.float32, trust_remote_code=False
         )
-        return model, AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        # For a folder without its files, transformers makes up an empty one.
+        if not tokenizer("1", add_special_tokens=False)["input_ids"]:
+            raise ValueError("it has no tokenizer files")
+        return model, tokenizer
     except (OSError, ValueError) as error:
         if Path(source).is_dir() or not isinstance(error, OSError):
             reason = str(error).strip().partition("\n")[0]
