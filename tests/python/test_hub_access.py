@@ -51,7 +51,7 @@ def test_each_client_names_what_is_wrong_with_its_url(lab, small):
         for client in clients(lab, small[0]):
             message = one_line(*client, "--hub", wrong, "--timeout", timeout)
             assert words in message and url[12:42] not in message
-    assert url[10:42] not in one_line("publish", url)
+    assert url[10:42] not in one_line("publish", url, "--hub", hub.trainer_url)
     assert not (lab.folder / "out").exists()
 
 
