@@ -1,18 +1,14 @@
-/* Random numbers that are the same on every run and machine: SplitMix64. */
+/* Random numbers that are the same on every run and machine, from the simulator's generator. */
 #pragma once
 
-#include <stddef.h>
-#include <stdint.h>
+#include "sim/random.h"
 
-typedef struct {
-    uint64_t state;
-} seeded;
+#include <stddef.h>
+
+typedef rng seeded;
 
 static inline uint64_t seeded_next(seeded *random) {
-    uint64_t mixed = random->state += 0x9E3779B97F4A7C15;
-    mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9;
-    mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EB;
-    return mixed ^ mixed >> 31;
+    return random_u64(random);
 }
 
 static inline uint64_t seeded_below(seeded *random, uint64_t bound) {
