@@ -1,23 +1,51 @@
 """The commands that `sparrow` hands to Python."""
 
 import argparse
+import itertools
 import sys
+import traceback
 
+from sparrowrl._console import Log, Parser, UsageError, advice
 from sparrowrl._demo import command as demo
 from sparrowrl._errors import SparrowError
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="sparrow")
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = Parser(prog="sparrow")
     commands = parser.add_subparsers(metavar="COMMAND", dest="command", required=True)
     demo.register(commands)
-    arguments, unknown = parser.parse_known_args()
-    if unknown:  # argparse would show the usage of the wrong level
-        commands.choices[arguments.command].error(f"unrecognized arguments: {' '.join(unknown)}")
+
+    for each in commands.choices.values():
+        each.add_argument(
+            "--log",
+            metavar="FORMAT",
+            choices=("text", "json"),
+            help="how events are written to stderr: text (the default) or json",
+        )
+    if words and not {"-h", "--help"} & set(words):
+        name = words[0]
+        if name not in commands.choices:
+            parser.error(f'there is no command "{name}": {advice(name, commands.choices)}')
+        commands.choices[name].check_flags(name, words[1:])
+    return parser.parse_args(words)
+
+
+def main() -> int:
+    words = sys.argv[1:]
+    # Looked for ahead of parsing, so that wrong usage is told in that format too.
+    as_json = "--log=json" in words or ("--log", "json") in itertools.pairwise(words)
+    log = Log(words[0] if words else "", as_json=as_json)
+    log.install()
     try:
+        arguments = _parse(words)
         arguments.run(arguments)
-    except (SparrowError, OSError) as error:
-        print(f"sparrow: {error}", file=sys.stderr)
+    except (UsageError, SparrowError, OSError) as error:
+        log.fail(str(error))
+        return 2 if isinstance(error, UsageError) else 1
+    except Exception:
+        if not as_json:
+            raise
+        log.fail(traceback.format_exc())
         return 1
     return 0
 

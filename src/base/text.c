@@ -42,12 +42,18 @@ bool text_is_utf8(const char *text, size_t length) {
     return true;
 }
 
+/* Controls, line separators, and the marks that reverse the direction of what follows. */
+static bool is_control(uint32_t code) {
+    return code < 0x20 || (code >= 0x7F && code < 0xA0) || (code >= 0x2028 && code <= 0x202E) ||
+           (code >= 0x2066 && code <= 0x2069);
+}
+
 void text_make_printable(char *text) {
     size_t length = strlen(text);
     for (size_t at = 0; at < length;) {
         uint32_t code;
         size_t step = read_character(text + at, length - at, &code);
-        if (step == 0 || code < 0x20 || (code >= 0x7F && code < 0xA0))
+        if (step == 0 || is_control(code))
             text[at++] = '?';
         else
             at += step;

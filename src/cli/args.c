@@ -2,6 +2,7 @@
 
 #include "base/pool.h"
 #include "base/text.h"
+#include "cli/suggest.h"
 #include "wire/address.h"
 
 #include <ctype.h>
@@ -17,7 +18,8 @@ typedef enum {
     POSITIVE,
     SECONDS,
     SIZE,
-    ENCODING
+    ENCODING,
+    LOG_FORMAT
 } value_kind;
 
 static const struct {
@@ -62,7 +64,15 @@ static const struct {
     [FLAG_TIMEOUT] = {"--timeout", "SECONDS", "how long to wait for a hub that does not answer",
                       SECONDS, INT32_MAX},
     [FLAG_JSON] = {"--json", "", "print the result as JSON", SWITCH, 0},
+    [FLAG_LOG] = {"--log", "FORMAT", "how events are written to stderr: text (the default) or json",
+                  LOG_FORMAT, 0},
 };
+
+_Static_assert(FLAG_COUNT <= 32, "a set of flags is an unsigned");
+
+static bool takes(const command *c, flag f) {
+    return (c->required | c->optional | FLAG(LOG)) >> f & 1;
+}
 
 /* A decimal number, with an optional suffix from `suffixes` that each multiply by 1000. */
 static bool parse_scaled(const char *text, double unit, const char *suffixes, uint64_t *value) {
@@ -111,9 +121,27 @@ static spw_status parse_value(flag f, const char *text, uint64_t *value, spw_err
             if (strcmp(text, encodings[*value]) == 0)
                 return SPW_OK;
         return FAIL(err, WRONG_USAGE, "%s takes adaptive, varint or dense, not \"%s\"", name, text);
+    case LOG_FORMAT:
+        if (strcmp(text, "text") == 0 || strcmp(text, "json") == 0)
+            return SPW_OK;
+        return FAIL(err, WRONG_USAGE, "%s takes text or json, not \"%s\"", name, text);
     default:
         return *text ? SPW_OK : FAIL(err, WRONG_USAGE, "%s is empty", name);
     }
+}
+
+/* The value is left out of the message: it could be a URL with a token. */
+static spw_status refuse_flag(const command *c, const char *word, size_t length, spw_error *err) {
+    suggestion meant = {.typed = word, .length = length};
+    for (flag f = 0; f < FLAG_COUNT; f++)
+        if (takes(c, f))
+            suggestion_consider(&meant, flags[f].name);
+    suggestion_consider(&meant, "--help");
+    if (meant.name)
+        return FAIL(err, WRONG_USAGE, "%s has no flag %.*s: did you mean %s?", c->name, (int)length,
+                    word, meant.name);
+    return FAIL(err, WRONG_USAGE, "%s has no flag %.*s: see sparrow %s --help", c->name,
+                (int)length, word, c->name);
 }
 
 /* Takes the flag at argv[*at], and its value. */
@@ -124,9 +152,8 @@ static spw_status parse_flag(const command *c, int argc, char **argv, int *at, a
     flag f = 0;
     while (f < FLAG_COUNT && !(strncmp(word, flags[f].name, length) == 0 && !flags[f].name[length]))
         f++;
-    /* The value is left out of messages: it could be a URL with a token. */
-    if (f == FLAG_COUNT || !((c->required | c->optional) >> f & 1))
-        return FAIL(err, WRONG_USAGE, "%s has no flag %.*s", c->name, (int)length, word);
+    if (f == FLAG_COUNT || !takes(c, f))
+        return refuse_flag(c, word, length, err);
     if (out->text[f])
         return FAIL(err, WRONG_USAGE, "%s is given twice", flags[f].name);
     if (flags[f].kind == SWITCH) {
@@ -170,11 +197,13 @@ spw_status args_parse(const command *c, int argc, char **argv, arguments *out, s
     return check_companions(c, out, err);
 }
 
+/* Laid out as argparse lays out that of the Python commands. */
 void args_print_help(const command *c) {
-    printf("usage: sparrow %s %s\n\n%s.\n\n", c->name, c->synopsis, c->summary);
+    printf("usage: sparrow %s %s%s[OPTIONS]\n\n%s.\n\noptions:\n", c->name, c->synopsis,
+           *c->synopsis ? " " : "", c->summary);
     for (flag f = 0; f < FLAG_COUNT; f++)
-        if ((c->required | c->optional) >> f & 1)
+        if (takes(c, f))
             printf("  %s %-*s %s\n", flags[f].name, 22 - (int)strlen(flags[f].name),
                    flags[f].placeholder, flags[f].help);
-    printf("\nexample: sparrow %s %s\n", c->name, c->example);
+    printf("\nexample:\n  sparrow %s %s\n", c->name, c->example);
 }

@@ -28,6 +28,7 @@ typedef enum {
     FLAG_STREAMS,
     FLAG_TIMEOUT,
     FLAG_JSON,
+    FLAG_LOG, /* every command has it */
     FLAG_COUNT
 } flag;
 

@@ -1,5 +1,6 @@
 #include "cli/console.h"
 
+#include "base/text.h"
 #include "base/thread.h"
 #include "checkpoint/digest.h"
 #include "wire/url.h"
@@ -8,6 +9,8 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
 
 #define MAX_LINE_BYTES 1024
@@ -17,6 +20,8 @@
 static const int stopping[] = {SIGINT, SIGTERM, SIGHUP};
 static atomic_int caught;
 static atomic_bool progress_shown;
+static bool logs_json;
+static char json_log_command[32];
 
 static void note_signal(int number) {
     caught = number;
@@ -54,13 +59,54 @@ void console_clear_progress(void) {
         fputs("\r\033[K", stderr);
 }
 
-void console_log(void *unused, const char *line) {
-    (void)unused;
+void console_log_as_json(const char *name) {
+    snprintf(json_log_command, sizeof json_log_command, "%.*s", (int)strcspn(name, "=:"), name);
+    text_make_printable(json_log_command);
+    logs_json = true;
+}
+
+typedef struct {
+    char text[48];
+} time_text;
+
+static time_text utc_now(void) {
+    struct timespec now;
+    struct tm parts;
+    time_text out;
+    clock_gettime(CLOCK_REALTIME, &now);
+    size_t length = strftime(out.text, sizeof out.text, "%FT%T", gmtime_r(&now.tv_sec, &parts));
+    snprintf(out.text + length, sizeof out.text - length, ".%03ldZ", now.tv_nsec / 1000000);
+    return out;
+}
+
+static void write_event(const char *message, bool is_failure) {
     console_clear_progress();
     char shown[MAX_LINE_BYTES];
-    snprintf(shown, sizeof shown, "%s", line);
+    snprintf(shown, sizeof shown, "%s", message);
+    text_make_printable(shown);
     url_hide_tokens(shown);
-    fprintf(stderr, "sparrow: %s\n", shown);
+    if (!logs_json) {
+        fprintf(stderr, "%s %s\n", is_failure ? "sparrow:" : utc_now().text, shown);
+        return;
+    }
+    json_t *event =
+        json_pack("{s:s,s:s,s:s,s:s}", "time", utc_now().text, "level",
+                  is_failure ? "error" : "info", "command", json_log_command, "message", shown);
+    /* One write, so that the lines of several threads do not mix. */
+    char *line = json_dumps(event, JSON_ENSURE_ASCII);
+    if (line)
+        fprintf(stderr, "%s\n", line);
+    free(line);
+    json_decref(event);
+}
+
+void console_log(void *unused, const char *line) {
+    (void)unused;
+    write_event(line, false);
+}
+
+void console_fail(const char *why) {
+    write_event(why, true);
 }
 
 static int show_progress(void *unused, uint64_t done, uint64_t total) {
@@ -69,7 +115,7 @@ static int show_progress(void *unused, uint64_t done, uint64_t total) {
     int64_t now = clock_ms();
     if (due == 0)
         due = now + PROGRESS_AFTER_MS;
-    if (now >= due && isatty(STDERR_FILENO)) {
+    if (now >= due && !logs_json && isatty(STDERR_FILENO)) {
         due = now + PROGRESS_EVERY_MS;
         fprintf(stderr, "\r\033[K%3.0f%%  %s of %s", 100 * share_of(done, total),
                 human_bytes(done).text, human_bytes(total).text);

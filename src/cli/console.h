@@ -16,8 +16,12 @@ void console_release_signals(void);
 /* How long a wait may last before it looks for Ctrl-C. */
 #define CONSOLE_POLL_MS 100
 
-/* An spw_log_fn. */
+/* An spw_log_fn: one line for the event, with its time. */
 void console_log(void *unused, const char *line);
+/* A command's last words. */
+void console_fail(const char *why);
+/* From here on both write JSON, which names this command. Call it before any thread starts. */
+void console_log_as_json(const char *name);
 
 /* Options whose progress shows on a terminal, and that stop at Ctrl-C. */
 spw_file_options console_file_options(const arguments *args);

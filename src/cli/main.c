@@ -1,5 +1,6 @@
 /* The `sparrow` command. */
 #include "cli/commands.h"
+#include "cli/suggest.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -78,6 +79,20 @@ static spw_status run(const command *c, int argc, char **argv, spw_error *err) {
     return c->run(&args, err);
 }
 
+static spw_status refuse_command(const char *word, spw_error *err) {
+    /* What follows these could be a URL's token. */
+    suggestion meant = {.typed = word, .length = strcspn(word, "=:")};
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        suggestion_consider(&meant, commands[i].name);
+    suggestion_consider(&meant, "--help");
+    suggestion_consider(&meant, "--version");
+    if (meant.name)
+        return FAIL(err, WRONG_USAGE, "there is no command \"%.*s\": did you mean %s?",
+                    (int)meant.length, word, meant.name);
+    return FAIL(err, WRONG_USAGE, "there is no command \"%.*s\": see sparrow --help",
+                (int)meant.length, word);
+}
+
 static spw_status dispatch(int argc, char **argv, spw_error *err) {
     for (size_t i = 0; i < COUNT_OF(commands); i++)
         if (strcmp(argv[0], commands[i].name) == 0)
@@ -87,9 +102,17 @@ static spw_status dispatch(int argc, char **argv, spw_error *err) {
     else if (strcmp(argv[0], "--version") == 0)
         printf("sparrow %s\n", spw_release());
     else
-        return FAIL(err, WRONG_USAGE, "there is no command \"%.*s\": see sparrow --help",
-                    (int)strcspn(argv[0], "=:"), argv[0]);
+        return refuse_command(argv[0], err);
     return SPW_OK;
+}
+
+/* Looked for ahead of parsing, so that wrong usage is told in that format too. */
+static bool wants_json_log(int argc, char **argv) {
+    for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++)
+        if (strcmp(argv[i], "--log=json") == 0 ||
+            (strcmp(argv[i - 1], "--log") == 0 && strcmp(argv[i], "json") == 0))
+            return true;
+    return false;
 }
 
 int main(int argc, char **argv) {
@@ -97,13 +120,19 @@ int main(int argc, char **argv) {
         print_overview(stderr);
         return EXIT_USAGE;
     }
+    if (argc == 3 && strcmp(argv[1], "help") == 0) {
+        argv[1] = argv[2];
+        argv[2] = "--help";
+    }
+    if (wants_json_log(argc, argv))
+        console_log_as_json(argv[1]);
     spw_error err;
     spw_status status = dispatch(argc - 1, argv + 1, &err);
     if (status == SPW_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = FAIL_ERRNO(&err, SPW_IO, "cannot write to standard output");
     if (status == SPW_OK)
         return EXIT_SUCCESS;
-    console_log(NULL, err.message);
+    console_fail(err.message);
     /* Dying of the signal tells a calling shell to stop its loop too. */
     if (console_interrupted())
         raise(console_interrupted());

@@ -43,7 +43,7 @@ def test_wrong_usage_exits_with_2(tmp_path, line, cause):
 @pytest.mark.parametrize("name", ["diff", "apply", "digest", "inspect"])
 def test_help_goes_to_stdout(name):
     assert name in run("--help").stdout
-    assert f"example: sparrow {name} " in run(name, "--help").stdout
+    assert f"example:\n  sparrow {name} " in run(name, "--help").stdout
 
 
 def test_digest_prints_nothing_but_the_digest(tmp_path):

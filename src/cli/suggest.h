@@ -1,0 +1,14 @@
+/* Guesses which command or flag a mistyped word was meant to be. */
+#pragma once
+
+#include <stddef.h>
+
+/* Set `typed` and `length`, consider each name, and read `name`: it is NULL if none is close. */
+typedef struct {
+    const char *typed;
+    size_t length;
+    const char *name;
+    size_t distance;
+} suggestion;
+
+void suggestion_consider(suggestion *s, const char *name);
