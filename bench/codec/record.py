@@ -18,9 +18,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from sparrowrl._demo import task
+from sparrowrl._train import losses
+from sparrowrl._train.policy import Policy, learning_rate_for
 from sparrowrl.engines.transformers import TransformersEngine
-from sparrowrl.reference import grpo, task
-from sparrowrl.reference.policy import Policy, learning_rate_for
 from sparrowrl.weights import serving_tensors, side_files
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -77,7 +78,7 @@ class Run:
             [task.reward(job.prompt, rollout.text) for rollout in group]
             for job, group in zip(jobs, groups, strict=True)
         ]
-        grpo.accumulate_gradients(self.policy.model, groups, rewards)
+        losses.accumulate_gradients(self.policy.model, groups, rewards)
         self.policy.step()
         self.served = self._checkpoint()
         return statistics.mean(reward for group in rewards for reward in group)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import tiny
+from sparrowrl._train.losses import completion_logprobs
 from sparrowrl.engines.transformers import TransformersEngine
-from sparrowrl.reference.grpo import completion_logprobs
 from sparrowrl.rollouts import Job
 from sparrowrl.weights import serving_tensors
 

@@ -7,8 +7,9 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import tiny
-from sparrowrl.reference import grpo, task
-from sparrowrl.reference.policy import Policy, learning_rate_for
+from sparrowrl._demo import task
+from sparrowrl._train import losses
+from sparrowrl._train.policy import Policy, learning_rate_for
 from sparrowrl.rollouts import Rollout
 from sparrowrl.weights import serving_tensors
 
@@ -32,7 +33,7 @@ def train_one_step(policy, engine, jobs):
         [task.reward(job.prompt, each.text) for each in group]
         for job, group in zip(batch, groups, strict=True)
     ]
-    grpo.accumulate_gradients(policy.model, groups, rewards)
+    losses.accumulate_gradients(policy.model, groups, rewards)
     policy.step()
     return statistics.mean(reward for group in rewards for reward in group)
 
@@ -43,15 +44,17 @@ def weights(policy):
 
 def test_advantages():
     third = 1 / math.sqrt(3)
-    assert grpo.group_advantages([1, 0, 0, 0]) == pytest.approx([3 * third, -third, -third, -third])
-    assert grpo.group_advantages([0.1, 0.1, 0.1]) == [0, 0, 0]
-    assert grpo.group_advantages([0.7]) == [0]
+    assert losses.group_advantages([1, 0, 0, 0]) == pytest.approx(
+        [3 * third, -third, -third, -third]
+    )
+    assert losses.group_advantages([0.1, 0.1, 0.1]) == [0, 0, 0]
+    assert losses.group_advantages([0.7]) == [0]
 
 
 @pytest.mark.parametrize("rewards", [[1.0, math.nan], [1.0, math.inf]])
 def test_rewards_must_be_finite(rewards):
     with pytest.raises(ValueError, match="rewards must be finite"):
-        grpo.group_advantages(rewards)
+        losses.group_advantages(rewards)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +69,7 @@ def test_rewards_must_be_finite(rewards):
 )
 def test_clipping_stops_only_moves_that_have_gone_far_enough(ratio, advantage, loss, gradient):
     logprob = torch.tensor(-3 + math.log(ratio), requires_grad=True)
-    result = grpo.clipped_loss(logprob, torch.tensor(-3.0), torch.tensor(advantage))
+    result = losses.clipped_loss(logprob, torch.tensor(-3.0), torch.tensor(advantage))
     result.backward()
     assert (result.item(), logprob.grad.item()) == pytest.approx((loss, gradient), abs=1e-5)
 
@@ -79,19 +82,19 @@ def test_loss_and_gradient_equal_a_token_by_token_calculation(family, micro_batc
         [rollout([5, 6, 7, 8], [9, 0], [-5.5, -6.2]), rollout([5, 6, 7, 8], [3], [-5.0])],
         [rollout([0], [1, 2, 3], [-5.6, -4.9, -6.1]), rollout([0], [4, 4], [-5.5, -6.5])],
     ]
-    losses, gaps = [], []
+    terms, gaps = [], []
     for each, advantage in zip(groups[0] + groups[1], [1, -1, -1, 1], strict=True):
         context = list(each.prompt_tokens)
         for token, actor_logprob in zip(each.completion_tokens, each.logprobs, strict=True):
             probability = (model(torch.tensor([context])).logits[0, -1] / 0.8).softmax(0)[token]
             ratio = probability / math.exp(actor_logprob)
-            losses.append(-ratio.clamp(max=1.2) if advantage > 0 else ratio.clamp(min=0.8))
+            terms.append(-ratio.clamp(max=1.2) if advantage > 0 else ratio.clamp(min=0.8))
             gaps.append(abs(math.log(ratio.item())))
             context.append(token)
-    expected = sum(losses) / len(losses)
+    expected = sum(terms) / len(terms)
     gradients = torch.autograd.grad(expected, list(model.parameters()))
 
-    report = grpo.accumulate_gradients(
+    report = losses.accumulate_gradients(
         model, groups, [[1, 0], [2, 7]], temperature=0.8, micro_batch=micro_batch
     )
     assert report.loss == pytest.approx(expected.item(), abs=1e-5)
@@ -101,7 +104,7 @@ def test_loss_and_gradient_equal_a_token_by_token_calculation(family, micro_batc
 
 def test_a_token_outside_the_vocabulary_is_refused():
     with pytest.raises(ValueError, match="token 257, but the model has only 257"):
-        grpo.completion_logprobs(tiny.make_model(), [rollout([1], [257], [-1.0])])
+        losses.completion_logprobs(tiny.make_model(), [rollout([1], [257], [-1.0])])
 
 
 def test_training_raises_the_reward(tmp_path):

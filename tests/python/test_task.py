@@ -3,8 +3,8 @@ from itertools import islice
 import pytest
 
 import tiny
-from sparrowrl.reference import task
-from sparrowrl.reference.grpo import group_advantages
+from sparrowrl._demo import task
+from sparrowrl._train.losses import group_advantages
 
 
 def first_jobs(count, seed=0):

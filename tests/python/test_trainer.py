@@ -14,7 +14,7 @@ import sparrowrl
 import tiny
 from cluster import wait_for
 from command import ROOT
-from sparrowrl.reference import grpo
+from sparrowrl._train import losses
 
 
 class Clock(torch.nn.Module):
@@ -257,7 +257,7 @@ def test_a_real_engine_needs_only_the_hub(hub, add_actor, tmp_path):
             [group] = batch
             theirs = torch.tensor([p for each in group.rollouts for p in each.logprobs])
             assert torch.allclose(
-                grpo.completion_logprobs(model, group.rollouts), theirs, atol=1e-4
+                losses.completion_logprobs(model, group.rollouts), theirs, atol=1e-4
             )
             model.model.norm.weight.detach()[:8] *= 2
             run.publish()

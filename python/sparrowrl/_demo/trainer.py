@@ -5,10 +5,10 @@ import statistics
 import sys
 
 from sparrowrl import Batch, SparrowError, Trainer
-from sparrowrl._demo import settings
+from sparrowrl._demo import settings, task
 from sparrowrl._demo.child import Parent, running_as_child, save_weights
-from sparrowrl.reference import grpo, task
-from sparrowrl.reference.policy import Policy
+from sparrowrl._train import losses
+from sparrowrl._train.policy import Policy
 from sparrowrl.weights import serving_tensors
 
 
@@ -55,7 +55,7 @@ def _learn(policy: Policy, batch: Batch) -> float:
     if not batch:
         raise SparrowError(f"every job of a step was dropped: {batch.dropped[0].reason}")
     rewards = [[task.reward(group.prompt, each.text) for each in group.rollouts] for group in batch]
-    grpo.accumulate_gradients(policy.model, [group.rollouts for group in batch], rewards)
+    losses.accumulate_gradients(policy.model, [group.rollouts for group in batch], rewards)
     policy.step()
     return statistics.mean(itertools.chain(*rewards))
 

@@ -1,0 +1,1 @@
+"""`sparrow train`. The demo and the benchmarks use its policy and losses too."""

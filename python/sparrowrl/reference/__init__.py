@@ -1,1 +1,0 @@
-"""The reference trainer: a small task, the GRPO loss, and the policy that it trains."""
