@@ -26,7 +26,7 @@ from sparrowrl._publisher import Publisher
 from sparrowrl._trainer import Trainer
 from sparrowrl._version import Version
 from sparrowrl.engines import Engine
-from sparrowrl.rollouts import Job, Rollout
+from sparrowrl.rollouts import Job, Rollout, Span
 
 # Sparrow calls transformers, which would otherwise report its use to Hugging Face.
 _os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -50,6 +50,7 @@ __all__ = [
     "Publisher",
     "RefusedError",
     "Rollout",
+    "Span",
     "SparrowError",
     "Trainer",
     "UnreachableError",

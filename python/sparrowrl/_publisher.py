@@ -23,6 +23,7 @@ from sparrowrl._library import (
     to_unsigned,
     wait_in_slices,
 )
+from sparrowrl._ranks import Ranks
 from sparrowrl._version import Version, read_version
 
 if TYPE_CHECKING:
@@ -46,9 +47,11 @@ class PublisherBase:
         scratch: StrPath | None,
         connect_timeout: float | None,
         timeout: float,
+        process_group: torch.distributed.ProcessGroup | None = None,
         **job_options: int,
     ) -> None:
         self._timeout = timeout
+        self._ranks = Ranks(process_group, timeout)
         # The library lets one thread at a time make versions.
         self._lock = threading.RLock()
         self._sending = False

@@ -2,43 +2,28 @@
 
 from __future__ import annotations
 
-import ctypes
-import hashlib
-import itertools
-import time
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from sparrowrl import _abi
+from sparrowrl import _sharing
 from sparrowrl._errors import InvalidError, WaitTimeoutError
-from sparrowrl._groups import Batch, Dropped, Group, read_result
-from sparrowrl._library import (
-    DEFAULT_TIMEOUT,
-    StrPath,
-    address_of,
-    logger,
-    to_milliseconds,
-    to_unsigned,
-    wait_in_slices,
-)
+from sparrowrl._feed import Feed, Position, Row
+from sparrowrl._gaps import logprob_gaps
+from sparrowrl._groups import Batch, Group
+from sparrowrl._library import DEFAULT_TIMEOUT, StrPath, to_milliseconds, to_unsigned
+from sparrowrl._orders import Orders
+from sparrowrl._pipeline import Pipeline
+from sparrowrl._progress import Progress, progress_from_dict
 from sparrowrl._publisher import PublisherBase
-from sparrowrl.rollouts import Job, Prompt, job_to_bytes
+from sparrowrl.rollouts import Job, Rollout
 
 if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedTokenizerBase
 
-_FIRST_NOTICE_SECONDS = 2.0
-_NOTICE_EVERY_SECONDS = 30.0
-# How the library's timeouts say that nothing is being generated.
-_STALLS = ("no actor", "reach the hub")
-
-
-class _Submitted(NamedTuple):
-    number: int
-    jobs: dict[int, Job]  # by the position of their prompts
+    from sparrowrl._gaps import Scored
 
 
 class Trainer(PublisherBase):
@@ -49,7 +34,10 @@ class Trainer(PublisherBase):
 
     Each job's seed follows from `seed`. A job is dropped after `max_attempts` failures (3). A
     silent actor keeps its jobs for at least `lease` seconds (10), and a live one for at most
-    `job_deadline` (an hour). The rest is as for Publisher.
+    `job_deadline` (an hour). With `in_flight`, actors activate a version without draining, so a
+    rollout may have several spans. The rest is as for Publisher.
+
+    In a distributed trainer, every rank makes every call, and gets the same batches.
     """
 
     def __init__(
@@ -65,6 +53,8 @@ class Trainer(PublisherBase):
         max_attempts: int | None = None,
         lease: float | None = None,
         job_deadline: float | None = None,
+        in_flight: bool = False,
+        process_group: torch.distributed.ProcessGroup | None = None,
         encoding: str = "adaptive",
         threads: int | None = None,
         streams: int | None = None,
@@ -77,9 +67,11 @@ class Trainer(PublisherBase):
             files = _engine_files(model, tokenizer, dtype)
         elif tokenizer is not None:
             raise InvalidError("give a tokenizer or files, not both")
-        self._model, self._dtype, self._step = model, dtype, step
-        self._job_seeds = (_job_seed(seed, count) for count in itertools.count())
-        self._batch_numbers = itertools.count()
+        self._model, self._dtype = model, dtype
+        self._progress = Progress(seed=to_unsigned("seed", seed, bits=63, least=0), step=step)
+        # After load_state_dict(): until the next version, and until the next pass.
+        self._must_publish = self._must_resume = False
+        self._in_a_pass = False
         super().__init__(
             hub,
             encoding=encoding,
@@ -88,10 +80,13 @@ class Trainer(PublisherBase):
             scratch=scratch,
             connect_timeout=connect_timeout,
             timeout=timeout,
+            process_group=process_group,
+            in_flight=bool(in_flight),
             max_attempts=to_unsigned("max_attempts", max_attempts),
             lease_ms=to_milliseconds("lease", lease),
             job_deadline_ms=to_milliseconds("job_deadline", job_deadline),
         )
+        self._orders = Orders(self._handle, timeout)
         try:
             self._publish(model, step=step, dtype=dtype, files=files, allow_removal=False)
         except BaseException:
@@ -103,131 +98,131 @@ class Trainer(PublisherBase):
 
         `step` is the version's label, by default one more than the last.
         """
-        step = self._step + 1 if step is None else step
+        step = self._progress.step + 1 if step is None else step
         number = self._publish(
             self._model, step=step, dtype=self._dtype, files=None, allow_removal=False
         )
-        self._step = step
+        self._progress.step, self._must_publish = step, False
         return number
 
     def batches(
         self,
-        prompts: Iterable[Prompt],
+        prompts: Iterable[Row],
         *,
         size: int,
         group: int,
         max_lag: int = 1,
         max_new_tokens: int = 256,
         temperature: float = 1.0,
+        reward: Callable[[Group, Rollout], float] | None = None,
+        keep: Callable[[Group], bool] | None = None,
     ) -> Generator[Batch, None, None]:
         """Yields a batch for each `size` prompts, in order, with `group` samples of each.
 
+        A prompt may be a mapping with a "prompt" and other JSON fields, which go with its job.
+        `max_new_tokens` bounds each turn of a rollout.
+
         No group is more than `max_lag` versions older than the newest one published when its batch
         is yielded. Up to that many later batches are generated while the caller trains.
+
+        `reward` is called for each rollout that came without one. If `keep` then rejects a group,
+        later prompts replace it, until the batch is full or has used 16 times its size.
+        In a distributed trainer, only rank 0 reads the prompts and calls these two.
         """
-        if isinstance(prompts, str):
-            raise InvalidError("prompts must be an iterable of prompts, not one string")
+        if isinstance(prompts, str | Mapping):
+            raise InvalidError("prompts must be an iterable of prompts, not one of them")
         for name, value, least in (("size", size, 1), ("group", group, 1), ("max_lag", max_lag, 0)):
             if not isinstance(value, int) or value < least:
                 raise InvalidError(f"{name} is an integer from {least} on, not {value!r}")
-
-        def make_job(index: int, prompt: Prompt) -> tuple[int, Job]:
-            try:
-                return index, Job(
-                    prompt=prompt,
-                    samples=group,
-                    max_new_tokens=max_new_tokens,
-                    temperature=temperature,
-                    seed=next(self._job_seeds),
-                )
-            except ValueError as error:
-                raise InvalidError(f"cannot make a job of prompt {index}: {error}") from None
-
-        return self._pipeline(itertools.starmap(make_job, enumerate(prompts)), size, max_lag)
-
-    def _pipeline(
-        self, jobs: Iterator[tuple[int, Job]], size: int, max_lag: int
-    ) -> Generator[Batch, None, None]:
-        pending: deque[_Submitted] = deque()
-        versions_per_batch = 1
         try:
-            while True:
-                # A batch asks only for a version that exists, so it never waits on the caller.
-                while len(pending) <= max_lag // versions_per_batch and (
-                    taken := dict(itertools.islice(jobs, size))
-                ):
-                    pending.append(self._submit(taken))
-                if not pending:
-                    return
-                before = self._number
-                yield self._finish(pending.popleft(), oldest=before - max_lag)
-                versions_per_batch = max(self._number - before, 1)
-        finally:
-            for submitted in pending:
-                self._release(submitted)
-
-    def _finish(self, submitted: _Submitted, *, oldest: int) -> Batch:
-        outcomes = self._collect(submitted)
-        if stale := {
-            index: submitted.jobs[index]
-            for index, each in outcomes.items()
-            if isinstance(each, Group) and each.version < oldest
-        }:
-            logger.warning(
-                "generating %d groups again: several versions were published for one batch, "
-                "which put them beyond max_lag",
-                len(stale),
+            template = Job(
+                prompt="",
+                samples=group,
+                max_new_tokens=max_new_tokens,
+                temperature=temperature,
+                seed=0,
             )
-            outcomes |= self._collect(self._submit(stale))
-        dropped = tuple(each for each in outcomes.values() if isinstance(each, Dropped))
-        for each in dropped:
-            logger.warning("dropped prompt %d: %s", each.index, each.reason)
-        groups = tuple(each for each in outcomes.values() if isinstance(each, Group))
-        return Batch(groups=groups, dropped=dropped)
+        except ValueError as error:
+            raise InvalidError(str(error)) from None
 
-    def _submit(self, jobs: dict[int, Job]) -> _Submitted:
-        payloads = [job_to_bytes(job) for job in jobs.values()]
-        table = (_abi.spw_bytes * len(payloads))(
-            *(_abi.spw_bytes(address_of(each), len(each)) for each in payloads)
-        )
-        submitted = _Submitted(next(self._batch_numbers), jobs)
-        self._handle.call("submit", submitted.number, self._number, table, len(table))
-        return submitted
+        def steps(start: Position) -> _sharing.Steps:
+            feed = Feed(prompts, replace(template, seed=self._progress.seed), start)
+            pipeline = Pipeline(
+                orders=self._orders,
+                feed=feed,
+                size=size,
+                max_lag=max_lag,
+                reward=reward,
+                keep=keep,
+                newest_version=lambda: self._number,
+                while_waiting=self._while_waiting,
+            )
+            with closing(pipeline.run()) as batches:
+                for batch in batches:
+                    yield batch, feed.position()
 
-    def _collect(self, submitted: _Submitted) -> dict[int, Group | Dropped]:
-        results, count = ctypes.POINTER(_abi.spw_result)(), ctypes.c_size_t()
-        notice_due = time.monotonic() + _FIRST_NOTICE_SECONDS
+        return self._run_pass(steps)
 
-        def attempt(milliseconds: int) -> None:
-            nonlocal notice_due
-            try:
-                self._handle.call("collect", submitted.number, milliseconds, results, count)
-            except WaitTimeoutError as waiting:
-                # The jobs may be waiting for a version that the hub has refused.
-                with suppress(WaitTimeoutError):
-                    self.wait(timeout=0)
-                if time.monotonic() >= notice_due and any(s in str(waiting) for s in _STALLS):
-                    logger.warning("%s", waiting)
-                    notice_due = time.monotonic() + _NOTICE_EVERY_SECONDS
-                raise
+    def logprob_gaps(self, scored: Iterable[Scored]) -> dict[str, float]:
+        """Returns each actor's mean absolute gap to the trainer, and warns if one stands out.
 
+        `scored` has (group, rollout, logprobs): the trainer's own for each completion token, at
+        the job's temperature. In a distributed trainer, each rank gives those that it computed.
+        """
+        return logprob_gaps(scored, self._ranks)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step, the seeds and which prompts are consumed, as JSON data to save with the model.
+
+        A prompt is consumed once its batch is yielded. A call of batches() inside the loop of
+        another, as for an evaluation, does not move the position.
+        """
+        return self._progress.to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next batches() continue the saved one. Give it the same prompts, all of them.
+
+        It first publishes the model again, so only the weights of that moment make rollouts.
+        Loading them before the Trainer is opened spares sending others.
+        """
+        self._progress = progress_from_dict(state)
+        self._must_publish = self._must_resume = True
+        self._in_a_pass = False
+
+    def _run_pass(
+        self, steps: Callable[[Position], _sharing.Steps]
+    ) -> Generator[Batch, None, None]:
+        progress, outermost = self._progress, not self._in_a_pass
+        if self._must_publish:
+            self.publish(step=progress.step)
+        start = (self._must_resume and progress.position) or Position(pass_number=progress.passes)
+        progress.passes = max(progress.passes, start.pass_number + 1)
+        if outermost:
+            progress.position, self._in_a_pass = start, True
         try:
-            with self._handle.borrow():
-                wait_in_slices(attempt, self._timeout)
-                pairs = zip(submitted.jobs.items(), results[: count.value], strict=True)
-                return {index: read_result(index, job, result) for (index, job), result in pairs}
+            with closing(self._shared(steps(start))) as shared:
+                for batch, position in shared:
+                    if outermost:
+                        progress.position, self._must_resume = position, False
+                    yield batch
+                    if self._progress is not progress:
+                        raise InvalidError("another state was loaded: call batches() again")
+            if outermost:
+                progress.position, self._must_resume = None, False
         finally:
-            self._release(submitted)
+            if outermost and self._progress is progress:
+                self._in_a_pass = False
 
-    def _release(self, submitted: _Submitted) -> None:
-        # An unfinished generator may be collected long after the trainer is closed.
-        with suppress(InvalidError):
-            self._handle.call("release", submitted.number)
+    def _shared(self, steps: _sharing.Steps) -> _sharing.Steps:
+        if self._ranks.rank > 0:
+            return _sharing.follow(self._ranks)
+        return steps if self._ranks.size == 1 else _sharing.lead(steps, self._ranks)
 
-
-def _job_seed(run_seed: int, count: int) -> int:
-    hashed = hashlib.blake2b(f"{run_seed} {count}".encode(), digest_size=8).digest()
-    return int.from_bytes(hashed, "little") >> 1
+    def _while_waiting(self) -> None:
+        _sharing.tell_to_keep_waiting(self._ranks)
+        # The jobs may be waiting for a version that the hub has refused.
+        with suppress(WaitTimeoutError):
+            self.wait(timeout=0)
 
 
 def _engine_files(

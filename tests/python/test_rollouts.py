@@ -23,10 +23,39 @@ ROLLOUT = Rollout(
 )
 
 
-@pytest.mark.parametrize("prompt", [JOB.prompt, [{"role": "user", "content": "Hi"}]])
+@pytest.mark.parametrize(
+    "prompt", [JOB.prompt, [{"role": "user", "content": "Hi", "n": [1]}], [0, 5]]
+)
 def test_a_job_round_trips(prompt):
-    job = replace(JOB, prompt=prompt)
+    job = replace(JOB, prompt=prompt, fields={"answer": (1, {"é": None}), "hard": True})
     assert job_from_bytes(job_to_bytes(job)) == job
+
+
+def test_a_rollout_of_two_turns_round_trips():
+    rollout = replace(
+        ROLLOUT,
+        completion_tokens=[3, 4, 5],
+        logprobs=[-0.5, 0, -1.0],
+        loss_mask=[True, False, True],
+        spans=[(7, 0, 2), (8, 2, 3)],
+        reward=0.5,
+        fields={"calls": ["add"]},
+    )
+    [decoded] = rollouts_from_bytes(rollouts_to_bytes([rollout]))
+    assert decoded == rollout
+    assert (decoded.loss_mask, decoded.spans[1].version) == ((1, 0, 1), 8)
+
+
+def test_fields_that_json_cannot_carry_are_named():
+    endless = []
+    endless.append(endless)
+    for fields, message in [
+        ({"a": {"b": b"bytes"}}, r"fields\['a'\]\['b'\] must be JSON data"),
+        ({1: 2}, "keys of fields must be text"),
+        ({"a": endless}, "nested at most 32 deep"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            replace(JOB, fields=fields)
 
 
 def test_logprobs_round_trip_bit_for_bit():
@@ -80,6 +109,15 @@ def test_malformed_bytes_are_refused(data, message):
         ("completion_tokens", [True], "a token"),
         ("prompt_tokens", [1.0], "a token"),
         ("prompt_tokens", "12", "non-empty list"),
+        ("loss_mask", [1, 1], "for each of 1"),
+        ("loss_mask", [2], "a 0 or 1"),
+        ("loss_mask", [[1]], "a 0 or 1"),
+        ("spans", [[0, 0, 2]], "cover 1 completion"),
+        ("spans", [[0, 1, 1]], "cover 1 completion"),
+        ("spans", [[0, 0]], "cover 1 completion"),
+        ("spans", [[-1, 0, 1]], "cover 1 completion"),
+        ("reward", math.nan, "a finite number"),
+        ("fields", [], "a mapping"),
         ("text", "\ud800", "valid Unicode"),
         ("finish_reason", ["stop"], "stop or length"),
     ],
@@ -96,6 +134,8 @@ def test_a_bad_rollout_field_is_named(field, value, message):
         ("prompt", 3),
         ("prompt", []),
         ("prompt", [{"role": "user"}]),
+        ("prompt", [1, "a"]),
+        ("fields", {"a": math.nan}),
         ("samples", 0),
         ("max_new_tokens", "8"),
         ("seed", -1),

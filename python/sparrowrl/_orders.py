@@ -1,0 +1,74 @@
+"""Sends batches of jobs to the hub, and waits for what becomes of them."""
+
+import ctypes
+import itertools
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from sparrowrl import _abi
+from sparrowrl._errors import InvalidError, WaitTimeoutError
+from sparrowrl._groups import Dropped, Group, read_result
+from sparrowrl._handle import Handle
+from sparrowrl._library import address_of, logger, wait_in_slices
+from sparrowrl.rollouts import Job, job_to_bytes
+
+_FIRST_NOTICE_SECONDS = 2.0
+_NOTICE_EVERY_SECONDS = 30.0
+# How the library's timeouts say that nothing is being generated.
+_STALLS = ("no actor", "reach the hub")
+
+
+@dataclass
+class Order:
+    """One of the hub's batches. `awaited` has the jobs added since it was last collected."""
+
+    number: int
+    min_version: int
+    awaited: dict[int, Job] = field(default_factory=dict)
+
+
+class Orders:
+    def __init__(self, handle: Handle, timeout: float) -> None:
+        self._handle, self._timeout = handle, timeout
+        self._numbers = itertools.count()
+
+    def place(self, jobs: Mapping[int, Job], min_version: int) -> Order:
+        order = Order(next(self._numbers), min_version)
+        self.add(order, jobs)
+        return order
+
+    def add(self, order: Order, jobs: Mapping[int, Job]) -> None:
+        payloads = [job_to_bytes(job) for job in jobs.values()]
+        table = (_abi.spw_bytes * len(payloads))(
+            *(_abi.spw_bytes(address_of(each), len(each)) for each in payloads)
+        )
+        self._handle.call("submit", order.number, order.min_version, table, len(table))
+        order.awaited |= jobs
+
+    def collect(self, order: Order, meanwhile: Callable[[], None]) -> dict[int, Group | Dropped]:
+        results, count = ctypes.POINTER(_abi.spw_result)(), ctypes.c_size_t()
+        notice_due = time.monotonic() + _FIRST_NOTICE_SECONDS
+
+        def attempt(milliseconds: int) -> None:
+            nonlocal notice_due
+            try:
+                self._handle.call("collect", order.number, milliseconds, results, count)
+            except WaitTimeoutError as waiting:
+                meanwhile()
+                if time.monotonic() >= notice_due and any(s in str(waiting) for s in _STALLS):
+                    logger.warning("%s", waiting)
+                    notice_due = time.monotonic() + _NOTICE_EVERY_SECONDS
+                raise
+
+        with self._handle.borrow():
+            wait_in_slices(attempt, self._timeout)
+            jobs, order.awaited = order.awaited, {}
+            pairs = zip(jobs.items(), results[count.value - len(jobs) : count.value], strict=True)
+            return {index: read_result(index, job, result) for (index, job), result in pairs}
+
+    def release(self, order: Order) -> None:
+        # An unfinished generator may be collected long after the trainer is closed.
+        with suppress(InvalidError):
+            self._handle.call("release", order.number)
