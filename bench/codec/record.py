@@ -18,11 +18,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from sparrowrl import side_files
 from sparrowrl._demo import task
 from sparrowrl._train import losses
 from sparrowrl._train.policy import Policy, learning_rate_for
+from sparrowrl._weights import serving_tensors
 from sparrowrl.engines.transformers import TransformersEngine
-from sparrowrl.weights import serving_tensors, side_files
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS, SAMPLES = 2, 4

@@ -23,6 +23,7 @@ from sparrowrl._files import DeltaStats, apply, diff, digest
 from sparrowrl._follower import Follower, Patch, Update
 from sparrowrl._groups import Batch, Dropped, Group
 from sparrowrl._publisher import Publisher
+from sparrowrl._side_files import side_files
 from sparrowrl._trainer import Trainer
 from sparrowrl._version import Version
 from sparrowrl.engines import Engine
@@ -61,4 +62,5 @@ __all__ = [
     "diff",
     "digest",
     "run_actor",
+    "side_files",
 ]

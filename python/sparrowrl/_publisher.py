@@ -29,7 +29,7 @@ from sparrowrl._version import Version, read_version
 if TYPE_CHECKING:
     import torch
 
-    from sparrowrl._tensors import Tensors
+    from sparrowrl._weights import Tensors
 
 _Self = TypeVar("_Self", bound="PublisherBase")
 
@@ -215,7 +215,8 @@ def _config_files(weights: object, dtype: torch.dtype | None) -> dict[str, bytes
         return None
     import torch
 
-    from sparrowrl.weights import side_files, unwrap
+    from sparrowrl._side_files import side_files
+    from sparrowrl._weights import unwrap
 
     if isinstance(weights, torch.nn.Module) and hasattr(unwrap(weights), "save_pretrained"):
         return side_files(weights, None, dtype or torch.bfloat16)

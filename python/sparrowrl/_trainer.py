@@ -230,7 +230,8 @@ def _engine_files(
 ) -> dict[str, bytes]:
     import torch
 
-    from sparrowrl.weights import side_files, unwrap
+    from sparrowrl._side_files import side_files
+    from sparrowrl._weights import unwrap
 
     bare = unwrap(model)
     if not hasattr(bare, "save_pretrained"):

@@ -6,9 +6,9 @@ import torch
 
 import tiny
 from sparrowrl._train.losses import completion_logprobs
+from sparrowrl._weights import serving_tensors
 from sparrowrl.engines.transformers import TransformersEngine
 from sparrowrl.rollouts import Job
-from sparrowrl.weights import serving_tensors
 
 JOB = Job(prompt="1, 2, 3,", samples=4, max_new_tokens=6, seed=1)
 EMBEDDING = "model.embed_tokens.weight"

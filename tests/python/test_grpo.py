@@ -10,8 +10,8 @@ import tiny
 from sparrowrl._demo import task
 from sparrowrl._train import losses
 from sparrowrl._train.policy import Policy, learning_rate_for
+from sparrowrl._weights import serving_tensors
 from sparrowrl.rollouts import Rollout
-from sparrowrl.weights import serving_tensors
 
 
 def rollout(prompt, completion, logprobs):

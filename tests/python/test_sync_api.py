@@ -151,7 +151,7 @@ def test_a_replaced_publisher_is_locked_out(hub, publisher):
 
 
 def test_a_version_that_fails_midway_leaves_no_trace(publisher, mirror):
-    class FailsOnSecondReading:
+    class FailsOnSecondReading(list):
         readings = 0
 
         def __iter__(self):

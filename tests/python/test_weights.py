@@ -7,7 +7,8 @@ from torch import distributed, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tiny
-from sparrowrl.weights import serving_tensors, side_files
+from sparrowrl import side_files
+from sparrowrl._weights import serving_tensors
 
 
 def names(model):

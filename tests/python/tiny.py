@@ -1,13 +1,16 @@
 """Tiny, randomly initialised models with a tokenizer made on the spot: no network needed."""
 
+import copy
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from sparrowrl import side_files
+from sparrowrl._weights import serving_tensors
 from sparrowrl.engines.transformers import TransformersEngine
-from sparrowrl.weights import serving_tensors, side_files
 
 END = "<|end|>"
 CONTEXT = 128
@@ -41,20 +44,19 @@ def make_tokenizer():
     )
 
 
-def make_model(family="qwen3", *, seed=0, tied=True):
+def make_model(family="qwen3", *, seed=0, tied=True, **settings):
     """An fp32 model whose weights are exact bf16 values, like a freshly loaded checkpoint's."""
-    config = AutoConfig.for_model(
-        family,
-        vocab_size=257,
-        hidden_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        max_position_embeddings=CONTEXT,
-        tie_word_embeddings=tied,
-        bos_token_id=0,
-        eos_token_id=0,
-        **_FAMILY_SETTINGS[family],
-    )
+    common = {
+        "vocab_size": 257,
+        "hidden_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": CONTEXT,
+        "tie_word_embeddings": tied,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    config = AutoConfig.for_model(family, **common | _FAMILY_SETTINGS.get(family, {}) | settings)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
@@ -63,9 +65,32 @@ def make_model(family="qwen3", *, seed=0, tied=True):
     return model.eval()
 
 
-def make_folder(folder, family="qwen3", *, seed=0):
+def add_lora(model, *, seed=0, **settings):
+    """Wraps the model in an adapter that already changes its output, as a trained one would."""
+    import peft
+
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "o_proj"], **settings}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        wrapped = peft.get_peft_model(model, peft.LoraConfig(**settings))
+        for parameter in wrapped.parameters():
+            if parameter.requires_grad:
+                parameter.data += 0.02 * torch.randn_like(parameter)
+    return wrapped.eval()
+
+
+def save(model, folder):
+    """What transformers and peft alone make of an unsharded model: its bf16 tensors, by name."""
+    model = copy.deepcopy(model)
+    if hasattr(model, "peft_config"):
+        model = model.merge_and_unload()
+    model.bfloat16().save_pretrained(folder)
+    return load_file(Path(folder, "model.safetensors"))
+
+
+def make_folder(folder, family="qwen3", *, seed=0, **settings):
     """Saves a whole bf16 model folder and returns its path."""
-    make_model(family, seed=seed).bfloat16().save_pretrained(folder)
+    make_model(family, seed=seed, **settings).bfloat16().save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return Path(folder)
 

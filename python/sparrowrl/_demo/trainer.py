@@ -9,7 +9,7 @@ from sparrowrl._demo import settings, task
 from sparrowrl._demo.child import Parent, running_as_child, save_weights
 from sparrowrl._train import losses
 from sparrowrl._train.policy import Policy
-from sparrowrl.weights import serving_tensors
+from sparrowrl._weights import serving_tensors
 
 
 def train(parent: Parent, hub: str, steps: int, weights_file: str, model: str | None) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sparrowrl.weights import serving_tensors
+from sparrowrl._weights import serving_dtypes
 
 _MAX_GRADIENT_NORM = 1.0
 _SAMPLED_WEIGHTS = 50_000
@@ -41,7 +41,8 @@ class Policy:
         self.model, self.tokenizer = _load(os.fspath(name_or_folder))
         # Dropout stays off, or the importance ratio would measure its noise.
         self.model.eval().to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self._serving_dtypes = {name: dtype for name, _, dtype in serving_tensors(self.model)}
+        dtypes = serving_dtypes(self.model)
+        self._serving_dtypes = {name: dtypes[each] for name, each in self.model.named_parameters()}
         self.masters = [parameter.detach().clone() for parameter in self.model.parameters()]
         self._round_masters_into_model()
         if dither:

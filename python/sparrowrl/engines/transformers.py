@@ -12,9 +12,9 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.initialization import no_init_weights
 
+from sparrowrl._weights.reader import list_names
+from sparrowrl._weights.slots import Slot, Slots
 from sparrowrl.rollouts import Job, Prompt, Rollout
-
-_MAX_NAMES_LISTED = 10
 
 
 class TransformersEngine:
@@ -46,8 +46,7 @@ class TransformersEngine:
         if (folder / "generation_config.json").is_file():
             self._model.generation_config = GenerationConfig.from_pretrained(folder)
 
-        # Tied names map to one object.
-        self._weights: dict[str, Tensor] = self._model.state_dict(keep_vars=True)
+        self._slots = Slots(self._model)
         self._written_dtypes: dict[str, torch.dtype] = {}
         self._context_length: int | None = getattr(config, "max_position_embeddings", None)
         # transformers renamed it partway through version 5.
@@ -58,21 +57,21 @@ class TransformersEngine:
         self._stop_tokens = {*stops, self._tokenizer.eos_token_id} - {None}
 
     def write_tensor(self, name: str, tensor: Tensor) -> None:
-        weight = self._weight(name)
-        if tensor.shape != weight.shape:
-            raise ValueError(f"{name} has shape {list(weight.shape)}, not {list(tensor.shape)}")
+        weight, region = slot = self._slot(name)
+        if tensor.shape != region.shape:
+            raise ValueError(f"{name} has shape {list(region.shape)}, not {list(tensor.shape)}")
         if tensor.is_floating_point() != weight.is_floating_point():
             raise ValueError(f"{name} holds {weight.dtype} and cannot take {tensor.dtype}")
         dtype = torch.float32 if self._widens and tensor.is_floating_point() else tensor.dtype
         if tensor.dtype.itemsize > dtype.itemsize:
             raise ValueError(f"{name} is {tensor.dtype}, which {dtype} cannot hold exactly")
         if weight.dtype != dtype:
-            weight.data = torch.empty_like(weight, dtype=dtype)
-        weight.copy_(tensor.detach())
+            weight.data = weight.to(dtype)
+        slot.view().copy_(tensor.detach())
         self._written_dtypes[name] = tensor.dtype
 
     def write_patch(self, name: str, flat_indices: Tensor, new_values: Tensor) -> None:
-        weight = self._weight(name)
+        weight = self._slot(name).view()
         if name not in self._written_dtypes:
             raise ValueError(f"cannot patch {name}, which was never written")
         if new_values.dtype != self._written_dtypes[name]:
@@ -87,36 +86,32 @@ class TransformersEngine:
         lowest, highest = flat_indices.aminmax()
         if lowest < 0 or highest >= weight.numel():
             raise ValueError(f"the patch for {name} reaches outside its {weight.numel()} elements")
-        weight.view(-1).index_copy_(0, flat_indices.to(self._device), new_values.to(weight))
+        weight.put_(flat_indices.to(self._device), new_values.to(weight))
 
     def read_tensors(self) -> Iterator[tuple[str, Tensor]]:
         self._require_all_written()
         for name, dtype in self._written_dtypes.items():
-            yield name, _narrow_exactly(name, self._weights[name].detach().cpu(), dtype)
+            yield name, _narrow_exactly(name, self._slot(name).view().cpu(), dtype)
 
     def generate(self, jobs: Sequence[Job]) -> list[list[Rollout]]:
         self._require_all_written()
         # One job to a batch: sharing one would make a job's samples depend on its neighbours.
         return [self._sample_group(job) for job in jobs]
 
-    def _weight(self, name: str) -> Tensor:
-        if name not in self._weights:
+    def _slot(self, name: str) -> Slot:
+        if (slot := self._slots.find(name)) is None:
             # Seeing both spellings is what exposes a wrapper's prefix.
             unwritten = self._list_unwritten()
             hint = f"; it still needs {unwritten}" if unwritten else ""
             raise ValueError(f"{type(self._model).__name__} has no tensor named {name}{hint}")
-        return self._weights[name]
+        return slot
 
     def _require_all_written(self) -> None:
         if unwritten := self._list_unwritten():
             raise ValueError(f"tensors never written: {unwritten}")
 
     def _list_unwritten(self) -> str:
-        written = {id(self._weights[name]) for name in self._written_dtypes}
-        names = [name for name, weight in self._weights.items() if id(weight) not in written]
-        unlisted = len(names) - _MAX_NAMES_LISTED
-        listed = ", ".join(names[:_MAX_NAMES_LISTED])
-        return f"{listed} and {unlisted} more" if unlisted > 0 else listed
+        return list_names(self._slots.missing(self._written_dtypes))
 
     def _tokenize(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):

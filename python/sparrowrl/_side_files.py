@@ -1,0 +1,55 @@
+"""The files that make a model's tensors a model folder."""
+
+from __future__ import annotations
+
+import copy
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sparrowrl._errors import InvalidError
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedTokenizerBase
+
+
+def side_files(
+    model: torch.nn.Module,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    dtype: torch.dtype | None = None,
+) -> dict[str, bytes]:
+    """The config, generation config and tokenizer files of a transformers model, by path.
+
+    The config names `dtype`, by default bf16, as the one to serve in.
+    """
+    import torch
+
+    from sparrowrl._weights.wrappers import strip_wrappers
+
+    bare: Any = strip_wrappers(model).model
+    if not hasattr(bare, "save_pretrained"):
+        raise InvalidError(f"{type(bare).__name__} is not a transformers model")
+    config = copy.deepcopy(bare.config)
+    untied = _has_own_head(bare)
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype or torch.bfloat16
+            if untied and getattr(part, "tie_word_embeddings", False):
+                part.tie_word_embeddings = False
+    config.architectures = [type(bare).__name__]
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        if bare.can_generate():
+            # Its save_pretrained refuses settings that published models have and that load well.
+            bare.generation_config.to_json_file(Path(folder, "generation_config.json"))
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def _has_own_head(model: Any) -> bool:  # noqa: ANN401
+    """A head can be trained apart from the embedding that the config ties it to."""
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    return head is not None and head is not getattr(model.get_input_embeddings(), "weight", None)

@@ -1,0 +1,122 @@
+"""Where each tensor of a saved checkpoint lies in the model's memory.
+
+transformers renames tensors as it loads them and fuses some, such as a layer's experts, and undoes
+that as it saves. Running its own undoing on tensors without contents shows what goes where.
+"""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from sparrowrl._weights.shards import Box, crop, whole_box
+from sparrowrl._weights.wrappers import is_a
+
+_log = logging.getLogger("sparrowrl")
+
+
+class Region(NamedTuple):
+    """The saved tensor `name` is `box` of the tensor in memory, with its dimensions in `order`."""
+
+    name: str
+    shape: tuple[int, ...]
+    box: Box
+    order: tuple[int, ...]
+
+    @staticmethod
+    def whole(name: str, tensor: Tensor) -> "Region":
+        return Region(name, tuple(tensor.shape), whole_box(tensor), tuple(range(tensor.ndim)))
+
+    def view(self, tensor: Tensor) -> Tensor:
+        return crop(tensor, self.box).permute(self.order).view(self.shape)
+
+
+def saved_state(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and persistent buffers by their names in memory, with each tied one once."""
+    state = model.state_dict(keep_vars=True)
+    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    aliases = getattr(model, "all_tied_weights_keys", None) or ()
+    names: dict[Tensor, str] = {}
+    for name in sorted(state, key=lambda name: name in aliases):
+        if isinstance(state[name], Tensor) and name not in unsaved:
+            names.setdefault(state[name], name)
+    return {name: tensor for tensor, name in names.items()}
+
+
+def saved_regions(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, list[Region]]:
+    """The saved tensors that tile each one of `state`. The model must have no wrappers."""
+    regions: dict[str, list[Region]] = {name: [] for name in state}
+    if is_a(model, "transformers.modeling_utils", "PreTrainedModel"):
+        covered: Counter[str] = Counter()
+        for source, region in _trace_saving(model, state):
+            regions[source].append(region)
+            covered[source] += math.prod(region.shape)
+        if kept := [name for name in state if covered[name] != state[name].numel()]:
+            _log.warning(
+                "%d tensors, such as %s, keep the names and layout that they have in memory: "
+                "transformers saves them joined or reordered",
+                len(kept),
+                kept[0],
+            )
+            regions.update({name: [] for name in kept})
+    return {name: found or [Region.whole(name, state[name])] for name, found in regions.items()}
+
+
+class _KeepViews(TorchFunctionMode):
+    """A copy would lose the offset and strides that tell where a slice came from."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if func is Tensor.contiguous:
+            return args[0]
+        if func is Tensor.view:
+            func = Tensor.reshape
+        return func(*args, **(kwargs or {}))
+
+
+def _trace_saving(model: Any, state: Mapping[str, Tensor]) -> list[tuple[str, Region]]:  # noqa: ANN401
+    from transformers.core_model_loading import revert_weight_conversion
+
+    # In inference mode a view does not record its base.
+    with torch.inference_mode(False):
+        blanks = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
+        with _KeepViews():
+            saved = revert_weight_conversion(model, dict(blanks))
+    sources = {blank: name for name, blank in blanks.items()}
+    found = []
+    for name, view in saved.items():
+        base = view if view._base is None else view._base
+        if base in sources and (region := _locate(name, view, base)):
+            found.append((sources[base], region))
+    return found
+
+
+def _locate(name: str, view: Tensor, base: Tensor) -> Region | None:
+    """None unless the view only slices, transposes, and adds or drops dimensions of size 1."""
+    if view is base:
+        return Region.whole(name, base)
+    dim_of = {base.stride(dim): dim for dim in range(base.ndim) if base.shape[dim] > 1}
+    lengths = {}
+    for length, stride in zip(view.shape, view.stride(), strict=True):
+        if length != 1:
+            if stride not in dim_of:
+                return None
+            lengths[dim_of.pop(stride)] = length
+    box = []
+    for dim, size in enumerate(base.shape):
+        start = int(view.storage_offset()) // base.stride(dim) % size
+        box.append(range(start, start + lengths.get(dim, 1)))
+        if box[-1].stop > size:
+            return None
+    order = (*(dim for dim in range(base.ndim) if dim not in lengths), *lengths)
+    return Region(name, tuple(view.shape), tuple(box), order)

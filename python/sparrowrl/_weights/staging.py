@@ -1,0 +1,107 @@
+"""Brings weights to the CPU in their serving dtype, a small piece at a time."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparrowrl._weights.models import Part
+
+# A whole number of the codec's blocks, and enough of them to occupy its threads.
+PIECE_ELEMENTS = 1 << 22
+# One is being encoded while the others fill.
+BUFFERS = 3
+
+
+class Piece(NamedTuple):
+    """Elements of a tensor from `offset` on: flat, contiguous, cast and on the CPU."""
+
+    name: str
+    offset: int
+    values: Tensor
+
+
+class CudaCopier:
+    """Copies from a GPU without waiting.
+
+    Casts and copies are queued on the current stream. That orders them after whatever made the
+    tensor and before whatever reuses its memory, so nothing needs record_stream(). A second stream
+    would gain nothing: it is the CPU's encoding that the copies overlap.
+    """
+
+    def __init__(self) -> None:
+        self._settled: set[torch.device] = set()
+
+    def settle(self, tensor: Tensor) -> bool:
+        """Whether the tensor is on a GPU. If so, earlier work on any of its streams has ended."""
+        if tensor.is_cuda and tensor.device not in self._settled:
+            torch.cuda.synchronize(tensor.device)
+            self._settled.add(tensor.device)
+        return tensor.is_cuda
+
+    def allocate(self, size: int) -> Tensor:
+        # PyTorch caches pinned memory, and reuses none of it while a copy into it is under way.
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def start(self, target: Tensor, source: Tensor) -> Callable[[], None]:
+        """Returns a call that waits for the copy."""
+        target.copy_(source, non_blocking=True)
+        # A blocking event sleeps, where the default would spin on a core that the codec can use.
+        copied = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+        copied.record(torch.cuda.current_stream(source.device))
+        return copied.synchronize
+
+
+class _Copy(NamedTuple):
+    piece: Piece
+    buffer: Tensor
+    wait: Callable[[], None]
+
+
+def stage(parts: Iterable[Part], copier: CudaCopier) -> Iterator[Piece]:
+    """A piece is valid until the next is asked for. Those of different devices may interleave."""
+    copies: deque[_Copy] = deque()
+    for (name, dtype, _), start, values in parts:
+        remote = copier.settle(values)
+        for offset, view in _split(values, start):
+            if not remote:
+                yield Piece(name, offset, _flatten(view, dtype).cpu())
+                continue
+            buffer = None
+            if len(copies) == BUFFERS:
+                piece, buffer, wait = copies.popleft()
+                wait()
+                yield piece
+            if buffer is None or len(buffer) < PIECE_ELEMENTS * dtype.itemsize:
+                buffer = copier.allocate(PIECE_ELEMENTS * dtype.itemsize)
+            target = buffer.view(dtype)[: view.numel()]
+            wait = copier.start(target, _flatten(view, dtype))
+            copies.append(_Copy(Piece(name, offset, target), buffer, wait))
+    for piece, _, wait in copies:
+        wait()
+        yield piece
+
+
+def _flatten(view: Tensor, dtype: torch.dtype) -> Tensor:
+    return view.to(dtype).contiguous().resolve_conj().resolve_neg().view(-1)
+
+
+def _split(tensor: Tensor, offset: int) -> Iterator[tuple[int, Tensor]]:
+    """Small views that cover the tensor in row-major order, so that no cast is ever large."""
+    if tensor.is_contiguous():
+        flat, done = tensor.view(-1), 0
+        while done < len(flat):
+            # Cut on the whole tensor's grid, so that only a shard's ends divide a block.
+            length = PIECE_ELEMENTS - (offset + done) % PIECE_ELEMENTS
+            yield offset + done, flat[done : done + length]
+            done += length
+        return
+    row = tensor[0].numel()
+    if rows := PIECE_ELEMENTS // row:
+        for first in range(0, len(tensor), rows):
+            yield offset + first * row, tensor[first : first + rows]
+    else:
+        for index in range(len(tensor)):
+            yield from _split(tensor[index], offset + index * row)
