@@ -115,6 +115,11 @@ typedef struct spw_client_options {
     uint32_t timeout_ms;
     spw_encoding encoding; /* publishers only */
 
+    /* Publishers only: to be part `part`, from 0, of `parts`, which is at most 1,024. All parts
+     * give the same `session`: a random number, not zero, that is drawn anew for each start. */
+    uint32_t part, parts;
+    uint64_t session;
+
     /* Publishers only: how the hub treats their jobs. */
     uint32_t max_attempts;    /* before a job is dropped; default: 3 */
     uint32_t lease_ms;        /* the shortest lease, from 2 seconds; default: 10 */
@@ -155,7 +160,12 @@ typedef struct spw_file {
 } spw_file;
 
 /* A publisher makes versions, and keeps one copy of the newest. A hub has one at a time: opening
- * another locks this one out. Use it from one thread at a time; the job calls may be on another. */
+ * another locks this one out. Use it from one thread at a time; the job calls may be on another.
+ *
+ * A sharded trainer opens one part of a publisher in each process. Every part begins each version
+ * with the same tensors and options, puts only its own ranges, and keeps a copy of only those. The
+ * version commits once all have ended it. If one fails, cancels or is away for 30 seconds, the rest
+ * get SPW_REFUSED. Part 0 alone takes the run over, gives the files and submits jobs. */
 typedef struct spw_publisher spw_publisher;
 
 typedef struct spw_publish_options {

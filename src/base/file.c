@@ -101,6 +101,10 @@ spw_status file_truncate(const file *f, uint64_t size, spw_error *err) {
     return SPW_OK;
 }
 
+void file_discard_start(const file *f, uint64_t size) {
+    fallocate(f->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)size);
+}
+
 spw_status file_sync(const file *f, spw_error *err) {
     return fsync(f->fd) == 0 ? SPW_OK : FAIL_ERRNO(err, SPW_IO, "cannot write %s", f->path);
 }

@@ -28,6 +28,8 @@ spw_status file_write(const file *f, uint64_t offset, const void *data, size_t s
                       spw_error *err);
 spw_status file_append(file *f, const void *data, size_t size, spw_error *err);
 spw_status file_truncate(const file *f, uint64_t size, spw_error *err);
+/* Gives back the disk space of the first `size` bytes, if the file system can. */
+void file_discard_start(const file *f, uint64_t size);
 spw_status file_sync(const file *f, spw_error *err);
 void file_close(file *f);
 

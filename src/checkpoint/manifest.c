@@ -4,6 +4,7 @@
 #include "checkpoint/json.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 /* Tensors, shards and files all begin with their name, so one comparison serves them all. */
@@ -236,6 +237,24 @@ spw_status manifest_inherit_files(manifest *m, const manifest *base, spw_error *
         TRY(fill_file(f, old->data, err));
     }
     return SPW_OK;
+}
+
+spw_status manifest_check_nothing_is_lost(const manifest *parent, const manifest *next,
+                                          spw_error *err) {
+    size_t lost = 0;
+    char names[256] = "";
+    for (size_t i = 0; i < parent->tensor_count; i++) {
+        size_t used = strlen(names);
+        if (!manifest_tensor(next, parent->tensors[i].name) && lost++ < 3)
+            snprintf(names + used, sizeof names - used, "%s%s", used ? ", " : "",
+                     parent->tensors[i].name);
+    }
+    if (lost == 0)
+        return SPW_OK;
+    return FAIL(err, SPW_INVALID,
+                "this version lacks %zu of its parent's tensors (%s%s): allow their removal if "
+                "that is meant (--allow-removal, or allow_removal)",
+                lost, names, lost > 3 ? ", ..." : "");
 }
 
 static spw_status copy_parts(manifest *out, const manifest *from, spw_error *err) {

@@ -70,6 +70,10 @@ spw_status manifest_seal(manifest *m, spw_error *err);
 /* Gives `m` the side files that it leaves to its base. SPW_MISMATCH if the base lacks one. */
 spw_status manifest_inherit_files(manifest *m, const manifest *base, spw_error *err);
 
+/* SPW_INVALID if `next` lacks a tensor that `parent` has. */
+spw_status manifest_check_nothing_is_lost(const manifest *parent, const manifest *next,
+                                          spw_error *err);
+
 spw_status manifest_copy(manifest *out, const manifest *from, spw_error *err);
 void manifest_free(manifest *m);
 

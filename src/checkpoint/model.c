@@ -8,13 +8,14 @@
 
 /* Large tensors are mapped, so that freeing them returns the memory, and so that they can have
  * huge pages: a sparse step touches every small one. */
-static uint8_t *allocate_tensor(uint64_t bytes) {
+static uint8_t *allocate_tensor(uint64_t bytes, bool whole) {
     if (bytes < MAPPED_FROM_BYTES)
         return malloc(bytes ? bytes : 1);
-    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | (whole ? 0 : MAP_NORESERVE);
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
     if (memory == MAP_FAILED)
         return NULL;
-    madvise(memory, bytes, MADV_HUGEPAGE);
+    madvise(memory, bytes, whole ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     return memory;
 }
 
@@ -25,10 +26,10 @@ static void free_tensor(uint8_t *memory, uint64_t bytes) {
         munmap(memory, bytes);
 }
 
-static spw_status place_tensors(model *out, const model *lender, spw_error *err) {
+static spw_status place_tensors(model *out, const model *lender, bool whole, spw_error *err) {
     const manifest *m = &out->manifest;
     uint64_t ram = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    if (m->tensor_bytes > ram)
+    if (whole && m->tensor_bytes > ram)
         return FAIL(err, SPW_NO_MEMORY, "the model takes %.1f GiB, and this machine has %.1f GiB",
                     (double)m->tensor_bytes / GIB, (double)ram / GIB);
     out->places = calloc(m->tensor_count + 1, sizeof *out->places);
@@ -40,20 +41,29 @@ static spw_status place_tensors(model *out, const model *lender, spw_error *err)
         tensor_place *place = &out->places[i];
         place->borrowed = old != NULL;
         place->memory =
-            old ? model_place(lender, old)->memory : allocate_tensor(m->tensors[i].bytes);
+            old ? model_place(lender, old)->memory : allocate_tensor(m->tensors[i].bytes, whole);
         if (!place->memory)
             return FAIL_MEMORY(err);
     }
     return SPW_OK;
 }
 
-spw_status model_allocate(model *out, manifest *m, const model *lender, spw_error *err) {
+static spw_status make_model(model *out, manifest *m, const model *lender, bool whole,
+                             spw_error *err) {
     *out = (model){.manifest = *m};
     *m = (manifest){0};
-    spw_status status = place_tensors(out, lender, err);
+    spw_status status = place_tensors(out, lender, whole, err);
     if (status != SPW_OK)
         model_free(out);
     return status;
+}
+
+spw_status model_allocate(model *out, manifest *m, const model *lender, spw_error *err) {
+    return make_model(out, m, lender, true, err);
+}
+
+spw_status model_reserve(model *out, manifest *m, const model *lender, spw_error *err) {
+    return make_model(out, m, lender, false, err);
 }
 
 void model_inherit(model *heir, model *lender) {

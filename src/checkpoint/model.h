@@ -21,6 +21,9 @@ typedef struct {
  * NULL) also has shares its memory; the rest are uninitialised. */
 spw_status model_allocate(model *out, manifest *m, const model *lender, spw_error *err);
 
+/* The same for a model of which only some ranges will be written: the rest takes no RAM. */
+spw_status model_reserve(model *out, manifest *m, const model *lender, spw_error *err);
+
 /* Frees `lender`, and makes `heir` the owner of what it had borrowed. */
 void model_inherit(model *heir, model *lender);
 

@@ -51,6 +51,12 @@ spw_status coverage_add(coverage *c, const block *b, spw_error *err) {
     return SPW_OK;
 }
 
+bool coverage_has(const coverage *c, const tensor_info *tensor, const block *b) {
+    const struct covered_ranges *covered = &c->tensors[tensor - c->manifest->tensors];
+    size_t after = first_after(covered, b->first);
+    return after && covered->ranges[after - 1].end >= b->first + b->length;
+}
+
 spw_status coverage_check_complete(const coverage *c, spw_error *err) {
     for (size_t i = 0; i < c->manifest->tensor_count; i++) {
         const tensor_info *tensor = &c->manifest->tensors[i];

@@ -65,7 +65,8 @@ void encoder_close(encoder *e) {
 }
 
 spw_status encoder_write_header(encoder *e, spw_error *err) {
-    const model *base = e->config.base;
+    /* Some ranges are not enough to speak for a base. */
+    const model *base = e->config.held ? NULL : e->config.base;
     buffer record = {0};
     spw_status status = header_write(&record, e->config.next, base ? &base->manifest : NULL,
                                      base ? &e->config.base_digest : NULL, err);
@@ -76,13 +77,13 @@ spw_status encoder_write_header(encoder *e, spw_error *err) {
 }
 
 static spw_status update_copy(const encoder_config *config, block_coder *coder, const block *b,
-                              const uint8_t *next, spw_error *err) {
+                              bool compared, const uint8_t *next, spw_error *err) {
     const tensor_place *place = model_place(config->copy, b->tensor);
-    if (!place->borrowed)
+    if (!place->borrowed || !compared)
         return model_write(config->copy, b->tensor, block_offset(b), next, block_bytes(b), err);
     uint8_t *data = place->memory + block_offset(b);
     block_overwrite(coder, data, next, b->tensor->type->width);
-    return journal_add(config->undo, b, coder, data, err);
+    return config->undo ? journal_add(config->undo, b, coder, data, err) : SPW_OK;
 }
 
 static spw_status encode_task(void *context, size_t index, unsigned worker, spw_error *err) {
@@ -98,12 +99,12 @@ static spw_status encode_task(void *context, size_t index, unsigned worker, spw_
                        block_offset(b), block_bytes(b), coder->next, &next, err));
     const tensor_info *old =
         config->base ? manifest_tensor_like(&config->base->manifest, b->tensor) : NULL;
-    if (old)
+    if (old && (!config->held || coverage_has(config->held, old, b)))
         TRY(model_view(config->base, old, block_offset(b), block_bytes(b), coder->base, &base,
                        err));
     t->hasher = hasher_start(b->tensor, block_offset(b), next, block_bytes(b));
     TRY(block_encode(coder, b, config->encoding, base, next, &t->hasher, t->out, err));
-    return config->copy ? update_copy(config, coder, b, next, err) : SPW_OK;
+    return config->copy ? update_copy(config, coder, b, base != NULL, next, err) : SPW_OK;
 }
 
 static spw_status run_batch(encoder *e, spw_error *err) {
@@ -159,6 +160,12 @@ spw_status encoder_put_model(encoder *e, const model *weights, spw_error *err) {
 
 spw_status encoder_flush(encoder *e, spw_error *err) {
     return segment_flush(&e->segment, &(record_sink){count_and_write, e}, err);
+}
+
+coverage encoder_take_coverage(encoder *e) {
+    coverage taken = e->tally.covered;
+    e->tally.covered = (coverage){0};
+    return taken;
 }
 
 spw_status encoder_finish(encoder *e, spw_delta_stats *stats, spw_error *err) {

@@ -2,6 +2,7 @@
  * which they are put, not on the kernel or the number of threads. */
 #pragma once
 
+#include "codec/coverage.h"
 #include "codec/journal.h"
 #include "codec/segment.h"
 
@@ -11,11 +12,12 @@ typedef struct {
     const manifest *next;
     const model *base; /* NULL for an anchor */
     spw_digest base_digest;
+    const coverage *held; /* if given, the only ranges of `base` that exist */
     spw_encoding encoding;
     record_sink sink;
     progress *progress;
     /* If given, a model in RAM, with `next` as its manifest, that becomes a copy of what is put.
-     * Changes to the tensors that it borrows from `base` go into `undo`. */
+     * Changes to the tensors that it borrows from `base` go into `undo`, if that is given. */
     model *copy;
     journal *undo;
 } encoder_config;
@@ -36,6 +38,9 @@ spw_status encoder_put_model(encoder *e, const model *weights, spw_error *err);
 
 /* Sends what is held back for a fuller segment. One who codes only a shard ends with this. */
 spw_status encoder_flush(encoder *e, spw_error *err);
+
+/* Hands over the ranges that were put. The encoder can then only be closed. */
+coverage encoder_take_coverage(encoder *e);
 
 /* Checks that every element was put once, and sends the trailer. Ranges that start or end inside
  * a digest's chunk need a `copy`. */

@@ -22,6 +22,7 @@ static void end_step(replica *r) {
 
 void replica_clear(replica *r) {
     end_step(r);
+    coverage_close(&r->held);
     model_free(&r->weights);
     r->holds_weights = false;
 }
@@ -72,8 +73,9 @@ spw_status replica_adopt_layout(replica *r, manifest *m, spw_error *err) {
 /* Takes over `*next` even on failure. */
 static spw_status begin_step(replica *r, manifest *next, bool has_base, spw_error *err) {
     spw_status status = manifest_inherit_files(next, has_base ? &r->weights.manifest : NULL, err);
+    const model *lender = r->holds_weights ? &r->weights : NULL;
     if (status == SPW_OK)
-        status = model_allocate(&r->next, next, r->holds_weights ? &r->weights : NULL, err);
+        status = (r->partial ? model_reserve : model_allocate)(&r->next, next, lender, err);
     manifest_free(next);
     TRY(status);
     journal_open(&r->undo, change_budget(&r->next.manifest), r->scratch_folder);
@@ -132,21 +134,27 @@ spw_status replica_begin_encoding(replica *r, const manifest *next, spw_encoding
                                   record_sink sink, spw_error *err) {
     manifest copy;
     TRY(manifest_copy(&copy, next, err));
-    TRY(begin_step(r, &copy, r->holds_weights, err));
+    TRY(begin_step(r, &copy, r->holds_weights && !r->partial, err));
     encoder_config config = {.codec = &r->codec,
                              .next = &r->next.manifest,
                              .base = r->holds_weights ? &r->weights : NULL,
                              .base_digest = r->digest,
+                             .held = r->partial ? &r->held : NULL,
                              .encoding = encoding,
                              .sink = sink,
                              .progress = &r->progress,
                              .copy = &r->next,
-                             .undo = &r->undo};
+                             .undo = r->partial ? NULL : &r->undo};
     TRY(encoder_open(&config, &r->encoder, err));
     return encoder_write_header(r->encoder, err);
 }
 
 void replica_commit(replica *r) {
+    if (r->partial) {
+        coverage_close(&r->held);
+        r->held = encoder_take_coverage(r->encoder);
+        r->held.manifest = &r->weights.manifest;
+    }
     stop_coding(r);
     model_inherit(&r->next, &r->weights);
     r->weights = r->next;
@@ -157,7 +165,7 @@ void replica_commit(replica *r) {
 }
 
 void replica_abort(replica *r) {
-    if (r->stepping && journal_undo(&r->undo, &r->next, NULL) != SPW_OK)
+    if (r->stepping && (r->partial || journal_undo(&r->undo, &r->next, NULL) != SPW_OK))
         replica_clear(r);
     end_step(r);
 }

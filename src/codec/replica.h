@@ -12,6 +12,10 @@ typedef struct {
     bool holds_weights;
     model weights;
     spw_digest digest;
+    /* Set it after opening, for one that only encodes, and holds just the ranges that were last
+     * put. Its header names no base, it knows no digest, and an aborted step empties it. */
+    bool partial;
+    coverage held;
 
     /* The step under way. Until it ends, `weights` are partly the next version's. */
     bool stepping;

@@ -121,6 +121,7 @@ void hub_close(hub *h) {
         pthread_join(h->keeper.thread, NULL);
     peers_close(h);
     parcel_release(&h->intake.parcel);
+    parts_close_upload(&h->intake);
     shelf_close(h);
     jobs_close(h);
     gate_close(&h->gate);

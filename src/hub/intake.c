@@ -3,8 +3,6 @@
 
 #include <inttypes.h>
 
-/* Followers are part of the way into a version that is being uploaded, and cannot wait for ever. */
-#define UPLOAD_STALL_MS 600000
 #define MAX_YIELD_MS 10000
 
 static void fail_upload(intake *in, const spw_error *why) {
@@ -17,13 +15,19 @@ void intake_on_publisher_gone(hub *h) {
     error_set(&why, SPW_CANCELLED, "the publisher was lost");
     h->intake.has_offer = false;
     /* One that is here in full is committed all the same: the keeper may be past turning back. */
-    if (h->intake.parcel && !parcel_complete(h->intake.parcel))
+    if (h->intake.parcel && !h->intake.portions && !parcel_complete(h->intake.parcel))
         fail_upload(&h->intake, &why);
 }
 
-static spw_status take_offer(intake *in, uint64_t id, reader *body, spw_error *err) {
-    in->offer = (upload_offer){.id = id, .parent = holding_read(body)};
-    in->offer.step = read_bounded(body, INT64_MAX);
+upload_offer intake_read_offer(reader *body) {
+    upload_offer offer = {.id = read_u64(body)};
+    offer.parent = holding_read(body);
+    offer.step = read_bounded(body, INT64_MAX);
+    return offer;
+}
+
+static spw_status take_offer(intake *in, reader *body, spw_error *err) {
+    in->offer = intake_read_offer(body);
     in->has_offer = !body->failed;
     return message_check(body, err);
 }
@@ -31,10 +35,10 @@ static spw_status take_offer(intake *in, uint64_t id, reader *body, spw_error *e
 spw_status intake_on_frame(peer *p, unsigned type, reader *body, spw_error *err) {
     hub *h = p->hub;
     intake *in = &h->intake;
+    if (type == MSG_UPLOAD)
+        return take_offer(in, body, err);
     uint64_t id = read_u64(body);
     bool current = in->parcel && in->parcel->id == id && p->streams.receiving.parcel == in->parcel;
-    if (type == MSG_UPLOAD)
-        return take_offer(in, id, body, err);
     if (type == MSG_WITHDRAWN) {
         spw_error why = reason_read(body);
         in->has_offer &= in->offer.id != id;
@@ -53,19 +57,6 @@ spw_status intake_on_frame(peer *p, unsigned type, reader *body, spw_error *err)
     return SPW_OK;
 }
 
-static spw_status open_upload(hub *h, spw_error *err) {
-    intake *in = &h->intake;
-    const store_entry *head = store_head(&h->store);
-    const holding *parent = &in->offer.parent;
-    if (parent->version != store_head_number(&h->store) ||
-        (head && !digest_equal(&parent->digest, &head->version.digest)))
-        return FAIL(err, SPW_REFUSED, "it does not follow the hub's newest version");
-    file incoming;
-    TRY(store_reserve(&h->store, err));
-    TRY(file_reopen(&incoming, store_incoming_path(&h->store).text, err));
-    return parcel_open(in->offer.id, &incoming, &in->parcel, err);
-}
-
 static void note_start(hub *h) {
     intake *in = &h->intake;
     int64_t now = h->loop.now,
@@ -76,6 +67,28 @@ static void note_start(hub *h) {
     h->cold_yields_until = now + (int64_t)min_u64((uint64_t)(now - before) / 2, MAX_YIELD_MS);
 }
 
+spw_status intake_open_upload(hub *h, const upload_offer *offer, bool merged, spw_error *err) {
+    intake *in = &h->intake;
+    const store_entry *head = store_head(&h->store);
+    if (offer->parent.version != store_head_number(&h->store) ||
+        (head && !digest_equal(&offer->parent.digest, &head->version.digest)))
+        return FAIL(err, SPW_REFUSED, "it does not follow the hub's newest version");
+    const stored_path path = store_incoming_path(&h->store);
+    file incoming;
+    TRY(store_reserve(&h->store, err));
+    if (merged)
+        path_remove(path.text);
+    TRY(merged ? delta_file_create(&incoming, path.text, err)
+               : file_reopen(&incoming, path.text, err));
+    TRY(parcel_open(offer->id, &incoming, &in->parcel, err));
+    in->taken = *offer;
+    in->number = store_head_number(&h->store) + 1;
+    in->progress_at = h->loop.now;
+    in->ready_before = 0;
+    note_start(h);
+    return SPW_OK;
+}
+
 static void start_upload(hub *h) {
     intake *in = &h->intake;
     const store_entry *head = store_head(&h->store);
@@ -84,14 +97,9 @@ static void start_upload(hub *h) {
     in->has_offer = false;
     if (head && head->upload == in->offer.id) {
         committed_send(publisher, head->upload, &head->version);
-    } else if (open_upload(h, &why) != SPW_OK) {
+    } else if (intake_open_upload(h, &in->offer, false, &why) != SPW_OK) {
         withdrawn_send(publisher, in->offer.id, &why);
     } else {
-        in->taken = in->offer;
-        in->number = store_head_number(&h->store) + 1;
-        in->progress_at = h->loop.now;
-        in->ready_before = 0;
-        note_start(h);
         bundle_want(&h->publisher->streams, in->parcel);
         id_send(publisher, MSG_READY, in->offer.id);
     }
@@ -107,6 +115,8 @@ static void end_upload(hub *h) {
         log_line(&h->log, "version %" PRId64 ": %.3f%% changed, %" PRIu64 " bytes, digest %s",
                  v->number, v->elements ? 100.0 * (double)v->changed / (double)v->elements : 0,
                  v->delta_bytes, digest_hex(&v->digest).text);
+        /* The shelf seals a merged one, at this size. */
+        in->parcel->file.size = v->delta_bytes;
         shelf_put(h, in->parcel, v);
         if (sender)
             committed_send(sender->control, in->parcel->id, v);
@@ -121,6 +131,8 @@ static void end_upload(hub *h) {
     }
     if (sender)
         bundle_want(&sender->streams, NULL);
+    if (in->portions)
+        parts_end_upload(h, entry ? &entry->version : NULL);
     parcel_release(&in->parcel);
     in->kept = false;
 }
@@ -143,10 +155,13 @@ void intake_settle(hub *h) {
     intake *in = &h->intake;
     if (in->parcel && in->kept)
         end_upload(h);
-    if (in->parcel)
+    if (in->portions)
+        parts_watch_upload(h);
+    else if (in->parcel)
         watch_upload(h);
     else if (in->has_offer)
         start_upload(h);
-    if (h->publisher)
+    if (h->publisher && h->publisher->hello.parts <= 1)
         bundle_settle(&h->publisher->streams);
+    parts_settle(h);
 }

@@ -16,18 +16,29 @@ static void unlock(hub *h) {
     loop_wake(&h->loop);
 }
 
-static spw_status check_and_write(hub *h, const parcel *upload, store_entry *entry,
-                                  spw_error *err) {
-    replica *r = &h->keeper.replica;
+static spw_status apply_upload(hub *h, const parcel *upload, uint64_t *bytes, spw_error *err) {
+    if (h->intake.portions) {
+        TRY(merge_portions(h, err));
+        *bytes = h->intake.merged_bytes;
+        return SPW_OK;
+    }
     arrival in;
     TRY(arrival_start(&in, &h->loop, upload, err));
-    TRY(replica_apply_records(r, &in.reader, err));
+    TRY(replica_apply_records(&h->keeper.replica, &in.reader, err));
+    *bytes = in.reader.file.size;
+    return SPW_OK;
+}
+
+static spw_status check_and_write(hub *h, const parcel *upload, store_entry *entry,
+                                  spw_error *err) {
+    const replica *r = &h->keeper.replica;
     spw_version *v = &entry->version;
+    TRY(apply_upload(h, upload, &v->delta_bytes, err));
     v->digest = r->stats.digest;
     v->elements = r->stats.elements;
     v->changed = r->stats.changed;
     v->dense_bytes = r->stats.dense_bytes;
-    v->delta_bytes = entry->bytes[store_uploaded_kind(v->number)] = in.reader.file.size;
+    entry->bytes[store_uploaded_kind(v->number)] = v->delta_bytes;
     TRY(file_truncate(&upload->file, v->delta_bytes, err));
     TRY(file_sync(&upload->file, err));
     return store_write(&h->store, entry, err);

@@ -65,6 +65,8 @@ static spw_status on_frame(void *owner, conn *c, unsigned type, reader *body, sp
     (void)c;
     peer *p = owner;
     bool publishes = p == p->hub->publisher;
+    if (p->hello.parts > 1 && !(publishes && type >= MSG_SUBMIT))
+        return parts_on_frame(p, type, body, err);
     if (type == MSG_NEED)
         return delivery_take_need(p, body, err);
     if (type >= MSG_SUBMIT)
@@ -97,10 +99,15 @@ static void lock_out(conn *c) {
  * folder is a backup from before there was any. */
 static bool claim_run(hub *h, conn *c, const hello *greeting) {
     spw_error err;
-    if (greeting->client == h->publisher_client)
+    if (greeting->client - greeting->part == h->publisher_client)
         return true;
     if (greeting->returning && h->publisher_client) {
         lock_out(c);
+        return false;
+    }
+    /* Or a straggler of a job that has been restarted could take the run back. */
+    if (greeting->part) {
+        conn_deny(c, SPW_UNREACHABLE, "part 0 of this publisher has not connected");
         return false;
     }
     if (identity_save_publisher(h->folder, greeting->client, &err) != SPW_OK) {
@@ -108,10 +115,13 @@ static bool claim_run(hub *h, conn *c, const hello *greeting) {
         return false;
     }
     h->publisher_client = greeting->client;
-    if (h->publisher) {
-        lock_out(h->publisher->control);
-        remove_peer(h->publisher);
+    for (size_t i = h->peer_count; i-- > 0;) {
+        if (peer_publishes(h->peers[i])) {
+            lock_out(h->peers[i]->control);
+            remove_peer(h->peers[i]);
+        }
     }
+    parts_on_new_publisher(h);
     return true;
 }
 
@@ -144,7 +154,7 @@ static void add_peer(hub *h, conn *c, const hello *greeting, role r) {
                 .sync_ms = -1};
     bundle_open(&p->streams, &h->loop, delivery_find_parcel, p);
     h->peers[h->peer_count++] = p;
-    h->publisher = publishes ? p : h->publisher;
+    h->publisher = publishes && greeting->part == 0 ? p : h->publisher;
     h->routes_due_at = 0;
     conn_hand_over(c, &control_handler, p);
     empty_send(c, MSG_WELCOME);

@@ -32,7 +32,7 @@ static const peer *choose_relay(const peer *p, const relay_list *relays) {
     /* It tries no more relays than it can remember, or it would go round them for ever. */
     size_t tried = 0;
     for (size_t i = 0; i < relays->count && relays->items[i] != p && tried < AVOIDED_RELAYS; i++) {
-        if (p == p->hub->publisher || strcmp(relays->items[i]->hello.region, p->hello.region) != 0)
+        if (peer_publishes(p) || strcmp(relays->items[i]->hello.region, p->hello.region) != 0)
             continue;
         if (!avoids(p, relays->items[i]))
             return relays->items[i];
@@ -68,11 +68,12 @@ void routing_settle(hub *h) {
             relays.items[relays.count++] = h->peers[i];
     size_t direct = 0;
     for (size_t i = 0; i < h->peer_count; i++)
-        direct += h->peers[i] != h->publisher && !choose_relay(h->peers[i], &relays);
+        direct += !peer_publishes(h->peers[i]) && !choose_relay(h->peers[i], &relays);
     uint64_t share = h->max_streams / max_u64(direct, 1);
     for (size_t i = 0; i < h->peer_count; i++) {
         peer *p = h->peers[i];
-        uint64_t streams = min_u64(p->hello.streams, p == h->publisher ? MAX_STREAMS : share);
+        uint64_t most = peer_publishes(p) ? MAX_STREAMS / max_u64(p->hello.parts, 1) : share;
+        uint64_t streams = min_u64(p->hello.streams, most);
         tell(p, choose_relay(p, &relays), (uint32_t)max_u64(streams, 1));
     }
 }

@@ -12,6 +12,9 @@
 #define MAX_PEERS 4096
 #define AVOIDED_RELAYS 4
 #define TIMED_UPLOADS 64
+/* Followers are part of the way into a version that is being uploaded, and cannot wait for ever. */
+#define UPLOAD_STALL_MS 600000
+#define PART_PATIENCE_MS 30000
 
 /* A stored file, or a cover, that is open for serving. */
 typedef struct {
@@ -42,6 +45,22 @@ typedef struct {
 } routing;
 
 typedef struct {
+    uint64_t id, step;
+    holding parent;
+    /* From parts only. */
+    uint64_t round;
+    spw_encoding encoding;
+    bool allow_removal;
+} upload_offer;
+
+/* What a part of a sharded publisher is yet to be answered. */
+typedef struct {
+    bool asks_newest, has_offer;
+    uint64_t given_up; /* the round that came with the question */
+    upload_offer offer;
+} part_requests;
+
+typedef struct {
     hub *hub;
     uint64_t number; /* counts connections from 1, so lower is older */
     conn *control;
@@ -50,6 +69,7 @@ typedef struct {
     bundle streams;
     delivery delivery;
     routing routing;
+    part_requests part;
 
     holding active;
     int64_t staged, sync_ms;
@@ -57,10 +77,15 @@ typedef struct {
     bool joined; /* the ledger knows it as an actor */
 } peer;
 
+static inline bool peer_publishes(const peer *p) {
+    return p->hello.purpose == FOR_PUBLISHER;
+}
+
+/* What one part of a sharded publisher sends of a version. */
 typedef struct {
-    uint64_t id, step;
-    holding parent;
-} upload_offer;
+    parcel *parcel;
+    int64_t seen_at; /* when the part was last connected */
+} upload_portion;
 
 /* One upload at a time goes from the publisher to the keeper. */
 typedef struct {
@@ -74,6 +99,13 @@ typedef struct {
     struct {
         int64_t number, began_at;
     } timed[TIMED_UPLOADS];
+
+    /* For an upload in parts, of which the keeper makes `parcel`. */
+    upload_portion *portions;
+    size_t portion_count;
+    uint64_t session, merged_bytes;
+    bool deserted;       /* no part is connected */
+    lost_round given_up; /* the present publisher's last, or round 0 */
 } intake;
 
 typedef struct {
@@ -127,7 +159,7 @@ struct hub {
     peer *peers[MAX_PEERS]; /* oldest first */
     size_t peer_count;
     uint64_t peers_ever;
-    peer *publisher; /* if it is connected */
+    peer *publisher; /* or its part 0, if that is connected */
     uint64_t publisher_client;
     int64_t routes_due_at;
 
@@ -173,6 +205,21 @@ void shelf_close(hub *h);
 spw_status intake_on_frame(peer *p, unsigned type, reader *body, spw_error *err);
 void intake_on_publisher_gone(hub *h);
 void intake_settle(hub *h);
+upload_offer intake_read_offer(reader *body);
+/* Makes the offer the upload under way. A `merged` one's file is begun, for the keeper to fill. */
+spw_status intake_open_upload(hub *h, const upload_offer *offer, bool merged, spw_error *err);
+
+/* parts.c: the same for a sharded publisher. */
+spw_status parts_on_frame(peer *p, unsigned type, reader *body, spw_error *err);
+void parts_on_new_publisher(hub *h);
+void parts_watch_upload(hub *h);
+/* Tells the parts how it ended. `committed` is NULL if it failed. */
+void parts_end_upload(hub *h, const spw_version *committed);
+void parts_close_upload(intake *in);
+void parts_settle(hub *h);
+
+/* merge.c, on the keeper's thread and without the lock. Leaves the replica's step checked. */
+spw_status merge_portions(hub *h, spw_error *err);
 
 /* keeper.c: the thread that checks and commits uploads, and writes anchors. */
 void *keeper_run(void *argument);

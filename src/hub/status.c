@@ -67,7 +67,7 @@ static json_t *describe_batch(const ledger_batch_view *b) {
 void status_send(const hub *h, conn *to) {
     json_t *followers = json_array(), *batches = json_array();
     for (size_t i = 0; i < h->peer_count; i++)
-        if (h->peers[i] != h->publisher)
+        if (!peer_publishes(h->peers[i]))
             json_array_append_new(followers, describe_follower(h->peers[i]));
     ledger_batch_view batch;
     for (size_t i = 0; ledger_batch_at(h->jobs.ledger, i, &batch); i++)

@@ -72,6 +72,25 @@ static spw_status introduce(client *c, purpose aim, spw_error *err) {
     return relay_open(&c->relay, &c->loop, options->relay, options->advertise, &h->relay, err);
 }
 
+/* A part does not catch up: it sends whole what it has no base for, and the hub recodes that. */
+static spw_status take_part(client *c, purpose aim, spw_error *err) {
+    const spw_client_options *options = &c->options;
+    if (options->parts > MAX_PARTS || options->part >= max_u64(options->parts, 1))
+        return FAIL(err, SPW_INVALID, "there is no part %u of %u: parts count from 0, up to %d",
+                    options->part, options->parts, MAX_PARTS);
+    if (options->parts <= 1)
+        return SPW_OK;
+    if (aim != FOR_PUBLISHER || !options->session || options->seed)
+        return FAIL(err, SPW_INVALID, "a part is a publisher with a session, and without a seed");
+    hello *h = &c->link.hello;
+    h->part = options->part;
+    h->parts = options->parts;
+    h->client = options->session + options->part;
+    c->replica.partial = true;
+    c->following = false;
+    return SPW_OK;
+}
+
 static bool keep_text(char **out, const char *text) {
     *out = text ? strdup(text) : NULL;
     return *out || !text;
@@ -104,6 +123,7 @@ spw_status client_open(client *c, const spw_client_options *options, const clien
     TRY(source_open(&c->source, &c->link, role->find, owner, err));
     TRY(introduce(c, aim, err));
     TRY(replica_open(&c->replica, c->options.threads, c->scratch, err));
+    TRY(take_part(c, aim, err));
     TRY(thread_start(&c->catch_up_thread, catch_up_run, c, err));
     c->catch_up_started = true;
     return loop_start(&c->loop, err);

@@ -5,8 +5,16 @@
 #include "base/sized.h"
 #include "checkpoint/checkpoint.h"
 
-#include <stdio.h>
 #include <stdlib.h>
+
+static bool is_part(const spw_publisher *p) {
+    return p->client.options.parts > 1;
+}
+
+/* With the lock. */
+static bool is_behind(const spw_publisher *p) {
+    return is_part(p) ? !p->part.knows_newest : p->client.following;
+}
 
 /* ---- On the loop's thread ---- */
 
@@ -15,19 +23,41 @@ static void on_up(void *owner) {
 }
 
 static void on_down(void *owner) {
-    upload *u = &((spw_publisher *)owner)->upload;
-    u->offered = u->accepted = false;
+    spw_publisher *p = owner;
+    p->upload.offered = p->upload.accepted = p->part.told = false;
+}
+
+static spw_status take_newest(spw_publisher *p, reader *body, spw_error *err) {
+    uint64_t round = read_varint(body);
+    spw_version newest = version_read(body);
+    TRY(message_check(body, err));
+    if (!p->part.knows_newest && round == p->part.given_up.round) {
+        p->client.held = newest;
+        p->part.knows_newest = true;
+    }
+    return SPW_OK;
+}
+
+static void take_ready(spw_publisher *p, reader *body) {
+    upload *u = &p->upload;
+    if (is_part(p)) {
+        u->announcer.told = read_bounded(body, u->parcel->ready);
+        u->announcer.finished = read_u8(body);
+    }
+    u->accepted = !body->failed;
 }
 
 static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
     spw_publisher *p = owner;
+    if (type == MSG_NEWEST && is_part(p))
+        return take_newest(p, body, err);
     if (type != MSG_READY && type != MSG_COMMITTED && type != MSG_WITHDRAWN)
         return type == MSG_HASHES ? SPW_OK : submissions_on_frame(p, type, body, err);
     upload *u = &p->upload;
     uint64_t id = read_u64(body);
     if (u->parcel && id == u->parcel->id) {
         if (type == MSG_READY) {
-            u->accepted = true;
+            take_ready(p, body);
         } else if (type == MSG_WITHDRAWN) {
             u->parcel->failure = reason_read(body);
         } else {
@@ -42,22 +72,41 @@ static bool is_answered(const upload *u) {
     return u->committed.number != SPW_NO_VERSION || parcel_failed(u->parcel);
 }
 
+static void send_give_up(part_state *part, conn *hub) {
+    buffer *out = conn_begin(hub, MSG_GIVE_UP);
+    buffer_put_varint(out, part->given_up.round);
+    reason_put(out, &part->given_up.why);
+    conn_end(hub);
+    part->told = true;
+}
+
+static void send_offer(spw_publisher *p, conn *hub) {
+    upload *u = &p->upload;
+    buffer *out = conn_begin(hub, MSG_UPLOAD);
+    buffer_put_u64(out, u->parcel->id);
+    holding_put(out, &u->parent);
+    buffer_put_varint(out, u->step);
+    if (is_part(p)) {
+        buffer_put_varint(out, p->part.round);
+        buffer_put_u8(out, (uint8_t)p->client.options.encoding);
+        buffer_put_u8(out, u->allow_removal);
+    }
+    conn_end(hub);
+    u->offered = true;
+    u->announcer = (announcer){0};
+}
+
 static void settle(void *owner) {
     spw_publisher *p = owner;
     upload *u = &p->upload;
     conn *hub = p->client.link.up;
     submissions_settle(p);
+    if (hub && is_part(p) && !p->part.told)
+        send_give_up(&p->part, hub);
     if (!u->parcel || is_answered(u) || !hub)
         return;
-    if (!u->offered) {
-        buffer *out = conn_begin(hub, MSG_UPLOAD);
-        buffer_put_u64(out, u->parcel->id);
-        holding_put(out, &u->parent);
-        buffer_put_varint(out, u->step);
-        conn_end(hub);
-        u->offered = true;
-        u->announcer = (announcer){0};
-    }
+    if (!u->offered)
+        send_offer(p, hub);
     p->client.loop.busy |= !parcel_scan(u->parcel, u->written, u->stage == UPLOAD_SENDING);
     if (u->accepted)
         parcel_announce(u->parcel, &u->announcer, hub);
@@ -95,10 +144,27 @@ void spw_publisher_close(spw_publisher *p) {
     free(p);
 }
 
+/* Tells the other parts, by way of the hub, which answers with its newest version. */
+static void give_up_round(spw_publisher *p, const spw_error *why) {
+    upload *u = &p->upload;
+    replica_clear(&p->client.replica);
+    client_lock(&p->client);
+    if (u->parcel)
+        u->parcel->failure = *why;
+    parcel_release(&u->parcel);
+    u->stage = UPLOAD_NONE;
+    p->part = (part_state){.round = p->part.round, .given_up = {p->part.round, *why}};
+    client_unlock(&p->client, SPW_OK);
+}
+
 /* Undoes the step, then has the catch-up thread check what the hub holds. */
 static void abandon(spw_publisher *p, const spw_error *why) {
     client *c = &p->client;
     upload *u = &p->upload;
+    if (is_part(p)) {
+        give_up_round(p, why);
+        return;
+    }
     /* The hub could not reproduce these weights, so the copy here is not to be trusted. */
     if (why->status == SPW_MISMATCH)
         replica_clear(&c->replica);
@@ -147,7 +213,7 @@ spw_status spw_publisher_wait(spw_publisher *p, uint32_t timeout_ms, spw_version
     if (p->upload.stage == UPLOAD_SENDING)
         TRY(await_answer(p, deadline, err));
     client_lock(c);
-    while (c->following)
+    while (is_behind(p))
         if (!client_wait(c, deadline))
             return client_unlock(c, client_timed_out(c, "the hub's newest weights", err));
     sized_write(newest, &c->held, sizeof c->held);
@@ -164,34 +230,20 @@ static spw_status append_record(void *context, slice record, spw_error *err) {
                                                               : client_status(&p->client, err));
 }
 
-static spw_status check_nothing_is_lost(const manifest *parent, const manifest *next,
-                                        spw_error *err) {
-    size_t lost = 0;
-    char names[256] = "";
-    for (size_t i = 0; i < parent->tensor_count; i++) {
-        size_t used = strlen(names);
-        if (!manifest_tensor(next, parent->tensors[i].name) && lost++ < 3)
-            snprintf(names + used, sizeof names - used, "%s%s", used ? ", " : "",
-                     parent->tensors[i].name);
-    }
-    if (lost == 0)
-        return SPW_OK;
-    return FAIL(err, SPW_INVALID,
-                "this version lacks %zu of its parent's tensors (%s%s): allow their removal if "
-                "that is meant (--allow-removal, or allow_removal)",
-                lost, names, lost > 3 ? ", ..." : "");
-}
-
-static spw_status open_upload(spw_publisher *p, uint64_t step, spw_error *err) {
+static spw_status open_upload(spw_publisher *p, const spw_publish_options *options,
+                              spw_error *err) {
     client *c = &p->client;
     upload u = {.stage = UPLOAD_ENCODING,
-                .step = step,
+                .step = options->step,
+                .allow_removal = options->allow_removal,
                 .written = DELTA_PREAMBLE_BYTES,
-                .parent = {c->replica.holds_weights, c->held.number, c->replica.digest},
+                .parent = {c->held.number != SPW_NO_VERSION, c->held.number, c->held.digest},
                 .committed = version_none()};
-    uint64_t id;
+    /* All parts arrive at the same id. */
+    uint64_t id = (uint64_t)hash_bytes(&p->part.round, sizeof p->part.round, c->options.session);
     file spool;
-    TRY(random_fill(&id, sizeof id, err));
+    if (!is_part(p))
+        TRY(random_fill(&id, sizeof id, err));
     TRY(file_create_scratch(&spool, c->scratch, err));
     TRY(parcel_open(id, &spool, &u.parcel, err));
     spw_status status = delta_file_start(&u.parcel->file, err);
@@ -204,11 +256,16 @@ static spw_status open_upload(spw_publisher *p, uint64_t step, spw_error *err) {
     return client_unlock(c, SPW_OK);
 }
 
-static spw_status check_ready(spw_publisher *p, spw_error *err) {
+/* From here on a failure spends the round, so that all parts count rounds alike. */
+static spw_status open_round(spw_publisher *p, spw_error *err) {
     client_lock(&p->client);
     spw_status status = client_status(&p->client, err);
-    if (status == SPW_OK && (p->client.following || p->upload.stage != UPLOAD_NONE))
+    if (status == SPW_OK && (is_behind(p) || p->upload.stage != UPLOAD_NONE))
         status = FAIL(err, SPW_INVALID, "spw_publisher_wait() must succeed before each version");
+    if (status == SPW_OK && is_part(p)) {
+        p->part.round++;
+        p->upload.stage = UPLOAD_ENCODING;
+    }
     return client_unlock(&p->client, status);
 }
 
@@ -225,12 +282,11 @@ static spw_status or_cancel(spw_publisher *p, spw_status status, const spw_error
 static spw_status begin(spw_publisher *p, const manifest *next, const spw_publish_options *options,
                         spw_error *err) {
     replica *r = &p->client.replica;
-    TRY(check_ready(p, err));
     if (options->step > INT64_MAX)
         return FAIL(err, SPW_INVALID, "a step's label must be below 2^63");
     if (!options->allow_removal)
-        TRY(check_nothing_is_lost(&r->weights.manifest, next, err));
-    TRY(open_upload(p, options->step, err));
+        TRY(manifest_check_nothing_is_lost(&r->weights.manifest, next, err));
+    TRY(open_upload(p, options, err));
     return replica_begin_encoding(r, next, p->client.options.encoding,
                                   (record_sink){append_record, p}, err);
 }
@@ -259,6 +315,9 @@ spw_status spw_publisher_begin(spw_publisher *p, const spw_tensor *tensors, size
     spw_error why;
     manifest next = {0};
     TRY(sized_read(&options, sizeof options, given, err));
+    TRY(or_cancel(p, open_round(p, &why), &why, err));
+    if (p->client.options.part)
+        options.file_count = 0;
     spw_status status = describe(&next, tensors, tensor_count, &options, &why);
     if (status == SPW_OK)
         status = begin(p, &next, &options, &why);
@@ -295,7 +354,7 @@ spw_status spw_publisher_put(spw_publisher *p, const char *tensor, uint64_t offs
 static spw_status end(spw_publisher *p, spw_error *err) {
     TRY(check_begun(p, err));
     replica *r = &p->client.replica;
-    TRY(encoder_finish(r->encoder, &r->stats, err));
+    TRY(is_part(p) ? encoder_flush(r->encoder, err) : encoder_finish(r->encoder, &r->stats, err));
     client_lock(&p->client);
     p->upload.stage = UPLOAD_SENDING;
     return client_unlock(&p->client, SPW_OK);
@@ -317,8 +376,12 @@ spw_status spw_publisher_checkpoint(spw_publisher *p, const char *checkpoint,
     spw_error why;
     model next;
     TRY(sized_read(&options, sizeof options, given, err));
+    if (is_part(p))
+        return FAIL(err, SPW_INVALID, "a checkpoint needs a whole publisher, not a part of one");
     TRY(checkpoint_open(&next, checkpoint, &p->client.log, err));
-    spw_status status = begin(p, &next.manifest, &options, &why);
+    spw_status status = open_round(p, &why);
+    if (status == SPW_OK)
+        status = begin(p, &next.manifest, &options, &why);
     replica *r = &p->client.replica;
     if (status == SPW_OK) {
         r->progress = (progress){options.progress, options.user, 0, next.manifest.tensor_bytes};

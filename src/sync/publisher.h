@@ -13,6 +13,7 @@ typedef struct {
     upload_stage stage;
     parcel *parcel; /* its failure is the hub's refusal */
     uint64_t step, written;
+    bool allow_removal;
     holding parent;
     bool offered, accepted; /* on the present connection */
     announcer announcer;
@@ -28,9 +29,18 @@ typedef struct {
     uint64_t able_actors;
 } batch_list;
 
+/* For a part of a sharded publisher. */
+typedef struct {
+    uint64_t round;
+    lost_round given_up;
+    bool told;         /* the hub has heard of `given_up`, on the present connection */
+    bool knows_newest; /* and has answered, on any */
+} part_state;
+
 struct spw_publisher {
     client client;
     upload upload;
+    part_state part;
     batch_list batches;
 };
 

@@ -229,6 +229,8 @@ static spw_status submit(spw_publisher *p, uint64_t number, int64_t min_version,
 
 spw_status spw_publisher_submit(spw_publisher *p, uint64_t batch, int64_t min_version,
                                 const spw_bytes *jobs, size_t count, spw_error *err) {
+    if (p->client.options.part)
+        return FAIL(err, SPW_INVALID, "only part 0 of a publisher submits jobs");
     client_lock(&p->client);
     return client_unlock(&p->client, submit(p, batch, min_version, jobs, count, err));
 }

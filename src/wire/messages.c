@@ -16,6 +16,10 @@ void hello_send(conn *c, const hello *h) {
     buffer_put_u8(out, h->offers_relay);
     if (h->offers_relay)
         url_put(out, &h->relay);
+    if (h->purpose == FOR_PUBLISHER) {
+        buffer_put_varint(out, h->parts);
+        buffer_put_varint(out, h->part);
+    }
     conn_end(c);
 }
 
@@ -35,6 +39,10 @@ spw_status hello_read(reader *in, hello *out, spw_error *err) {
     out->offers_relay = read_u8(in);
     if (out->offers_relay)
         out->relay = url_read(in);
+    if (out->purpose == FOR_PUBLISHER) {
+        out->parts = (uint32_t)read_bounded(in, MAX_PARTS);
+        out->part = (uint32_t)read_bounded(in, out->parts ? out->parts - 1 : 0);
+    }
     in->failed |= out->purpose < FOR_PUBLISHER;
     return message_check(in, err);
 }

@@ -7,6 +7,7 @@
 #define PROTOCOL_VERSION 1
 #define MAX_NAME 64
 #define MAX_STREAMS 64
+#define MAX_PARTS 1024
 #define MAX_PAYLOAD_BYTES (16 * MIB)
 #define MAX_RESULT_VERSIONS 256
 #define MAX_OPEN_BATCHES 256
@@ -36,6 +37,8 @@ typedef enum {
     MSG_RELAY_FAILED = 18,
     MSG_UPLOAD = 19,
     MSG_READY = 20,
+    MSG_GIVE_UP = 21,
+    MSG_NEWEST = 22,
 
     MSG_WANT = 30,
     MSG_PIECE = 31,
@@ -73,6 +76,8 @@ typedef struct {
     char name[MAX_NAME + 1], region[MAX_NAME + 1];
     bool offers_relay;
     url relay;
+    /* Of a sharded publisher, whose session is `client - part`. Otherwise both are zero. */
+    uint32_t part, parts;
 } hello;
 
 void hello_send(conn *c, const hello *h);
@@ -124,6 +129,12 @@ url url_read(reader *in);
 
 void reason_put(buffer *out, const spw_error *why);
 spw_error reason_read(reader *in);
+
+/* The parts of a publisher count their attempts at a version as rounds, from 1. */
+typedef struct {
+    uint64_t round;
+    spw_error why;
+} lost_round;
 
 /* Sends COMMITTED or WITHDRAWN: how a parcel ended. */
 void committed_send(conn *c, uint64_t parcel, const spw_version *v);

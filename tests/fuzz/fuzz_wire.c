@@ -16,6 +16,7 @@
 #define STORED_ID 16  /* times the version's number plus one */
 #define UPLOAD_ID 7
 #define MAX_FRAMES 48
+#define PARTS 3
 
 typedef enum {
     FROM_STRANGER,
@@ -26,12 +27,15 @@ typedef enum {
     TO_FOLLOWER,
     TO_PUBLISHER,
     TO_FOLLOWER_STREAM,
+    FROM_PART,
+    FROM_PART_STREAM,
+    TO_PART,
     CHANNELS
 } channel;
 
 static loopback run;
 static spw_follower *follower;
-static spw_publisher *publisher;
+static spw_publisher *publisher, *part;
 static conn *channels[CHANNELS];
 
 static spw_status greet_hub(void *owner, conn *c, unsigned type, reader *body, spw_error *err) {
@@ -65,6 +69,12 @@ static conn *open_channel(channel which, const conn_handler *handler, void *owne
 
 static void admit(channel which, purpose aim, role r) {
     hello h = {.purpose = aim, .token = run.hub->tokens.of[r], .client = r + 1, .streams = 2};
+    if (which == FROM_PART || which == FROM_PART_STREAM) {
+        /* Of the same session as the whole publisher, so that neither locks the other out. */
+        h.parts = PARTS;
+        h.part = PARTS - 1;
+        h.client += h.part;
+    }
     strcpy(h.region, "r");
     peers_admit(run.hub, open_channel(which, &stranger_handler, NULL), &h);
 }
@@ -76,6 +86,8 @@ static void connect_all(void) {
     admit(FROM_FOLLOWER, FOR_FOLLOWER, ROLE_ACTOR);
     admit(FROM_PUBLISHER_STREAM, FOR_STREAM, ROLE_TRAINER);
     admit(FROM_FOLLOWER_STREAM, FOR_STREAM, ROLE_ACTOR);
+    admit(FROM_PART, FOR_PUBLISHER, ROLE_TRAINER);
+    admit(FROM_PART_STREAM, FOR_STREAM, ROLE_TRAINER);
 
     client *c = &follower->client;
     c->link.up = open_channel(TO_FOLLOWER, &client_handler, c);
@@ -85,6 +97,14 @@ static void connect_all(void) {
     publisher->client.link.up = open_channel(TO_PUBLISHER, &client_handler, &publisher->client);
     const spw_bytes jobs[] = {{"a", 1}, {"b", 1}};
     assert_ok(spw_publisher_submit(publisher, 0, 0, jobs, COUNT_OF(jobs), &test_error));
+
+    file spool;
+    part->client.link.up = open_channel(TO_PART, &client_handler, &part->client);
+    part->upload = (upload){
+        .stage = UPLOAD_SENDING, .written = DELTA_PREAMBLE_BYTES, .committed = version_none()};
+    assert_ok(file_create_scratch(&spool, run.folder, &test_error));
+    assert_ok(delta_file_start(&spool, &test_error));
+    assert_ok(parcel_open(UPLOAD_ID, &spool, &part->upload.parcel, &test_error));
 }
 
 /* The clients' links and sources are never settled, since they would dial what the input names. */
@@ -99,6 +119,7 @@ static void turn(void) {
     bundle_send(&c->source.streams);
     transfer_settle(c);
     publisher->client.role->settle(publisher);
+    part->client.role->settle(part);
     for (conn *sender = h->loop.conns; sender; sender = sender->next)
         buffer_clear(&sender->out);
 }
@@ -117,6 +138,7 @@ static void disconnect_all(void) {
     conns_receive(&h->loop);
     /* In place of the keeper. */
     h->intake.kept = h->intake.parcel != NULL;
+    h->intake.given_up = (lost_round){0};
     h->keeper.suspect = SPW_NO_VERSION;
     h->loop.settle(h);
     assert_int_equal(h->peer_count + h->shelf_count, 0);
@@ -124,6 +146,9 @@ static void disconnect_all(void) {
 
     reset_client(&follower->client);
     reset_client(&publisher->client);
+    reset_client(&part->client);
+    parcel_release(&part->upload.parcel);
+    part->part = (part_state){0};
     grants_free(follower);
     follower->leases = (lease_list){0};
     submissions_free(publisher);
@@ -231,6 +256,22 @@ static void add_sync_seeds(void) {
     end_seed();
 }
 
+static void add_part_seeds(void) {
+    FRAME(FROM_PART, MSG_GIVE_UP, 0, 0, 0);
+    add_holding(FROM_PART, MSG_UPLOAD, BYTES(ID(UPLOAD_ID)), BYTES(5, 1, SPW_ADAPTIVE, 0));
+    add_parcel(FROM_PART, FROM_PART_STREAM);
+    FRAME(FROM_STRANGER, MSG_HELLO, 1, FOR_PUBLISHER, ZEROS_16, ID(1), 0, 2, 0, 0, 0, PARTS, 0);
+    add_holding(FROM_STRANGER, MSG_UPLOAD, BYTES(ID(UPLOAD_ID)), BYTES(5, 1, SPW_ADAPTIVE, 0));
+    FRAME(FROM_STRANGER, MSG_GIVE_UP, 1, SPW_IO, 1, 'x');
+    end_seed();
+
+    FRAME(TO_PART, MSG_NEWEST, 0, 1, ZEROS_16, ZEROS_16, 0, 0, 0, 0, 0);
+    FRAME(TO_PART, MSG_READY, ID(UPLOAD_ID), 1, 0);
+    FRAME(TO_PART, MSG_COMMITTED, ID(UPLOAD_ID), 1, ZEROS_16, ZEROS_16, 0, 0, 0, 0, 0);
+    FRAME(TO_PART, MSG_WITHDRAWN, ID(UPLOAD_ID), SPW_IO, 1, 'x');
+    end_seed();
+}
+
 static void add_job_seeds(void) {
     add_holding(FROM_FOLLOWER, MSG_REPORT, (slice){0}, BYTES(2, 4));
     FRAME(FROM_FOLLOWER, MSG_JOIN, 0, 0);
@@ -278,6 +319,12 @@ void fuzz_set_up(void) {
     options.capacity = 2;
     options.scratch = run.folder;
     assert_ok(spw_follower_open(&options, &follower, &test_error));
+    options = loopback_options(run.trainer);
+    options.part = 1;
+    options.parts = PARTS;
+    options.session = 1;
+    assert_ok(spw_publisher_open(&options, &part, &test_error));
+    stop_client(&part->client);
     stop_client(&follower->client);
     stop_client(&publisher->client);
 
@@ -289,6 +336,7 @@ void fuzz_set_up(void) {
         h->store.entries[i].upload = STORED_ID * (i + 1);
     disconnect_all();
     add_sync_seeds();
+    add_part_seeds();
     add_job_seeds();
     buffer_free(&seed);
 }

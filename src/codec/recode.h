@@ -1,0 +1,9 @@
+/* Makes a segment sparse on behalf of an encoder that lacked the base. */
+#pragma once
+
+#include "codec/segment.h"
+
+/* Writes to `out` a segment with the same blocks and check, in which those that were coded with no
+ * base are coded against `base`. `next` is the manifest that the segment refers to. */
+spw_status segment_recode(block_coder *coder, const manifest *next, const model *base,
+                          spw_encoding encoding, slice record, buffer *out, spw_error *err);

@@ -1,0 +1,244 @@
+/* The loop's half of an upload in parts. Each part of a sharded publisher sends its portion of the
+ * version as a parcel of its own. The version fails for all once it has failed for one. */
+#include "hub/state.h"
+
+#include <stdlib.h>
+
+static bool is_part(const peer *p) {
+    return p->hello.parts > 1;
+}
+
+/* Whether the upload under way is in parts, and of the present publisher. */
+static bool is_gathering(const hub *h) {
+    return h->intake.portions && h->intake.session == h->publisher_client;
+}
+
+static bool is_sending(const peer *p) {
+    const intake *in = &p->hub->intake;
+    return p->hello.part < in->portion_count &&
+           p->streams.receiving.parcel == in->portions[p->hello.part].parcel;
+}
+
+/* One that is here in full is committed all the same: the keeper may be past turning back. */
+static void fail_portions(intake *in, const spw_error *why) {
+    bool complete = true;
+    for (size_t i = 0; i < in->portion_count; i++)
+        complete &= parcel_complete(in->portions[i].parcel);
+    for (size_t i = 0; !complete && i < in->portion_count; i++)
+        if (!parcel_failed(in->portions[i].parcel))
+            in->portions[i].parcel->failure = *why;
+}
+
+static void give_up(hub *h, uint64_t round, const spw_error *why) {
+    intake *in = &h->intake;
+    if (round > in->given_up.round)
+        in->given_up = (lost_round){round, *why};
+    if (is_gathering(h) && in->taken.round <= round)
+        fail_portions(in, why);
+}
+
+void parts_on_new_publisher(hub *h) {
+    spw_error why;
+    error_set(&why, SPW_CANCELLED, "another publisher has taken over");
+    fail_portions(&h->intake, &why);
+    h->intake.given_up = (lost_round){0};
+}
+
+static spw_status take_give_up(peer *p, reader *body, spw_error *err) {
+    uint64_t round = read_varint(body);
+    spw_error why = reason_read(body);
+    TRY(message_check(body, err));
+    error_prefix(&why, "part %u", p->hello.part);
+    give_up(p->hub, round, &why);
+    p->part = (part_requests){.asks_newest = true, .given_up = round};
+    return SPW_OK;
+}
+
+static spw_status take_offer(peer *p, reader *body, spw_error *err) {
+    upload_offer *offer = &p->part.offer;
+    *offer = intake_read_offer(body);
+    offer->round = read_varint(body);
+    offer->encoding = (spw_encoding)read_bounded(body, SPW_DENSE);
+    offer->allow_removal = read_u8(body);
+    p->part.has_offer = !body->failed;
+    return message_check(body, err);
+}
+
+spw_status parts_on_frame(peer *p, unsigned type, reader *body, spw_error *err) {
+    if (type == MSG_GIVE_UP)
+        return take_give_up(p, body, err);
+    if (type == MSG_UPLOAD)
+        return take_offer(p, body, err);
+    if (type != MSG_HASHES)
+        return message_unexpected(type, err);
+    parcel *own = p->streams.receiving.parcel;
+    return own && read_u64(body) == own->id ? parcel_take_hashes(own, body, err) : SPW_OK;
+}
+
+void parts_close_upload(intake *in) {
+    for (size_t i = 0; i < in->portion_count; i++)
+        parcel_release(&in->portions[i].parcel);
+    free(in->portions);
+    in->portions = NULL;
+    in->portion_count = 0;
+}
+
+static spw_status open_portions(hub *h, const peer *first, spw_error *err) {
+    intake *in = &h->intake;
+    in->portions = calloc(first->hello.parts, sizeof *in->portions);
+    if (!in->portions)
+        return FAIL_MEMORY(err);
+    while (in->portion_count < first->hello.parts) {
+        upload_portion *next = &in->portions[in->portion_count++];
+        file spool;
+        next->seen_at = h->loop.now;
+        TRY(file_create_scratch(&spool, h->store.folder, err));
+        TRY(parcel_open(first->part.offer.id, &spool, &next->parcel, err));
+    }
+    in->session = h->publisher_client;
+    in->merged_bytes = DELTA_PREAMBLE_BYTES;
+    return intake_open_upload(h, &first->part.offer, true, err);
+}
+
+/* A part that is back on a new connection goes on from the hashes that the hub has. */
+static void join_upload(peer *p) {
+    intake *in = &p->hub->intake;
+    const upload_offer *own = &p->part.offer;
+    if (p->hello.parts != in->portion_count || own->step != in->taken.step ||
+        own->encoding != in->taken.encoding || own->allow_removal != in->taken.allow_removal) {
+        spw_error why;
+        error_set(&why, SPW_INVALID,
+                  "the parts disagree about their number, or the version's step or options");
+        give_up(p->hub, own->round, &why);
+        withdrawn_send(p->control, own->id, &why);
+        return;
+    }
+    parcel *sent = in->portions[p->hello.part].parcel;
+    bundle_want(&p->streams, sent);
+    buffer *out = conn_begin(p->control, MSG_READY);
+    buffer_put_u64(out, own->id);
+    buffer_put_varint(out, sent->hashed);
+    buffer_put_u8(out, sent->sealed);
+    conn_end(p->control);
+}
+
+/* False if the offer must wait for another upload to end. */
+static bool answer_offer(peer *p) {
+    hub *h = p->hub;
+    intake *in = &h->intake;
+    const upload_offer *offer = &p->part.offer;
+    const store_entry *head = store_head(&h->store);
+    spw_error why;
+    if (head && head->upload == offer->id) {
+        committed_send(p->control, offer->id, &head->version);
+    } else if (offer->round <= in->given_up.round) {
+        withdrawn_send(p->control, offer->id, &in->given_up.why);
+    } else if (!in->parcel && open_portions(h, p, &why) != SPW_OK) {
+        parts_close_upload(in);
+        give_up(h, offer->round, &why);
+        withdrawn_send(p->control, offer->id, &why);
+    } else if (is_gathering(h) && in->taken.id == offer->id &&
+               !parcel_failed(in->portions[0].parcel)) {
+        join_upload(p);
+    } else {
+        return false;
+    }
+    return true;
+}
+
+static void tell_newest(peer *p) {
+    const store_entry *head = store_head(&p->hub->store);
+    const spw_version newest = head ? head->version : version_none();
+    buffer *out = conn_begin(p->control, MSG_NEWEST);
+    buffer_put_varint(out, p->part.given_up);
+    version_put(out, &newest);
+    conn_end(p->control);
+    p->part.asks_newest = false;
+}
+
+void parts_end_upload(hub *h, const spw_version *committed) {
+    intake *in = &h->intake;
+    for (size_t i = 0; i < h->peer_count; i++) {
+        peer *p = h->peers[i];
+        if (!is_sending(p))
+            continue;
+        bundle_want(&p->streams, NULL);
+        if (committed) {
+            committed_send(p->control, in->taken.id, committed);
+        } else {
+            /* Only now is it lost for good: parts that were not told may offer it again. */
+            give_up(h, in->taken.round, &in->parcel->failure);
+            withdrawn_send(p->control, in->taken.id, &in->parcel->failure);
+        }
+    }
+    if (!committed)
+        path_remove(store_incoming_path(&h->store).text);
+    parts_close_upload(in);
+}
+
+static void note_who_is_here(hub *h) {
+    intake *in = &h->intake;
+    bool anyone = false;
+    for (size_t i = 0; is_gathering(h) && i < h->peer_count; i++) {
+        const hello *who = &h->peers[i]->hello;
+        if (is_part(h->peers[i]) && who->part < in->portion_count) {
+            in->portions[who->part].seen_at = h->loop.now;
+            anyone = true;
+        }
+    }
+    /* After an outage of them all, the first one back must not find the others' time run out. */
+    for (size_t i = 0; anyone && in->deserted && i < in->portion_count; i++)
+        in->portions[i].seen_at = h->loop.now;
+    in->deserted = !anyone;
+}
+
+static spw_status check_portion(const hub *h, size_t part, spw_error *err) {
+    const intake *in = &h->intake;
+    const parcel *sent = in->portions[part].parcel;
+    if (parcel_failed(sent))
+        return error_copy(err, &sent->failure);
+    if (parcel_complete(sent))
+        return SPW_OK;
+    if (sent->forged)
+        return FAIL(err, SPW_FORMAT, "a piece from part %zu does not match its hash", part);
+    if (h->loop.now - in->portions[part].seen_at > PART_PATIENCE_MS)
+        return FAIL(err, SPW_UNREACHABLE, "part %zu of %zu has not been connected for %d seconds",
+                    part, in->portion_count, PART_PATIENCE_MS / 1000);
+    if (h->loop.now - in->progress_at > UPLOAD_STALL_MS)
+        return FAIL(err, SPW_TIMEOUT, "nothing came from part %zu of %zu for %d minutes", part,
+                    in->portion_count, UPLOAD_STALL_MS / 60000);
+    return SPW_OK;
+}
+
+void parts_watch_upload(hub *h) {
+    intake *in = &h->intake;
+    note_who_is_here(h);
+    size_t ready = 0;
+    for (size_t i = 0; i < in->portion_count; i++)
+        ready += in->portions[i].parcel->ready;
+    if (ready != in->ready_before)
+        in->progress_at = h->loop.now;
+    in->ready_before = ready;
+    spw_error why;
+    for (size_t i = 0; i < in->portion_count; i++) {
+        if (check_portion(h, i, &why) != SPW_OK) {
+            fail_portions(in, &why);
+            break;
+        }
+    }
+    h->loop.busy |= !parcel_scan(in->parcel, in->merged_bytes, false);
+}
+
+void parts_settle(hub *h) {
+    for (size_t i = 0; i < h->peer_count; i++) {
+        peer *p = h->peers[i];
+        if (!is_part(p))
+            continue;
+        /* An upload in its own session cannot commit without the part that asks. */
+        if (p->part.asks_newest && (!h->intake.parcel || is_gathering(h)))
+            tell_newest(p);
+        if (p->part.has_offer)
+            p->part.has_offer = !answer_offer(p);
+        bundle_settle(&p->streams);
+    }
+}
