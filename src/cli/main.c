@@ -39,6 +39,8 @@ static const command commands[] = {
      "--dir run/ -o /mnt/backup/run-41/", 0, 0, FLAG(DIR) | FLAG(OUT), FLAG(JSON), run_backup},
     {"rotate", "trainer|actor --dir RUN", "Replace a role's token, and lock out the old one",
      "actor --dir run/", 1, 1, FLAG(DIR), 0, run_rotate},
+    {"plan", "SCENARIO", "Simulate a run on your links and machines, before renting them",
+     "examples/scenarios/paper-8b.jsonc", 1, 1, 0, FLAG(JSON), run_plan},
     /* Those with nothing to run belong to the Python package. */
     {.name = "demo", .summary = "Train a small model with a hub and two actors on this machine"},
 };

@@ -2,8 +2,8 @@
 #include "sim/world.h"
 
 static void send_report(world *w, host *h, ledger_event_kind kind) {
-    ledger_report report = {weights_of(h->active), h->staged, h->spec->bandwidth,
-                            h->spec->capacity};
+    uint64_t bandwidth = h->place ? h->transfer.bandwidth : h->spec->bandwidth;
+    ledger_report report = {weights_of(h->active), h->staged, bandwidth, h->spec->capacity};
     send_to_hub(w, h, (ledger_event){.kind = kind, .report = report}, NULL);
 }
 
@@ -51,6 +51,11 @@ static void start_queued(world *w, host *h, uint32_t running) {
     }
 }
 
+static void note_phases(world *w, const host *h) {
+    meter_host_phase(w, h, WAN_PAUSE, h->activating);
+    meter_host_phase(w, h, WAN_GENERATE, h->decode.timer.place != 0);
+}
+
 void host_work(world *w, host *h) {
     if (is_running(h)) {
         uint32_t running = send_finished(w, h);
@@ -63,12 +68,16 @@ void host_work(world *w, host *h) {
             (!running || w->scenario->options.in_flight)) {
             h->activating = true;
             h->incoming = h->staged;
-            wake_after(w, &h->activation, w->scenario->activation_ms);
+            wake_after(w, &h->activation,
+                       h->place ? h->place->pause_ms : w->scenario->activation_ms);
         }
         if (!h->activating && !h->draining)
             start_queued(w, h, running);
     }
     wake_after(w, &h->decode, engine_wait_ms(h));
+    if (h->place && h->task_count && !h->heartbeat.timer.place)
+        wake_after(w, &h->heartbeat, w->scenario->heartbeat_ms);
+    note_phases(w, h);
 }
 
 static void decode(world *w, void *owner) {
@@ -89,6 +98,10 @@ static void activate(world *w, void *owner) {
 }
 
 void host_fetch(world *w, host *h) {
+    if (h->place) {
+        transfer_begin(w, h);
+        return;
+    }
     if (!h->connection || h->fetch.timer.place || h->staged == w->hub.head)
         return;
     bool is_empty = h->staged == LEDGER_NO_VERSION;
@@ -96,20 +109,26 @@ void host_fetch(world *w, host *h) {
     wake_after(w, &h->fetch, transfer_ms(h->spec, bytes));
 }
 
+void host_stage(world *w, host *h, uint64_t version) {
+    engine_advance(w, h);
+    h->staged = version;
+    send_report(w, h, LEDGER_REPORT);
+    host_work(w, h);
+}
+
 static void stage(world *w, void *owner) {
     host *h = owner;
     if (is_running(h)) {
-        engine_advance(w, h);
-        h->staged = h->staged == LEDGER_NO_VERSION ? w->hub.head : h->staged + 1;
-        send_report(w, h, LEDGER_REPORT);
-        host_work(w, h);
+        host_stage(w, h, h->staged == LEDGER_NO_VERSION ? w->hub.head : h->staged + 1);
         host_fetch(w, h);
     }
 }
 
 static void beat(world *w, void *owner) {
     host *h = owner;
-    wake_after(w, &h->heartbeat, w->scenario->heartbeat_ms);
+    /* On a WAN an idle spell can last for days, so there only work keeps the beat going. */
+    if (!h->place)
+        wake_after(w, &h->heartbeat, w->scenario->heartbeat_ms);
     if (!is_running(h))
         return;
     engine_advance(w, h);
@@ -167,6 +186,10 @@ void host_start(world *w, host *h, uint64_t version) {
     world_allocated(w, map_put(&w->hosts_by_id, h->id, h));
     wake_after(w, &h->heartbeat, w->scenario->heartbeat_ms);
     bounds_note_speed(w);
+    if (h->place) {
+        transfer_reset(w, h, version);
+        incidents_arm_preemption(w, h);
+    }
     host_connect(w, h);
 }
 
@@ -178,5 +201,8 @@ void host_stop(world *w, host *h) {
     wake_cancel(w, &h->decode);
     wake_cancel(w, &h->activation);
     wake_cancel(w, &h->heartbeat);
+    if (h->place)
+        transfer_reset(w, h, LEDGER_NO_VERSION);
+    note_phases(w, h);
     bounds_note_speed(w);
 }

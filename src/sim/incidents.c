@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#define LONGEST_LIFE_HOURS 1e9
+
 struct incident_run {
     wakeup change;
     const sim_incident *incident;
@@ -41,6 +43,11 @@ static void end(world *w, void *owner) {
     host_work(w, h);
 }
 
+static void take_away(world *w, host *h) {
+    send_to_hub(w, h, (ledger_event){.kind = LEDGER_LEAVE}, NULL);
+    host_stop(w, h);
+}
+
 static void begin(world *w, void *owner) {
     incident_run *run = owner;
     const sim_incident *incident = run->incident;
@@ -50,8 +57,7 @@ static void begin(world *w, void *owner) {
     bool is_first = h->suffering[incident->kind]++ == 0;
     switch (incident->kind) {
     case SIM_PREEMPT:
-        send_to_hub(w, h, (ledger_event){.kind = LEDGER_LEAVE}, NULL);
-        host_stop(w, h);
+        take_away(w, h);
         break;
     case SIM_CRASH:
         host_stop(w, h);
@@ -94,4 +100,23 @@ void incidents_arm(world *w, uint32_t step) {
             wake_after(w, &run->change, incident->delay_ms);
         }
     }
+}
+
+static void replace(world *w, void *owner) {
+    host_start(w, owner, LEDGER_NO_VERSION);
+}
+
+static void preempt(world *w, void *owner) {
+    host *h = owner;
+    take_away(w, h);
+    h->preemption.ring = replace;
+    wake_after(w, &h->preemption, h->place->replace_ms);
+}
+
+void incidents_arm_preemption(world *w, host *h) {
+    if (h->place->preemptions_per_hour == 0)
+        return;
+    double hours = -log(random_unit(&h->fate)) / h->place->preemptions_per_hour;
+    h->preemption = (wakeup){.ring = preempt, .owner = h};
+    wake_after(w, &h->preemption, (int64_t)ceil(fmin(hours, LONGEST_LIFE_HOURS) * 3600 * 1000));
 }

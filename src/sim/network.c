@@ -42,6 +42,8 @@ static void post(world *w, const message *contents, int64_t delay) {
 
 static void post_and_repeat(world *w, const message *m, bool may_repeat) {
     int64_t latency = m->host->spec->latency_ms;
+    if (w->scenario->wan && m->kind == TO_HUB)
+        latency += flows_upstream_ms(w, m->host, m->output.tokens);
     post(w, m, latency);
     if (may_repeat && random_chance(&w->noise, w->scenario->repeat_share))
         post(w, m, latency + random_between(&w->noise, 0, LATEST_REPEAT_MS));
@@ -69,7 +71,8 @@ void connection_break(world *w, host *h) {
                  .host = h,
                  .connection = h->connection,
                  .event = {.kind = LEDGER_DISCONNECT, .actor = h->id}};
-    post(w, &m, h->spec->latency_ms + random_between(&w->noise, 0, LATEST_NOTICE_MS));
+    int64_t queued = w->scenario->wan ? flows_upstream_ms(w, h, 0) : 0;
+    post(w, &m, queued + h->spec->latency_ms + random_between(&w->noise, 0, LATEST_NOTICE_MS));
     h->connection = 0;
     wake_cancel(w, &h->fetch);
 }

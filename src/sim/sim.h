@@ -6,8 +6,9 @@
 
 #include "base/log.h"
 #include "ledger/ledger.h"
+#include "sim/wan.h"
 
-#define SIM_MAX_GROUP 32
+#define SIM_MAX_GROUP 64
 #define SIM_FOREVER (-1)
 
 /* An engine decodes all its sequences together. Each gets `stream_speed`, or an equal share of
@@ -74,6 +75,9 @@ typedef struct {
     size_t host_count;
     const sim_incident *incidents;
     size_t incident_count;
+    /* NULL gives each host a link of its own, and versions take no time to encode. Otherwise there
+     * are no incidents, a region's hosts are adjacent, and the run ends with its measured steps. */
+    const wan_scenario *wan;
 
     logger trace;
     sim_step_fn step; /* what is being checked: ledger_step() if NULL */
@@ -89,9 +93,11 @@ typedef struct {
     uint64_t tokens, dropped_jobs;
     uint64_t verdicts[LEDGER_VERDICT_COUNT], lost_leases[LEDGER_CAUSE_COUNT];
     double *mean_lengths; /* set by the caller: NULL, or room for one a step */
+    wan_result *wan;      /* set by the caller, if the scenario has one */
 } sim_result;
 
-/* SPW_MISMATCH means that a promise was broken, and the message says which. */
+/* SPW_MISMATCH means that a promise was broken, and the message says which. SPW_TIMEOUT means
+ * that a run over a WAN has stalled, which its scenario alone can cause. */
 spw_status sim_run(const sim_scenario *scenario, sim_result *result, spw_error *err);
 
 /* A small run with random settings and many faults. It points into itself, so do not copy it. */

@@ -76,6 +76,7 @@ static void train_if_whole(world *w) {
         submit(w, t->epoch, t->step, 0);
     t->training = true;
     w->finished = ++t->step == w->scenario->work.steps;
+    meter_batch_taken(w, t->step - 1);
     wake_after(w, &t->trained, w->scenario->train_ms);
     wake_after(w, &t->patience, w->scenario->train_ms + w->scenario->stall_ms);
 }
@@ -113,6 +114,10 @@ void trainer_model_reconnect(world *w) {
 
 static void finish_training(world *w, void *owner) {
     trainer_model *t = owner;
+    if (w->scenario->wan) {
+        transfer_publish(w);
+        return;
+    }
     t->training = false;
     t->must_publish = true;
     if (w->scenario->checkpoint_steps && t->step % w->scenario->checkpoint_steps == 0)
@@ -122,8 +127,8 @@ static void finish_training(world *w, void *owner) {
 
 static void give_up(world *w, void *owner) {
     const trainer_model *t = owner;
-    world_fail(w, SPW_MISMATCH, "the run does not advance: batch %" PRIu32 " is still not whole",
-               t->step);
+    world_fail(w, w->scenario->wan ? SPW_TIMEOUT : SPW_MISMATCH,
+               "the run does not advance: batch %" PRIu32 " is still not whole", t->step);
 }
 
 static void connect_first(world *w, void *owner) {

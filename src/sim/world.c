@@ -8,6 +8,9 @@
 
 /* A ledger that asks for tick after tick without letting time pass would hang the run. */
 #define MOST_WAKEUPS_AT_ONCE 10000000
+/* A fleet that is preempted faster than it works would keep a run busy until its stall limit. */
+#define SPARE_WAKEUPS 2000000
+#define WAKEUPS_EACH 200 /* for a job, or an actor, in a step */
 
 void world_fail(world *w, spw_status status, const char *format, ...) {
     if (w->error.status != SPW_OK)
@@ -66,13 +69,17 @@ static bool populate(world *w) {
     const sim_scenario *s = w->scenario;
     w->hosts = calloc(s->host_count, sizeof *w->hosts);
     w->steps = calloc(s->work.steps, sizeof *w->steps);
-    if (!w->hosts || !w->steps || !incidents_open(w))
+    w->wan.demands = calloc(s->host_count, sizeof *w->wan.demands);
+    if (!w->hosts || !w->steps || !w->wan.demands || !incidents_open(w))
         return false;
     for (size_t i = 0; i < s->work.steps; i++)
         if (!(w->steps[i].prompts = calloc((size_t)s->work.groups + 1, sizeof(prompt))))
             return false;
     for (size_t i = 0; i < s->host_count; i++)
-        w->hosts[i] = (host){.spec = &s->hosts[i], .slowdown = 1};
+        w->hosts[i] = (host){.spec = &s->hosts[i],
+                             .slowdown = 1,
+                             .place = s->wan ? &s->wan->places[i] : NULL,
+                             .fate = random_fork((rng){~s->seed}, i)};
     return true;
 }
 
@@ -87,6 +94,7 @@ static void free_world(world *w) {
     map_free(&w->live_leases);
     timers_free(&w->wakeups);
     free(w->hub.pending);
+    free(w->wan.demands);
     free(w->hosts);
     free(w->steps);
     free(w->incidents);
@@ -94,11 +102,21 @@ static void free_world(world *w) {
     free(w->speeds);
 }
 
+static uint64_t most_wakeups(const sim_scenario *s) {
+    uint64_t actors_and_jobs = s->host_count + s->work.groups;
+    return s->wan ? SPARE_WAKEUPS + WAKEUPS_EACH * actors_and_jobs * s->work.steps : UINT64_MAX;
+}
+
 static void run_clock(world *w) {
+    uint64_t left = most_wakeups(w->scenario);
     for (size_t at_once = 0; !w->finished && w->error.status == SPW_OK; at_once++) {
         wakeup *next = (wakeup *)timers_first(&w->wakeups);
         if (!next || at_once == MOST_WAKEUPS_AT_ONCE) {
             world_fail(w, SPW_MISMATCH, "the run does not advance: time stands still");
+            return;
+        }
+        if (left-- == 0) {
+            world_fail(w, SPW_TIMEOUT, "the run does not advance: it takes too many events");
             return;
         }
         if (next->timer.at > w->now)
@@ -129,7 +147,9 @@ static void summarise(world *w) {
 
 spw_status sim_run(const sim_scenario *scenario, sim_result *result, spw_error *err) {
     TRY(check_scenario(scenario, err));
-    *result = (sim_result){.mean_lengths = result->mean_lengths};
+    *result = (sim_result){.mean_lengths = result->mean_lengths, .wan = result->wan};
+    if (scenario->wan)
+        *result->wan = (wan_result){0};
     world w = {.scenario = scenario, .result = result, .noise = {scenario->seed}};
     if (populate(&w)) {
         hub_model_start(&w);
@@ -137,7 +157,7 @@ spw_status sim_run(const sim_scenario *scenario, sim_result *result, spw_error *
             host_start(&w, &w.hosts[i], 0);
         trainer_model_start(&w);
         run_clock(&w);
-        if (w.finished) {
+        if (w.finished && !w.cut_short) {
             check_all_consumed(&w);
             summarise(&w);
         }

@@ -40,7 +40,28 @@ typedef struct {
     rollout output;
 } task;
 
+typedef struct host host;
+
+typedef enum {
+    TRANSFER_IDLE,
+    TRANSFER_ASKING,
+    TRANSFER_FLOWING,
+    TRANSFER_STAGING
+} transfer_state;
+
+/* A host's fetching over a WAN. */
 typedef struct {
+    transfer_state state;
+    uint64_t held, version, goal;
+    bool is_anchor;
+    double done, size, rate; /* bytes, and bytes a millisecond */
+    wan_limit limit;
+    const host *relay; /* or NULL for the hub */
+    int64_t began_at;
+    uint64_t bandwidth; /* of the last one */
+} transfer;
+
+struct host {
     const sim_host *spec;
     uint64_t id;         /* of its process, or 0 while there is none */
     uint64_t connection; /* 0 while it has none */
@@ -58,7 +79,14 @@ typedef struct {
     uint64_t hub_connection, hub_id, reported_version;
 
     wakeup decode, activation, fetch, heartbeat;
-} host;
+
+    /* Over a WAN. */
+    const wan_place *place;
+    transfer transfer;
+    double sending_until;
+    rng fate;
+    wakeup preemption;
+};
 
 typedef enum {
     TO_HUB,
@@ -93,6 +121,7 @@ typedef struct {
     prompt *prompts;    /* the groups, and one replacement */
     uint64_t tokens, sequences;
     uint32_t longest;
+    int64_t trained_at;
 } step_record;
 
 /* An action that waits for the hub's next commit. */
@@ -128,13 +157,28 @@ typedef struct {
     double speed;
 } speed_change;
 
+typedef struct {
+    uint64_t newest; /* the hub's head, or the version after it while that is being published */
+    int64_t began_at, extracted_at;
+    bool trainer_waits;
+    wakeup extracted, committed, rebalance;
+    int64_t advanced_at;
+    double *demands;                                      /* room for one a host */
+    double uplink_free_at, link_free_at[WAN_MAX_REGIONS]; /* towards the hub */
+} wan_model;
+
+typedef struct {
+    bool counting, drawing, is_in[WAN_PHASE_COUNT];
+    int64_t began_at, since[WAN_PHASE_COUNT];
+} meter;
+
 typedef struct incident_run incident_run;
 
 struct world {
     const sim_scenario *scenario;
     sim_result *result;
     spw_error error;
-    bool finished;
+    bool finished, cut_short;
     int64_t now;
     timer_queue wakeups;
     rng noise;
@@ -142,6 +186,8 @@ struct world {
 
     hub_model hub;
     trainer_model trainer;
+    wan_model wan;
+    meter meter;
     host *hosts;
     id_map hosts_by_id;
     step_record *steps;
@@ -168,6 +214,10 @@ static inline bool is_running(const host *h) {
     return h->id && !h->suffering[SIM_PAUSE];
 }
 
+static inline const wan_region *region_of(const world *w, const host *h) {
+    return &w->scenario->wan->regions[h->place->region];
+}
+
 /* world.c */
 void wake_after(world *w, wakeup *what, int64_t delay);
 void wake_cancel(world *w, wakeup *what);
@@ -183,6 +233,27 @@ void send_to_host(world *w, host *h, message_kind kind, const ledger_job_row *jo
 void connection_break(world *w, host *h);
 int64_t transfer_ms(const sim_host *spec, uint64_t bytes);
 void network_free(world *w);
+
+/* transfers.c */
+void transfer_publish(world *w);
+void transfer_reset(world *w, host *h, uint64_t held);
+void transfer_begin(world *w, host *h);
+void transfer_arrived(world *w, host *h);
+
+/* flows.c */
+void flows_advance(world *w);
+/* Call this before changing a transfer. Rates are set again once this instant's changes are in. */
+void flows_change(world *w);
+/* How long a host's next message waits for the link, if it is a result of so many tokens. */
+int64_t flows_upstream_ms(world *w, host *h, uint64_t tokens);
+
+/* meter.c */
+void meter_batch_taken(world *w, uint32_t step);
+void meter_phase(world *w, wan_phase phase, bool is_in);
+void meter_host_phase(world *w, const host *h, wan_phase phase, bool is_in);
+void meter_waited(world *w, wan_limit limit, double ms);
+void meter_crossed(world *w, const host *h, double bytes);
+void meter_synced(world *w, int64_t trained_at);
 
 /* hub_model.c */
 void hub_model_start(world *w);
@@ -204,6 +275,7 @@ void host_start(world *w, host *h, uint64_t version);
 void host_stop(world *w, host *h);
 void host_connect(world *w, host *h);
 void host_fetch(world *w, host *h);
+void host_stage(world *w, host *h, uint64_t version);
 void host_receive(world *w, const message *m);
 /* Does whatever has become possible. Call engine_advance() before changing a host, this after. */
 void host_work(world *w, host *h);
@@ -220,6 +292,8 @@ int64_t engine_wait_ms(const host *h);
 /* incidents.c */
 bool incidents_open(world *w);
 void incidents_arm(world *w, uint32_t step);
+/* Starts the preemptions of a host on a WAN, which come at random times. */
+void incidents_arm_preemption(world *w, host *h);
 
 /* checks.c */
 void check_step(world *w, const ledger_event *event, const ledger_outcome *outcome);

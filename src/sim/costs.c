@@ -1,0 +1,53 @@
+/* What a step's delta weighs and how long the codec takes, from the tables of docs/benchmarks.md.
+ */
+#include "sim/plan.h"
+
+#include <math.h>
+
+#define ADAPTIVE_BITS 7.1 /* the most that any real step took */
+#define MOST_MEASURED_SHARE 0.05
+#define ANCHOR_SHARE 0.667
+
+/* Seconds for a GB of model: a line through the cases with 0.2%, 1% and 5% changed, and at most
+ * what an anchor takes. Encoding and decoding are on two threads, and the rest on one. */
+typedef struct {
+    double scan, per_share, most;
+} codec_pace;
+
+static const codec_pace encoding_pace = {0.112, 2.75, 1.45}, decoding_pace = {0.058, 4.2, 0.62},
+                        staging_pace = {0.04, 2.9, 0.62};
+
+static double seconds_at(codec_pace pace, const plan_model *weights) {
+    return fmin(pace.most, pace.scan + pace.per_share * weights->share_changed) * weights->bytes /
+           1e9;
+}
+
+/* The value, and a byte for each 7 bits of a geometric gap. */
+static double varint_bits(const plan_model *weights) {
+    double bytes = weights->bytes / weights->parameters + 1;
+    for (int bits = 7; bits < 35; bits += 7)
+        bytes += pow(1 - weights->share_changed, ldexp(1, bits) - 1);
+    return 8 * bytes;
+}
+
+/* Beyond the measured shares it is taken to rise evenly to an anchor's. */
+static double adaptive_bits(const plan_model *weights) {
+    if (weights->adaptive_bits > 0)
+        return weights->adaptive_bits;
+    double anchor_bits = 8 * ANCHOR_SHARE * weights->bytes / weights->parameters;
+    double beyond = (weights->share_changed - MOST_MEASURED_SHARE) / (1 - MOST_MEASURED_SHARE);
+    return ADAPTIVE_BITS + fmax(0, beyond) * (anchor_bits - ADAPTIVE_BITS);
+}
+
+plan_costs plan_costs_of(const plan_model *weights, plan_encoding encoding) {
+    if (encoding == PLAN_RAW)
+        return (plan_costs){.delta_bytes = weights->bytes, .anchor_bytes = weights->bytes};
+    double bits = encoding == PLAN_VARINT ? varint_bits(weights) : adaptive_bits(weights);
+    return (plan_costs){.delta_bytes =
+                            fmax(1, weights->parameters * weights->share_changed * bits / 8),
+                        .anchor_bytes = ANCHOR_SHARE * weights->bytes,
+                        .encode_s = seconds_at(encoding_pace, weights),
+                        .decode_s = seconds_at(decoding_pace, weights),
+                        .stage_s = seconds_at(staging_pace, weights),
+                        .anchor_decode_s = decoding_pace.most * weights->bytes / 1e9};
+}

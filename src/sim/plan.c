@@ -1,0 +1,220 @@
+/* Runs each system of a scenario, and finds what holds it back and what link it needs. */
+#include "sim/plan.h"
+
+#include "base/pool.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#define STALL_MS (30LL * 24 * 3600 * 1000)
+#define COMMIT_MS 2
+#define LEAST_LEASE_MS 10000
+#define FIRST_LEASES 12
+#define BUSY_TRAINER 0.99
+#define SEARCH_STRIDE 4
+/* A search ends when its bounds are this close. Each try is a whole run, so large ones end early.
+ */
+#define FINE_SEARCH 1.01
+#define COARSE_SEARCH 1.1
+#define LARGE_BATCH 1024
+
+/* For a run's links, where a rate may stand. */
+#define LINKS_AS_GIVEN 0.0
+#define LINKS_IDEAL INFINITY
+
+/* A run's inputs. It points into itself. */
+typedef struct {
+    sim_scenario sim;
+    wan_scenario wan;
+    wan_region regions[WAN_MAX_REGIONS];
+    sim_host hosts[LEDGER_MAX_ACTORS];
+} trial;
+
+/* Real actors renew their leases twice a second. Twice a job has the same effect for less work. */
+static void set_leases(const plan_scenario *p, sim_scenario *sim) {
+    double jobs = ceil((double)p->work.groups / (double)p->host_count), job_s = 0;
+    for (const sim_host *h = p->hosts; h < p->hosts + p->host_count; h++) {
+        double sequences = fmin(jobs, h->capacity) * p->work.group_size;
+        job_s = fmax(job_s, p->work.median_tokens / fmin(h->stream_speed, h->speed / sequences));
+    }
+    double lease_ms = fmin(fmax(LEAST_LEASE_MS, 1000 * job_s), (double)INT32_MAX / FIRST_LEASES);
+    sim->heartbeat_ms = (int64_t)(lease_ms / 2);
+    sim->options.least_lease_ms = (uint32_t)lease_ms;
+    sim->options.first_lease_ms = FIRST_LEASES * sim->options.least_lease_ms;
+    sim->options.deadline_ms = UINT32_MAX;
+}
+
+static void lay_links(const plan_scenario *p, double mbit_per_s, trial *t) {
+    for (size_t i = 0; i < p->region_count; i++) {
+        t->regions[i] = p->regions[i];
+        if (mbit_per_s == LINKS_IDEAL)
+            t->regions[i] = (wan_region){WAN_UNLIMITED, WAN_UNLIMITED, 0, 0, false};
+        else if (mbit_per_s != LINKS_AS_GIVEN)
+            t->regions[i].bandwidth = mbit_per_s * PLAN_MEGABIT;
+    }
+    for (size_t i = 0; i < p->host_count; i++) {
+        const wan_region *region = &t->regions[p->places[i].region];
+        t->hosts[i] = p->hosts[i];
+        t->hosts[i].bandwidth = (uint64_t)region->bandwidth;
+        t->hosts[i].latency_ms = llround(region->round_trip_ms / 2);
+    }
+    t->wan.uplink = mbit_per_s == LINKS_AS_GIVEN ? p->uplink : WAN_UNLIMITED;
+}
+
+/* A run that stalls has taken no time and made no tokens. */
+static spw_status simulate(const plan_scenario *p, const plan_system *system, double mbit_per_s,
+                           wan_result *out, spw_error *err) {
+    trial *t = malloc(sizeof *t);
+    if (!t)
+        return FAIL_MEMORY(err);
+    t->wan = (wan_scenario){.regions = t->regions,
+                            .region_count = p->region_count,
+                            .places = p->places,
+                            .result_bytes_per_token = p->result_bytes_per_token,
+                            .sync = system->sync,
+                            .warm_up_steps = 2 * (p->lag + 1),
+                            .measured_steps = p->work.steps};
+    t->sim = (sim_scenario){.seed = p->seed,
+                            .work = p->work,
+                            .options = {.policy = system->policy, .in_flight = p->in_flight},
+                            .lag = p->lag,
+                            .train_ms = p->train_ms,
+                            .commit_ms = COMMIT_MS,
+                            .stall_ms = STALL_MS,
+                            .delta_bytes = system->delta_bytes,
+                            .anchor_bytes = system->anchor_bytes,
+                            .hosts = t->hosts,
+                            .host_count = p->host_count,
+                            .wan = &t->wan};
+    /* The last measured batch has later ones to compete with, as all the others had. */
+    t->sim.work.steps += t->wan.warm_up_steps + p->lag + 1;
+    set_leases(p, &t->sim);
+    lay_links(p, mbit_per_s, t);
+    spw_status status = sim_run(&t->sim, &(sim_result){.wan = out}, err);
+    free(t);
+    if (status != SPW_TIMEOUT)
+        return status;
+    *out = (wan_result){0};
+    return SPW_OK;
+}
+
+static double tokens_per_second(const wan_result *run) {
+    return run->elapsed_ms ? 1000 * (double)run->tokens / (double)run->elapsed_ms : 0;
+}
+
+static plan_system ideal_system(ledger_policy policy) {
+    return (plan_system){.policy = policy, .sync = {.streams = 1}};
+}
+
+static void summarise(const plan_scenario *p, plan_outcome *o, bool pays_egress) {
+    const wan_result *run = &o->run;
+    double seconds = (double)run->elapsed_ms / 1000, bytes = 0;
+    double usd = p->usd_per_hour * seconds / 3600;
+    for (size_t i = 0; pays_egress && i < p->region_count; i++) {
+        bytes += run->crossed_bytes[i];
+        usd += run->crossed_bytes[i] / 1e9 * p->usd_per_gb[i];
+    }
+    o->step_s = seconds > 0 ? seconds / p->work.steps : NAN;
+    o->tokens_per_s = tokens_per_second(run);
+    o->sync_s = run->syncs > 0 ? run->sync_ms / run->syncs / 1000 : NAN;
+    o->egress_bytes = seconds > 0 ? bytes / p->work.steps : NAN;
+    o->tokens_per_usd = usd > 0 ? (double)run->tokens / usd : NAN;
+}
+
+/* One system's work. */
+typedef struct {
+    const plan_scenario *scenario;
+    const plan_system *system;
+    const plan_outcome *ideal;
+} study;
+
+static spw_status gap_at(const study *s, const plan_system *system, double mbit_per_s, double *gap,
+                         spw_error *err) {
+    wan_result run;
+    TRY(simulate(s->scenario, system, mbit_per_s, &run, err));
+    *gap = 1 - tokens_per_second(&run) / s->ideal->tokens_per_s;
+    return SPW_OK;
+}
+
+static spw_status find_least_bandwidth(const study *s, double *least, spw_error *err) {
+    const plan_scenario *p = s->scenario;
+    /* A link has to carry a version for each step, or one in lag + 1 if they can be skipped. */
+    double low = (double)s->system->delta_bytes / s->ideal->step_s / PLAN_MEGABIT;
+    low = fmax(1e-3, low / (s->system->sync.whole ? p->lag + 1 : 1));
+    double high = PLAN_MOST_MBIT, gap;
+    double close = p->work.groups < LARGE_BATCH ? FINE_SEARCH : COARSE_SEARCH;
+    TRY(gap_at(s, s->system, high, &gap, err));
+    *least = NAN;
+    if (gap >= PLAN_SMALL_GAP)
+        return SPW_OK;
+    while (high > close * low) {
+        double middle = fmin(SEARCH_STRIDE * low, sqrt(low * high));
+        TRY(gap_at(s, s->system, middle, &gap, err));
+        *(gap < PLAN_SMALL_GAP ? &high : &low) = middle;
+    }
+    *least = high;
+    return SPW_OK;
+}
+
+static const char *longest_wait(const wan_result *run) {
+    static const char *const names[WAN_LIMIT_COUNT] = {
+        "extraction", "uplink", "link", "streams", "relay", "round trips", "decoding"};
+    wan_limit longest = 0;
+    for (wan_limit limit = 0; limit < WAN_LIMIT_COUNT; limit++)
+        if (run->waited_ms[limit] > run->waited_ms[longest])
+            longest = limit;
+    return names[longest];
+}
+
+static spw_status find_bottleneck(const study *s, plan_outcome *o, spw_error *err) {
+    const plan_scenario *p = s->scenario;
+    const wan_sync *sync = &s->system->sync;
+    double busy_ms = BUSY_TRAINER * 1000 * o->step_s, scheduling_gap = 0;
+    bool is_hidden = o->gap < PLAN_SMALL_GAP;
+    if (!is_hidden && s->system->policy != LEDGER_POLICY_DEFAULT) {
+        plan_system alone = ideal_system(s->system->policy);
+        TRY(gap_at(s, &alone, LINKS_IDEAL, &scheduling_gap, err));
+    }
+    if (isnan(o->step_s))
+        o->bottleneck = "stalled";
+    else if ((double)(p->train_ms + sync->extract_ms) >= busy_ms)
+        o->bottleneck = is_hidden ? "training" : "extraction";
+    else if (is_hidden)
+        o->bottleneck = "generation";
+    else
+        o->bottleneck = scheduling_gap > o->gap / 2 ? "scheduler" : longest_wait(&o->run);
+    return SPW_OK;
+}
+
+typedef struct {
+    const plan_scenario *scenario;
+    plan_report *report;
+} studies;
+
+static spw_status study_system(void *context, size_t index, unsigned worker, spw_error *err) {
+    (void)worker;
+    const studies *all = context;
+    study s = {all->scenario, &all->scenario->systems[index], &all->report->ideal};
+    plan_outcome *o = &all->report->systems[index];
+    TRY(simulate(s.scenario, s.system, LINKS_AS_GIVEN, &o->run, err));
+    summarise(s.scenario, o, true);
+    o->gap = 1 - o->tokens_per_s / s.ideal->tokens_per_s;
+    TRY(find_bottleneck(&s, o, err));
+    return find_least_bandwidth(&s, &o->least_mbit_per_s, err);
+}
+
+spw_status plan_run(const plan_scenario *scenario, plan_report *report, spw_error *err) {
+    plan_system ideal = ideal_system(LEDGER_POLICY_DEFAULT);
+    TRY(simulate(scenario, &ideal, LINKS_IDEAL, &report->ideal.run, err));
+    summarise(scenario, &report->ideal, false);
+    if (report->ideal.tokens_per_s == 0)
+        return FAIL(err, SPW_INVALID,
+                    "the run stalls even on an ideal network: the actors are too slow for a "
+                    "batch, or are preempted before they end a job");
+    pool *workers;
+    TRY(pool_open(0, &workers, err));
+    spw_status status =
+        pool_run(workers, scenario->system_count, study_system, &(studies){scenario, report}, err);
+    pool_close(workers);
+    return status;
+}

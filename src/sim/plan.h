@@ -1,0 +1,77 @@
+/* Planning a run: one fleet under several ways to sync weights, each against an ideal network.
+ * docs/planning.md describes the scenario file, the model and the figures. */
+#pragma once
+
+#include "sim/sim.h"
+
+#include <jansson.h>
+
+#define PLAN_FORMAT 1
+#define PLAN_MAX_SYSTEMS 32
+#define PLAN_NAME_BYTES 64
+#define PLAN_SMALL_GAP 0.02
+#define PLAN_MEGABIT 125000.0
+#define PLAN_MOST_MBIT 1e6
+
+typedef struct {
+    char name[PLAN_NAME_BYTES];
+    ledger_policy policy;
+    uint64_t delta_bytes, anchor_bytes;
+    wan_sync sync;
+} plan_system;
+
+typedef struct {
+    uint64_t seed;
+    sim_workload work; /* its steps are the measured ones, a multiple of lag + 1 */
+    uint32_t lag;
+    bool in_flight;
+    int64_t train_ms;
+    double uplink, result_bytes_per_token, usd_per_hour;
+
+    wan_region regions[WAN_MAX_REGIONS];
+    double usd_per_gb[WAN_MAX_REGIONS];
+    size_t region_count;
+    sim_host hosts[LEDGER_MAX_ACTORS]; /* their speeds and capacities */
+    wan_place places[LEDGER_MAX_ACTORS];
+    size_t host_count;
+    plan_system systems[PLAN_MAX_SYSTEMS];
+    size_t system_count;
+
+    json_t *assumed; /* times that were not given, by their fields' names */
+} plan_scenario;
+
+/* Errors name the file, the field and what was expected. */
+spw_status plan_load(const char *path, plan_scenario **out, spw_error *err);
+void plan_free(plan_scenario *scenario);
+
+/* A figure that does not exist is NAN. */
+typedef struct {
+    double step_s, tokens_per_s, gap, sync_s, egress_bytes, tokens_per_usd, least_mbit_per_s;
+    const char *bottleneck;
+    wan_result run;
+} plan_outcome;
+
+typedef struct {
+    plan_outcome ideal, systems[PLAN_MAX_SYSTEMS];
+} plan_report;
+
+spw_status plan_run(const plan_scenario *scenario, plan_report *report, spw_error *err);
+
+/* ---- costs.c: sizes and times from the codec's benchmark ------------------------------------- */
+
+typedef enum {
+    PLAN_ADAPTIVE,
+    PLAN_VARINT,
+    PLAN_RAW
+} plan_encoding;
+
+typedef struct {
+    double parameters, bytes, share_changed;
+    double adaptive_bits; /* a change, in a real delta; or 0 */
+} plan_model;
+
+typedef struct {
+    double delta_bytes, anchor_bytes, encode_s, decode_s, stage_s, anchor_decode_s;
+} plan_costs;
+
+plan_costs plan_costs_of(const plan_model *weights, plan_encoding encoding);

@@ -1,0 +1,122 @@
+/* A version's way over a WAN, from the end of training until each actor has staged it. */
+#include "sim/world.h"
+
+/* ---- At an actor ---- */
+
+static void finish(world *w, void *owner) {
+    host *h = owner;
+    transfer *t = &h->transfer;
+    flows_change(w);
+    meter_host_phase(w, h, WAN_STAGE, false);
+    t->state = TRANSFER_IDLE;
+    t->held = t->version;
+    if (t->held >= t->goal) {
+        if (!t->is_anchor)
+            meter_synced(w, w->steps[t->held - 1].trained_at);
+        t->goal = 0;
+        host_stage(w, h, t->held);
+    }
+    transfer_begin(w, h);
+}
+
+void transfer_arrived(world *w, host *h) {
+    const wan_sync *sync = &w->scenario->wan->sync;
+    transfer *t = &h->transfer;
+    int64_t flowed_ms = w->now - t->began_at;
+    int64_t decode_ms = t->is_anchor ? sync->anchor_decode_ms : sync->decode_ms;
+    int64_t left_ms = (decode_ms > flowed_ms ? decode_ms - flowed_ms : 0) + sync->stage_ms;
+    t->state = TRANSFER_STAGING;
+    t->done = t->size;
+    t->rate = 0;
+    t->bandwidth = flowed_ms ? (uint64_t)(1000 * t->size / (double)flowed_ms) : 0;
+    meter_waited(w, WAN_DECODING, (double)left_ms);
+    meter_host_phase(w, h, WAN_FETCH, false);
+    meter_host_phase(w, h, WAN_STAGE, true);
+    h->fetch.ring = finish;
+    wake_after(w, &h->fetch, h->spec->latency_ms + left_ms);
+}
+
+static void start_flowing(world *w, void *owner) {
+    transfer *t = &((host *)owner)->transfer;
+    flows_change(w);
+    t->state = TRANSFER_FLOWING;
+    t->began_at = w->now;
+}
+
+static void choose_parcel(const world *w, transfer *t) {
+    const sim_scenario *s = w->scenario;
+    uint64_t head = w->hub.head, behind = t->held < head ? head - t->held : 0;
+    t->is_anchor = t->held == LEDGER_NO_VERSION ||
+                   (!s->wan->sync.whole && behind > 1 && behind * s->delta_bytes > s->anchor_bytes);
+    t->version = t->is_anchor || (s->wan->sync.whole && behind) ? head : t->held + 1;
+    t->size = (double)(t->is_anchor ? s->anchor_bytes : s->delta_bytes);
+    /* One that has fallen behind stages nothing until it has what was then the newest. */
+    t->goal = t->goal ? t->goal : head;
+}
+
+void transfer_begin(world *w, host *h) {
+    transfer *t = &h->transfer;
+    if (!h->id || t->state != TRANSFER_IDLE || t->held == w->wan.newest)
+        return;
+    flows_change(w);
+    choose_parcel(w, t);
+    t->state = TRANSFER_ASKING;
+    t->done = t->rate = 0;
+    t->limit = WAN_ROUND_TRIPS;
+    /* OFFER, then WANT. One that was waiting for this version has already sent its NEED. */
+    int64_t crossings = t->version == w->wan.newest && w->now == w->wan.began_at ? 2 : 3;
+    int64_t delay = crossings * h->spec->latency_ms +
+                    llround(link_restart_ms(region_of(w, h), w->scenario->wan->sync.streams));
+    meter_waited(w, WAN_ROUND_TRIPS, (double)(delay + h->spec->latency_ms));
+    meter_host_phase(w, h, WAN_FETCH, true);
+    h->fetch.ring = start_flowing;
+    wake_after(w, &h->fetch, delay);
+}
+
+void transfer_reset(world *w, host *h, uint64_t held) {
+    flows_change(w);
+    h->transfer = (transfer){.held = held};
+    meter_host_phase(w, h, WAN_FETCH, false);
+    meter_host_phase(w, h, WAN_STAGE, false);
+}
+
+/* ---- At the trainer and the hub ---- */
+
+static void extracted(world *w, void *owner) {
+    (void)owner;
+    flows_change(w);
+    meter_phase(w, WAN_EXTRACT, false);
+    w->trainer.training = false;
+    trainer_model_poll(w);
+}
+
+static void committed(world *w, void *owner) {
+    (void)owner;
+    hub_model_publish(w);
+    if (w->wan.trainer_waits)
+        transfer_publish(w);
+}
+
+void transfer_publish(world *w) {
+    const wan_sync *sync = &w->scenario->wan->sync;
+    wan_model *m = &w->wan;
+    meter_phase(w, WAN_TRAIN, false);
+    meter_phase(w, WAN_EXTRACT, true);
+    if (!m->trainer_waits)
+        w->steps[m->newest].trained_at = w->now;
+    /* The hub takes one version at a time. */
+    m->trainer_waits = m->newest != w->hub.head;
+    if (m->trainer_waits)
+        return;
+    flows_change(w);
+    m->newest++;
+    m->began_at = w->now;
+    m->extracted_at = w->now + sync->extract_ms;
+    m->committed.ring = committed;
+    m->extracted.ring = extracted;
+    wake_after(w, &m->committed,
+               sync->extract_ms > sync->decode_ms ? sync->extract_ms : sync->decode_ms);
+    wake_after(w, &m->extracted, sync->extract_ms);
+    for (size_t i = 0; i < w->scenario->host_count; i++)
+        transfer_begin(w, &w->hosts[i]);
+}

@@ -1,0 +1,96 @@
+/* What a scenario may add to the simulator: shared links, relays, codec times and preemption.
+ * Rates are bytes a second. */
+#pragma once
+
+#include "base/bytes.h"
+
+/* No limit, as a number that sums and products leave finite. */
+#define WAN_UNLIMITED 1e18
+
+typedef struct {
+    double bandwidth;     /* of its one link to the hub, each way, with headers */
+    double lan_bandwidth; /* of its relay */
+    double round_trip_ms, loss;
+    bool cubic;
+} wan_region;
+
+/* What goes with each sim_host. */
+typedef struct {
+    uint32_t region;
+    int64_t pause_ms, replace_ms;
+    double preemptions_per_hour;
+} wan_place;
+
+/* How versions travel. */
+typedef struct {
+    uint32_t streams;
+    bool relays;
+    bool whole;         /* each version stands alone, so a follower may skip some */
+    int64_t extract_ms; /* the trainer waits, and the bytes come evenly */
+    int64_t decode_ms;  /* the hub's and each follower's, while the bytes arrive */
+    int64_t stage_ms;   /* after both */
+    int64_t anchor_decode_ms;
+} wan_sync;
+
+typedef struct {
+    const wan_region *regions;
+    size_t region_count;
+    const wan_place *places;
+    double uplink; /* the hub's, shared by all regions */
+    double result_bytes_per_token;
+    wan_sync sync;
+    uint32_t warm_up_steps, measured_steps; /* neither is 0 */
+} wan_scenario;
+
+/* What a version on its way to an actor is waiting for. */
+typedef enum {
+    WAN_EXTRACTION,
+    WAN_UPLINK,
+    WAN_LINK,
+    WAN_STREAMS,
+    WAN_RELAY,
+    WAN_ROUND_TRIPS,
+    WAN_DECODING,
+    WAN_LIMIT_COUNT
+} wan_limit;
+
+/* The first two are the trainer's, and the others the first host's. */
+typedef enum {
+    WAN_TRAIN,
+    WAN_EXTRACT,
+    WAN_FETCH,
+    WAN_STAGE,
+    WAN_PAUSE,
+    WAN_GENERATE,
+    WAN_PHASE_COUNT
+} wan_phase;
+
+typedef struct {
+    wan_phase phase;
+    int64_t start_ms, end_ms;
+} wan_span;
+
+#define WAN_MAX_REGIONS 256
+#define WAN_MAX_SPANS 128
+
+/* Sums over the measured steps. */
+typedef struct {
+    int64_t elapsed_ms;
+    uint64_t tokens;
+    double sync_ms, syncs; /* from the end of training until an actor has staged the version */
+    double waited_ms[WAN_LIMIT_COUNT];
+    double crossed_bytes[WAN_MAX_REGIONS];
+    wan_span timeline[WAN_MAX_SPANS]; /* of the first lag + 1 steps */
+    size_t span_count;
+} wan_result;
+
+/* ---- links.c: TCP as the WAN benchmark found it ---------------------------------------------- */
+
+/* The payload that a busy link carries. */
+double link_goodput(double bandwidth);
+/* The most payload that one stream carries to a region. */
+double link_stream_limit(const wan_region *region);
+/* What a transfer loses while its idle streams regain their windows. */
+double link_restart_ms(const wan_region *region, uint32_t streams);
+/* The largest rate such that flows, each held to it and to its own demand, fit the capacity. */
+double link_fair_level(const double *demands, size_t count, double capacity);
