@@ -218,6 +218,9 @@ typedef struct spw_tensor_update {
     size_t count;
     const int32_t *indices; /* flat and ascending */
     const void *values;
+    /* The whole tensor, patched or not. NULL while the next version is being decoded over it, which
+     * it never is in a preview nor, once previews are used, in an update that had none. */
+    const void *contents;
 } spw_tensor_update;
 
 /* Takes an engine from the last update that it applied to this version. It lists every tensor. */
@@ -253,6 +256,18 @@ SPW_API spw_status spw_follower_begin_update(spw_follower *follower, uint32_t ti
 /* With `applied` zero, the engine counts as holding nothing: it gets no jobs, and the next update
  * has every tensor whole. */
 SPW_API void spw_follower_end_update(spw_follower *follower, int applied);
+
+/* Shows each new version's update once, without waiting for jobs to end, so that an engine can
+ * prepare for it while it generates. spw_follower_end_update() ends a preview too, and then ignores
+ * `applied`. The update that is begun later may lead to a newer version. */
+SPW_API spw_status spw_follower_preview_update(spw_follower *follower, uint32_t timeout_ms,
+                                               const spw_update **update, spw_error *err);
+
+/* Says that the engine is a new one, or has lost its weights: it counts as holding nothing, and
+ * jobs that are running can only fail. `capacity` replaces the option. With `must_drain` nonzero,
+ * updates wait for running jobs even in a run that activates in flight. No update may be open. */
+SPW_API spw_status spw_follower_reset_engine(spw_follower *follower, uint32_t capacity,
+                                             int must_drain, spw_error *err);
 
 /* ---- Jobs ------------------------------------------------------------------------------------ */
 

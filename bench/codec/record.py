@@ -74,7 +74,7 @@ class Run:
         for name, tensor in self.served.items():
             self.engine.write_tensor(name, tensor)
         jobs = list(islice(self.jobs, GROUPS))
-        groups = self.engine.generate(jobs)
+        groups = [self.engine.generate(job) for job in jobs]
         rewards = [
             [task.reward(job.prompt, rollout.text) for rollout in group]
             for job, group in zip(jobs, groups, strict=True)

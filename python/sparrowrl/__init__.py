@@ -9,6 +9,7 @@ from sparrowrl._actor import run_actor
 from sparrowrl._errors import (
     CancelledError,
     DeniedError,
+    EngineLostError,
     FileError,
     FormatError,
     InvalidError,
@@ -23,6 +24,7 @@ from sparrowrl._files import DeltaStats, apply, diff, digest
 from sparrowrl._follower import Follower, Patch, Update
 from sparrowrl._groups import Batch, Dropped, Group
 from sparrowrl._publisher import Publisher
+from sparrowrl._sampler import Sampler
 from sparrowrl._side_files import side_files
 from sparrowrl._trainer import Trainer
 from sparrowrl._version import Version
@@ -39,6 +41,7 @@ __all__ = [
     "DeniedError",
     "Dropped",
     "Engine",
+    "EngineLostError",
     "FileError",
     "Follower",
     "FormatError",
@@ -51,6 +54,7 @@ __all__ = [
     "Publisher",
     "RefusedError",
     "Rollout",
+    "Sampler",
     "Span",
     "SparrowError",
     "Trainer",

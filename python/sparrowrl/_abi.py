@@ -128,6 +128,7 @@ class spw_tensor_update(Structure):
         ("count", c_size_t),
         ("indices", c_void_p),
         ("values", c_void_p),
+        ("contents", c_void_p),
     )
 
 
@@ -207,7 +208,10 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "spw_follower_open": (POINTER(spw_client_options), POINTER(_handle)),
     "spw_follower_get_state": (_handle, POINTER(spw_follower_state)),
     "spw_follower_begin_update": (_handle, c_uint32, POINTER(POINTER(spw_update))),
+    "spw_follower_preview_update": (_handle, c_uint32, POINTER(POINTER(spw_update))),
+    "spw_follower_reset_engine": (_handle, c_uint32, c_int),
     "spw_follower_take_job": (_handle, c_uint32, POINTER(_job)),
+    "spw_follower_progress": (_handle, _job, c_uint64),
     "spw_follower_finish_job": (_handle, _job, spw_bytes, c_uint64),
     "spw_follower_leave": (_handle, c_uint32),
 }

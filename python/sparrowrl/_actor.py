@@ -1,24 +1,25 @@
-"""An actor: a follower whose engine runs jobs, and takes each new version between them."""
+"""An actor: a follower whose engine runs jobs, stages each new version meanwhile, and switches."""
 
 from __future__ import annotations
 
-import ctypes
-import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sparrowrl import _abi
-from sparrowrl._errors import InvalidError, MismatchError, SparrowError, WaitTimeoutError
+from sparrowrl._errors import SparrowError, WaitTimeoutError
 from sparrowrl._follower import Follower, Update
-from sparrowrl._library import SLICE_MS, StrPath, address_of, logger
+from sparrowrl._job_runner import JobRunner
+from sparrowrl._library import SLICE_MS, StrPath, logger
+from sparrowrl._managed_engine import EngineFailure, Layout, ManagedEngine, layout_of
+from sparrowrl._sampler import Sampler
 from sparrowrl.engines import Engine
-from sparrowrl.rollouts import job_from_bytes, rollouts_to_bytes
+from sparrowrl.rollouts import Job, Rollout
 
-_MAX_FAILED_UPDATES_IN_A_ROW = 3
+_MAX_FAILURES_IN_A_ROW = 3
 _LEAVE_MS = 2000
 
 
@@ -26,18 +27,18 @@ class _Terminated(BaseException):
     """Not an Exception, so that no engine takes it for a failure of its own."""
 
 
-class _NeedsWholeTensors(Exception):
-    """The model is another one now, and a new engine cannot start from patches."""
+class _NeedsEngine(Exception):
+    """Ends an update unapplied, so that the next has whole tensors for a new engine."""
 
-
-class _EngineFailure(Exception):
-    """Tells an engine's failure from the follower's own."""
+    def __init__(self, update: Update) -> None:
+        self.layout, self.version = layout_of(update), update.version.number
 
 
 def run_actor(
     hub: str | None = None,
     *,
     engine: Callable[[Path], Engine] | None = None,
+    rollout: Callable[[Job, Sampler], Sequence[Rollout]] | None = None,
     stop: threading.Event | None = None,
     name: str | None = None,
     seed: StrPath | None = None,
@@ -52,7 +53,8 @@ def run_actor(
     """Runs the hub's jobs until `stop` is set or, on the main thread, SIGTERM comes.
 
     Jobs that are not finished go back to the hub at once. `engine` builds an engine from a folder
-    of the config and tokenizer files that the hub sends; the default uses transformers.
+    of the config and tokenizer files that the hub sends; the default uses transformers. `rollout`
+    makes a job's samples, on a thread for each job; the default generates one turn.
 
     After a failed update the actor takes no jobs until a new engine has loaded every tensor.
     Three failures in a row raise SparrowError. The other arguments are as for Follower.
@@ -60,7 +62,7 @@ def run_actor(
     with (
         suppress(_Terminated),
         _raising_on_sigterm(),
-        _Actor(
+        _ActorFollower(
             hub,
             name=name,
             seed=seed,
@@ -71,115 +73,115 @@ def run_actor(
             streams=streams,
             scratch=scratch,
             connect_timeout=connect_timeout,
-        ) as actor,
+        ) as follower,
         tempfile.TemporaryDirectory(prefix="sparrow-engine-", dir=scratch) as folder,
     ):
-        slot = _EngineSlot(engine or _transformers_engine, Path(folder, "model"))
-        actor.serve(slot, stop or threading.Event())
+        logger.info("connected; waiting for the hub's newest weights")
+        jobs = JobRunner(follower._handle, rollout or _one_turn)
+        actor = _Actor(follower, jobs, engine or _transformers_engine, Path(folder, "model"))
+        actor.serve(stop or threading.Event())
 
 
-class _EngineSlot:
-    """Holds an engine only while its weights are exactly those of the last update."""
-
-    def __init__(self, build: Callable[[Path], Engine], folder: Path) -> None:
-        self.engine: Engine | None = None
-        self._build, self._folder = build, folder
-        self._built_from: object = None
-
-    def apply(self, update: Update) -> None:
-        engine, self.engine = self.engine, None
-        shapes = {name: tuple(tensor.shape) for name, tensor in update.tensors.items()}
-        shapes |= {name: patch.shape for name, patch in update.patches.items()}
-        if (update.files, shapes) != self._built_from:
-            engine = None
-        if engine is None and update.patches:
-            raise _NeedsWholeTensors
-        try:
-            if engine is None:
-                self._write_files(update.files)
-                engine = self._build(self._folder)
-            for name, tensor in update.tensors.items():
-                engine.write_tensor(name, tensor)
-            for name, patch in update.patches.items():
-                if len(patch.indices):
-                    engine.write_patch(name, patch.indices.long(), patch.values)
-        except Exception as error:
-            raise _EngineFailure(
-                f"the engine failed to load version {update.version.number}: {_describe(error)}"
-            ) from error
-        self.engine, self._built_from = engine, (update.files, shapes)
-
-    def _write_files(self, files: Mapping[str, bytes]) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
-        self._folder.mkdir()
-        # The library has refused any name that leads out of a folder.
-        for name, contents in files.items():
-            path = self._folder / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(contents)
-
-
-class _Actor(Follower):
+class _ActorFollower(Follower):
+    # Until an engine has been built, and has said how many jobs it takes.
     _capacity = 1
 
-    def serve(self, slot: _EngineSlot, stop: threading.Event) -> None:
-        failures = 0
+
+class _Actor:
+    """Keeps an engine only while its weights are exactly those of the last update."""
+
+    def __init__(
+        self, follower: Follower, jobs: JobRunner, build: Callable[[Path], Engine], folder: Path
+    ) -> None:
+        self._follower, self._jobs, self._build, self._folder = follower, jobs, build, folder
+        self._engine: ManagedEngine | None = None
+        self._failures = 0
+
+    def serve(self, stop: threading.Event) -> None:
         try:
+            self._jobs.start()
             while not stop.is_set():
+                self._jobs.require_running()
                 try:
-                    self._activate(slot)
-                except _EngineFailure as failure:
-                    failures += 1
-                    if failures == _MAX_FAILED_UPDATES_IN_A_ROW:
-                        raise SparrowError(f"{failure} ({failures} tries)") from failure.__cause__
-                    logger.warning("%s; out of service until it has reloaded", str(failure))
-                if slot.engine is not None:
-                    failures = 0
-                    self._run_next_job(slot.engine)
+                    self._advance()
+                except EngineFailure as failure:
+                    self._recover(failure)
         finally:
             self._leave()
 
-    def _activate(self, slot: _EngineSlot) -> None:
-        patience = SLICE_MS / 1000 if slot.engine is None else 0
-        with (
-            suppress(WaitTimeoutError, _NeedsWholeTensors),
-            self.update(timeout=patience) as update,
-        ):
-            slot.apply(update)
-            logger.info("activated version %d", update.version.number)
+    def _advance(self) -> None:
+        """Waits one slice for whichever comes next: a version to stage, or the turn to activate."""
+        engine, patience = self._engine, SLICE_MS / 1000
+        if engine is not None:
+            engine.require_alive()
+        if engine is not None and engine.active is not None:
+            self._stage(engine, 0 if engine.has_staged else patience)
+        try:
+            self._activate(patience if self._awaits_turn() else 0)
+        except _NeedsEngine as needed:
+            layout, version = needed.layout, needed.version
+        else:
+            return
+        self._replace_engine(layout, version)
 
-    def _run_next_job(self, engine: Engine) -> None:
-        leased = ctypes.POINTER(_abi.spw_job)()
-        try:
-            self._handle.call("take_job", SLICE_MS, leased)
-        except WaitTimeoutError:
-            return
-        payload = leased.contents.payload
-        label = f"job {leased.contents.index} of batch {leased.contents.batch}"
-        try:
-            job = job_from_bytes(ctypes.string_at(payload.data, payload.size))
-            [rollouts] = engine.generate([job])
-            result = rollouts_to_bytes(rollouts)
-            tokens = sum(len(rollout.completion_tokens) for rollout in rollouts)
-        except Exception as error:
-            logger.warning("%s failed: %s", label, _describe(error))
-            self._handle.call("fail_job", leased, _describe(error).encode(errors="replace"))
-            return
-        try:
-            sent = _abi.spw_bytes(address_of(result), len(result))
-            self._handle.call("finish_job", leased, sent, tokens)
-        except (InvalidError, MismatchError) as error:
-            logger.warning("%s failed: %s", label, error)
+    def _awaits_turn(self) -> bool:
+        return self._engine is None or self._engine.active is None or self._engine.has_staged
+
+    def _stage(self, engine: ManagedEngine, patience: float) -> None:
+        preview = self._follower._open_update("preview_update", patience)
+        with suppress(WaitTimeoutError), preview as update:
+            if layout_of(update) == engine.layout:
+                engine.stage(update)
+
+    def _activate(self, patience: float) -> None:
+        with suppress(WaitTimeoutError), self._follower.update(timeout=patience) as update:
+            began = time.monotonic()
+            if self._engine is None or layout_of(update) != self._engine.layout:
+                raise _NeedsEngine(update)
+            self._engine.activate(update)
+            self._failures = 0
+            pause = time.monotonic() - began
+            logger.info("activated version %d in %.3f s", update.version.number, pause)
+
+    def _replace_engine(self, layout: Layout, version: int) -> None:
+        self._withdraw("the model's config, tokenizer or shapes have changed")
+        logger.info("building an engine for version %d", version)
+        engine = self._engine = ManagedEngine(self._build, self._folder, layout, version)
+        self._follower._handle.call("reset_engine", engine.capacity, not engine.in_flight)
+        self._jobs.engine = engine
+
+    def _recover(self, failure: EngineFailure) -> None:
+        self._failures += 1
+        if self._failures == _MAX_FAILURES_IN_A_ROW:
+            raise SparrowError(f"{failure} ({self._failures} tries)") from failure.__cause__
+        logger.warning("%s; out of service until it has reloaded", str(failure))
+        self._withdraw(str(failure))
+
+    def _withdraw(self, why: str) -> None:
+        if self._engine is not None:
+            self._follower._handle.call("reset_engine", self._engine.capacity, True)
+        self._close_engine(why)
+
+    def _close_engine(self, why: str) -> None:
+        engine, self._engine = self._engine, None
+        self._jobs.abandon(why)
+        if engine is not None:
+            engine.close()
+        self._jobs.await_threads()
 
     def _leave(self) -> None:
-        # If the hub is gone, the leases run out by themselves.
-        with suppress(SparrowError):
-            self._handle.call("leave", _LEAVE_MS)
+        try:
+            self._jobs.stop()
+            # First, so that the jobs go back at no cost. If the hub is gone, their leases run out.
+            with suppress(SparrowError):
+                self._follower._handle.call("leave", _LEAVE_MS)
+        finally:
+            self._close_engine("the actor has left")
 
 
 @contextmanager
 def _raising_on_sigterm() -> Iterator[None]:
-    """Raises, where a flag would wait for a job that may outlast the sender's patience."""
+    """Raises, where a flag would wait for a load that may outlast the sender's patience."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -195,12 +197,11 @@ def _raising_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
 
 
+def _one_turn(job: Job, sampler: Sampler) -> Sequence[Rollout]:
+    return sampler.generate(job)
+
+
 def _transformers_engine(folder: Path) -> Engine:
     from sparrowrl.engines.transformers import TransformersEngine
 
     return TransformersEngine(folder)
-
-
-def _describe(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"

@@ -1,4 +1,4 @@
-"""One exception for each status of the C library."""
+"""One exception for each status of the C library, and one for engines to raise."""
 
 
 class SparrowError(Exception):
@@ -43,6 +43,10 @@ class RefusedError(SparrowError):
 
 class CancelledError(SparrowError):
     """The work was stopped before it finished."""
+
+
+class EngineLostError(SparrowError):
+    """Raised by an engine that has died or lost its weights, so that its actor builds another."""
 
 
 BY_STATUS: dict[int, type[SparrowError]] = {

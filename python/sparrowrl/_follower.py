@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
@@ -35,11 +35,16 @@ _Self = TypeVar("_Self", bound="Follower")
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Patch:
-    """New values for some elements of a tensor. Indices are int32, flat and ascending."""
+    """New values for some elements of a tensor. Indices are int32, flat and ascending.
+
+    `whole` is the tensor with them in place. It is None while the next version is being decoded
+    over it, which is never so in Engine.stage().
+    """
 
     shape: tuple[int, ...]
     indices: Tensor
     values: Tensor
+    whole: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -119,30 +124,13 @@ class Follower:
         """The number of the version that the engine holds. None after a failed update."""
         return _or_none(self._state().active)
 
-    @contextmanager
-    def update(self, *, timeout: float | None = None) -> Iterator[Update]:
+    def update(self, *, timeout: float | None = None) -> AbstractContextManager[Update]:
         """Waits for a version that has not been applied, or raises WaitTimeoutError.
 
         Write it into the engine inside the block, during which staging waits. If the block raises,
         the engine counts as holding nothing, and the next update has every tensor whole.
         """
-        begun = ctypes.POINTER(_abi.spw_update)()
-        lent: list[Tensor] = []
-        applied = False
-        with self._handle.borrow() as follower:
-            try:
-                wait_in_slices(
-                    lambda milliseconds: self._handle.call("begin_update", milliseconds, begun),
-                    self._timeout if timeout is None else timeout,
-                )
-                yield _read_update(begun.contents, lent)
-                applied = True
-            finally:
-                # A tensor that outlives the block must not point at freed memory.
-                for tensor in lent:
-                    tensor.data = tensor.new_empty(0)
-                if begun:
-                    call("spw_follower_end_update", follower, applied)
+        return self._open_update("begin_update", self._timeout if timeout is None else timeout)
 
     def close(self) -> None:
         self._handle.close()
@@ -152,6 +140,25 @@ class Follower:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @contextmanager
+    def _open_update(self, verb: str, timeout: float) -> Iterator[Update]:
+        begun = ctypes.POINTER(_abi.spw_update)()
+        lent: list[Tensor] = []
+        applied = False
+        with self._handle.borrow() as follower:
+            try:
+                wait_in_slices(
+                    lambda milliseconds: self._handle.call(verb, milliseconds, begun), timeout
+                )
+                yield _read_update(begun.contents, lent)
+                applied = True
+            finally:
+                # A tensor that outlives the block must not point at freed memory.
+                for tensor in lent:
+                    tensor.data = tensor.new_empty(0)
+                if begun:
+                    call("spw_follower_end_update", follower, applied)
 
     def _state(self) -> _abi.spw_follower_state:
         state = sized(_abi.spw_follower_state)
@@ -186,6 +193,7 @@ def _read_update(update: _abi.spw_update, lent: list[Tensor]) -> Update:
                 shape=shape,
                 indices=lend(each.indices, (each.count,), "I32"),
                 values=lend(each.values, (each.count,), dtype),
+                whole=lend(each.contents, shape, dtype) if each.contents else None,
             )
     files = {
         from_text(each.name): ctypes.string_at(each.data, each.size)

@@ -55,7 +55,7 @@ spw_status follower_open(const spw_client_options *options, const client_extras 
     spw_follower *f = calloc(1, sizeof *f);
     if (!f)
         return FAIL_MEMORY(err);
-    f->active = HOLDING_NOTHING;
+    f->active = f->previewed = HOLDING_NOTHING;
     spw_status status = client_open(&f->client, options, extras, FOR_FOLLOWER, &role, f, err);
     if (status == SPW_OK)
         *out = f;
@@ -112,11 +112,28 @@ static bool patch_is_sparse(const patch *p) {
     return p->tensors != NULL;
 }
 
-bool follower_has_update(const spw_follower *f) {
+static bool is_new_to_preview(const spw_follower *f) {
+    const spw_version *held = &f->client.held;
+    return f->previewed.version != held->number ||
+           !digest_equal(&f->previewed.digest, &held->digest);
+}
+
+static bool update_is_readable(const spw_follower *f) {
     const client *c = &f->client;
+    if (!c->staged || c->taken || c->reading)
+        return false;
+    if (f->patch_outdated || (f->uses_previews && is_new_to_preview(f)))
+        return c->use == WEIGHTS_IDLE;
     /* A sparse patch stands on its own, so it can be taken while the next step is under way. */
-    return c->staged && !c->taken && !c->reading && grants_allow_update(f) &&
-           (c->use == WEIGHTS_IDLE || (c->use == WEIGHTS_STEPPING && patch_is_sparse(&c->patch)));
+    return c->use == WEIGHTS_IDLE || (c->use == WEIGHTS_STEPPING && patch_is_sparse(&c->patch));
+}
+
+bool follower_has_update(const spw_follower *f) {
+    return update_is_readable(f) && grants_allow_update(f);
+}
+
+static holding staged_weights(const client *c) {
+    return (holding){true, c->held.number, c->held.digest};
 }
 
 static spw_status describe_update(spw_follower *f, spw_error *err) {
@@ -128,6 +145,7 @@ static spw_status describe_update(spw_follower *f, spw_error *err) {
         free_update(f);
         return FAIL_MEMORY(err);
     }
+    bool settled = f->client.use == WEIGHTS_IDLE;
     for (size_t i = 0; i < m->tensor_count; i++) {
         const tensor_info *t = &m->tensors[i];
         tensor_patch owed = patch_of_tensor(&f->client.patch, i);
@@ -137,7 +155,8 @@ static spw_status describe_update(spw_follower *f, spw_error *err) {
                                 .bytes = t->bytes,
                                 .count = owed.count,
                                 .indices = owed.indices,
-                                .values = owed.values};
+                                .values = owed.values,
+                                .contents = settled ? weights->places[i].memory : NULL};
     }
     for (size_t i = 0; i < m->file_count; i++)
         f->update_files[i] = (spw_file){m->files[i].name, m->files[i].data, m->files[i].size};
@@ -147,42 +166,87 @@ static spw_status describe_update(spw_follower *f, spw_error *err) {
     return SPW_OK;
 }
 
-static spw_status begin_update(spw_follower *f, int64_t deadline, spw_error *err) {
+static spw_status require_no_update(const spw_follower *f, spw_error *err) {
+    return f->client.reading ? FAIL(err, SPW_INVALID, "the last update has not been ended")
+                             : SPW_OK;
+}
+
+static spw_status await_update(spw_follower *f, bool preview, int64_t deadline, spw_error *err) {
     client *c = &f->client;
-    if (c->reading)
-        return FAIL(err, SPW_INVALID, "the last update has not been ended");
-    while (!follower_has_update(f)) {
-        c->awaited = grants_allow_update(f);
+    TRY(require_no_update(f, err));
+    f->uses_previews |= preview;
+    for (;;) {
+        c->awaited = preview ? is_new_to_preview(f) : grants_allow_update(f);
+        if (c->awaited && update_is_readable(f))
+            break;
         if (!client_wait(c, deadline))
             return client_timed_out(c, "a new version", err);
     }
+    if (f->patch_outdated)
+        patch_free(&c->patch);
+    f->patch_outdated = false;
     TRY(describe_update(f, err));
     c->reading = true;
+    f->previewing = preview;
+    f->previewed = staged_weights(c);
     return SPW_OK;
 }
 
-spw_status spw_follower_begin_update(spw_follower *f, uint32_t timeout_ms,
-                                     const spw_update **update, spw_error *err) {
+static spw_status open_update(spw_follower *f, bool preview, uint32_t timeout_ms,
+                              const spw_update **update, spw_error *err) {
     client_lock(&f->client);
-    spw_status status = begin_update(f, clock_ms() + timeout_ms, err);
+    spw_status status = await_update(f, preview, clock_ms() + timeout_ms, err);
     f->client.awaited = false;
     *update = status == SPW_OK ? &f->update : NULL;
     return client_unlock(&f->client, status);
 }
 
+spw_status spw_follower_begin_update(spw_follower *f, uint32_t timeout_ms,
+                                     const spw_update **update, spw_error *err) {
+    return open_update(f, false, timeout_ms, update, err);
+}
+
+spw_status spw_follower_preview_update(spw_follower *f, uint32_t timeout_ms,
+                                       const spw_update **update, spw_error *err) {
+    return open_update(f, true, timeout_ms, update, err);
+}
+
+static void note_engine_holds(spw_follower *f, holding weights) {
+    f->active = weights;
+    f->client.taken = weights.any;
+    f->previewed = HOLDING_NOTHING;
+    grants_note_update(f);
+}
+
 void spw_follower_end_update(spw_follower *f, int applied) {
     client *c = &f->client;
     client_lock(c);
-    if (c->reading) {
+    if (follower_is_activating(f)) {
         if (applied && !c->options.whole_tensors)
             patch_mark_written(&c->patch, &follower_weights(f)->manifest);
         else
             patch_free(&c->patch);
-        f->active = applied ? (holding){true, c->held.number, c->held.digest} : HOLDING_NOTHING;
-        c->taken = applied;
-        c->reading = false;
-        free_update(f);
-        grants_note_update(f);
+        note_engine_holds(f, applied ? staged_weights(c) : HOLDING_NOTHING);
     }
+    c->reading = f->previewing = false;
+    free_update(f);
     client_unlock(c, SPW_OK);
+}
+
+spw_status spw_follower_reset_engine(spw_follower *f, uint32_t capacity, int must_drain,
+                                     spw_error *err) {
+    client *c = &f->client;
+    if (!capacity)
+        return FAIL(err, SPW_INVALID, "an engine's capacity is at least 1");
+    client_lock(c);
+    spw_status status = require_no_update(f, err);
+    if (status == SPW_OK) {
+        c->options.capacity = capacity;
+        f->must_drain = must_drain;
+        /* The catch-up thread may be writing the patch, so it is freed at the next update. */
+        f->patch_outdated = true;
+        f->report_due_at = 0;
+        note_engine_holds(f, HOLDING_NOTHING);
+    }
+    return client_unlock(c, status);
 }

@@ -19,6 +19,12 @@ struct spw_follower {
     int64_t reported_staged;
     int64_t report_due_at;
 
+    bool must_drain;
+    bool patch_outdated; /* it leads from weights that the engine has lost */
+    bool previewing;     /* the open update is only being looked at */
+    bool uses_previews;
+    holding previewed;
+
     spw_update update;
     spw_version update_version;
     spw_tensor_update *update_tensors;
@@ -42,6 +48,11 @@ bool follower_is_busy(spw_follower *f);
 
 /* Whether spw_follower_begin_update() would succeed at once. */
 bool follower_has_update(const spw_follower *f);
+
+/* Whether an update is open that the engine may be writing. */
+static inline bool follower_is_activating(const spw_follower *f) {
+    return f->client.reading && !f->previewing;
+}
 
 void grants_on_down(spw_follower *f);
 spw_status grants_on_frame(spw_follower *f, unsigned type, reader *body, spw_error *err);

@@ -185,7 +185,8 @@ void grants_settle(spw_follower *f) {
 
 bool grants_allow_update(const spw_follower *f) {
     for (size_t i = 0; i < f->leases.count; i++)
-        if (f->leases.items[i]->stage == RUNNING && !f->leases.items[i]->in_flight)
+        if (f->leases.items[i]->stage == RUNNING &&
+            (f->must_drain || !f->leases.items[i]->in_flight))
             return false;
     return true;
 }
@@ -198,8 +199,10 @@ static void note_version(lease *l, const holding *active) {
 
 static lease *next_runnable(const spw_follower *f) {
     const lease_list *list = &f->leases;
-    if (f->client.reading || list->draining ||
-        count_in_stage(list, RUNNING) >= f->client.options.capacity)
+    size_t running = count_in_stage(list, RUNNING);
+    /* An idle engine waits out a preview, since a job begun now would hold the update back. */
+    if (follower_is_activating(f) || (f->previewing && !running) || list->draining ||
+        running >= f->client.options.capacity)
         return NULL;
     for (size_t i = 0; i < list->count; i++)
         if (list->items[i]->stage == GRANTED && f->active.version >= list->items[i]->min_version)
@@ -298,7 +301,7 @@ spw_status spw_follower_finish_job(spw_follower *f, const spw_job *job, spw_byte
         fail_lease(f, l, why.message);
         return client_unlock(&f->client, error_copy(err, &why));
     }
-    if (f->client.reading)
+    if (follower_is_activating(f))
         l->stage = FINISHED_IN_UPDATE;
     else
         end_lease(f, l, MSG_RESULT);

@@ -130,6 +130,56 @@ static void a_failed_update_spoils_the_jobs_in_flight(void **state) {
         assert_non_null(strstr(results[i].dropped, "no known version"));
 }
 
+static void a_preview_stops_no_job_and_activates_nothing(void **state) {
+    run x = start(*state, DEFAULTS, 2);
+    SUBMIT(x.trainer, 0, 0, "p", "q");
+    const spw_job *job = take(x.actor);
+    publish_fill(x.trainer, 1);
+    const spw_update *update;
+    assert_ok(spw_follower_preview_update(x.actor, PATIENCE_MS, &update, &test_error));
+    assert_int_equal(update->version->number, 1);
+    echo(x.actor, take(x.actor));
+    echo(x.actor, job);
+    const spw_result *results = collect_all(x.trainer, 0, 2);
+    for (size_t i = 0; i < 2; i++) {
+        assert_int_equal(results[i].version_count, 1);
+        assert_version(results[i].versions, &x.first);
+    }
+    assert_fails(spw_follower_reset_engine(x.actor, 1, 0, &test_error), SPW_INVALID, "not been");
+    spw_follower_end_update(x.actor, 1);
+    assert_fails(spw_follower_preview_update(x.actor, 0, &update, &test_error), SPW_TIMEOUT, "");
+
+    publish_fill(x.trainer, 2);
+    assert_ok(spw_follower_preview_update(x.actor, PATIENCE_MS, &update, &test_error));
+    assert_int_equal(update->version->number, 2);
+    spw_follower_end_update(x.actor, 1);
+    activate(x.actor, 2);
+}
+
+static void a_new_engine_starts_from_whole_tensors_on_its_own_terms(void **state) {
+    run x = start(*state, (spw_client_options){.in_flight = 1}, 1);
+    SUBMIT(x.trainer, 0, 0, "p", "q");
+    const spw_job *job = take(x.actor);
+    assert_fails(spw_follower_reset_engine(x.actor, 0, 1, &test_error), SPW_INVALID, "capacity");
+    assert_ok(spw_follower_reset_engine(x.actor, 2, 1, &test_error));
+    const spw_update *update;
+    assert_fails(spw_follower_begin_update(x.actor, 100, &update, &test_error), SPW_TIMEOUT, "");
+    assert_fails(spw_follower_finish_job(x.actor, job, (spw_bytes){0}, 0, &test_error),
+                 SPW_MISMATCH, "no known version");
+    assert_ok(spw_follower_begin_update(x.actor, PATIENCE_MS, &update, &test_error));
+    assert_non_null(update->tensors[0].whole);
+    spw_follower_end_update(x.actor, 1);
+    echo(x.actor, take(x.actor));
+    echo(x.actor, take(x.actor));
+    collect_all(x.trainer, 0, 2);
+
+    SUBMIT(x.trainer, 1, 0, "r", "s");
+    job = take(x.actor);
+    echo(x.actor, take(x.actor));
+    echo(x.actor, job);
+    assert_null(collect_all(x.trainer, 1, 2)->dropped);
+}
+
 static void no_lease_comes_without_a_verified_activation(void **state) {
     rig *r = *state;
     rig_start_hub(r);
@@ -342,6 +392,8 @@ int main(void) {
         RIG_TEST(an_actor_drains_before_it_activates),
         RIG_TEST(activation_in_flight_names_every_version),
         RIG_TEST(a_failed_update_spoils_the_jobs_in_flight),
+        RIG_TEST(a_preview_stops_no_job_and_activates_nothing),
+        RIG_TEST(a_new_engine_starts_from_whole_tensors_on_its_own_terms),
         RIG_TEST(no_lease_comes_without_a_verified_activation),
         RIG_TEST(a_draining_actor_ends_what_it_has_started),
         RIG_TEST(leaving_hands_jobs_back_at_no_cost),

@@ -26,13 +26,13 @@ import sys
 if "sparrowrl._demo.actor" in sys.orig_argv and "A" in sys.orig_argv:
     import torch
     from sparrowrl.engines.transformers import TransformersEngine as Engine
-    write_patch = Engine.write_patch
-    def faulty(self, name, flat_indices, new_values):
-        if name == "model.embed_tokens.weight":
-            new_values = new_values.clone()
-            new_values.view(torch.int16)[0] ^= 1
-        write_patch(self, name, flat_indices, new_values)
-    Engine.write_patch = faulty
+    stage = Engine.stage
+    def faulty(self, update):
+        if patch := update.patches.get("model.embed_tokens.weight"):
+            patch.values.data = patch.values.clone()
+            patch.values.view(torch.int16)[:1] ^= 1
+        stage(self, update)
+    Engine.stage = faulty
 """
 
 

@@ -28,7 +28,7 @@ def train_one_step(policy, engine, jobs):
     for each in serving_tensors(policy.model):
         engine.write_tensor(each.name, each.cast())
     batch = list(islice(jobs, 2))
-    groups = engine.generate(batch)
+    groups = list(map(engine.generate, batch))
     rewards = [
         [task.reward(job.prompt, each.text) for each in group]
         for job, group in zip(batch, groups, strict=True)

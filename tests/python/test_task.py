@@ -50,7 +50,7 @@ def test_a_foreign_prompt_is_refused():
 
 def test_a_random_model_gets_advantages_in_most_groups(tmp_path):
     jobs = first_jobs(10)
-    groups = tiny.make_engine(tmp_path, tiny.make_model()).generate(jobs)
+    groups = list(map(tiny.make_engine(tmp_path, tiny.make_model()).generate, jobs))
     mixed = [
         any(group_advantages([task.reward(job.prompt, rollout.text) for rollout in group]))
         for job, group in zip(jobs, groups, strict=True)

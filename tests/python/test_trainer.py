@@ -1,10 +1,10 @@
-"""Trainer and run_actor, through a real hub."""
+"""Trainer, through a real hub."""
 
 import itertools
-import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,80 +12,10 @@ import torch
 
 import sparrowrl
 import tiny
+from clocks import ClockEngine, prompts, true_versions
 from cluster import wait_for
 from command import ROOT
 from sparrowrl._train import losses
-
-
-class Clock(torch.nn.Module):
-    """Its first weight is the version's number, so a rollout can prove which one made it."""
-
-    def __init__(self):
-        super().__init__()
-        self.time = torch.nn.Parameter(torch.zeros(1000), requires_grad=False)
-
-    def publish(self, run):
-        self.time[0] += 1
-        return run.publish()
-
-
-class ClockEngine:
-    def __init__(self, folder):
-        self.weights = {}
-
-    def write_tensor(self, name, tensor):
-        self.weights[name] = tensor.clone()
-
-    def write_patch(self, name, flat_indices, new_values):
-        self.weights[name].index_copy_(0, flat_indices, new_values)
-
-    def generate(self, jobs):
-        return [[self.sample(job)] * job.samples for job in jobs]
-
-    def sample(self, job):
-        return sparrowrl.Rollout(
-            prompt_tokens=[1],
-            completion_tokens=[int(self.weights["time"][0])],
-            logprobs=[-0.5],
-            text=f"{job.prompt} {job.seed}",
-            finish_reason="stop",
-        )
-
-
-def prompts(count):
-    return [f"p{index}" for index in range(count)]
-
-
-def true_versions(batch):
-    """Checks each group's version against the weights that really made it."""
-    assert all(group.rollouts[0].completion_tokens == (group.version,) for group in batch)
-    return {group.version for group in batch}
-
-
-@pytest.fixture
-def add_actor(hub):
-    stop, running = threading.Event(), []
-    with ThreadPoolExecutor(4) as pool:
-
-        def add(engine=ClockEngine, name="a"):
-            options = {"engine": engine, "name": name, "stop": stop}
-            running.append(pool.submit(sparrowrl.run_actor, hub.actor_url, **options))
-
-        yield add
-        stop.set()
-    for actor in running:
-        actor.result()
-
-
-@pytest.fixture
-def clock():
-    return Clock()
-
-
-@pytest.fixture
-def run(hub, clock):
-    with sparrowrl.Trainer(hub.trainer_url, clock, files={}, timeout=60) as opened:
-        yield opened
 
 
 @pytest.mark.parametrize(
@@ -114,9 +44,9 @@ def test_the_next_batch_is_generated_during_training(run, clock, add_actor):
     generated = threading.Semaphore(0)
 
     class Counting(ClockEngine):
-        def generate(self, jobs):
+        def generate(self, job):
             generated.release()
-            return super().generate(jobs)
+            return super().generate(job)
 
     add_actor(Counting)
     batches = run.batches(prompts(6), size=2, group=1, max_lag=1)
@@ -143,13 +73,14 @@ def test_seeds_belong_to_jobs_and_a_new_trainer_starts_on_its_own_weights(hub, c
 
 def test_dropped_jobs_and_malformed_results_are_reported(run, add_actor, caplog):
     class Faulty(ClockEngine):
-        def generate(self, jobs):
-            [group] = super().generate(jobs)
-            if jobs[0].prompt == "p1":
+        def generate(self, job):
+            group = super().generate(job)
+            if job.prompt == "p1":
                 raise RuntimeError("out of memory")
-            if jobs[0].prompt == "p2":
+            if job.prompt == "p2":
+                group[0] = replace(group[0], spans=[sparrowrl.Span(0, 0, 1)])
                 object.__setattr__(group[0], "logprobs", [float("nan")])
-            return [group[:1] if jobs[0].prompt == "p3" else group]
+            return group[:1] if job.prompt == "p3" else group
 
     add_actor(Faulty)
     first, second = run.batches(prompts(6), size=5, group=2)
@@ -183,69 +114,6 @@ def test_bad_arguments_are_refused(hub, run, clock):
     with pytest.raises(sparrowrl.InvalidError, match="give its tokenizer"):
         sparrowrl.Trainer(hub.trainer_url, tiny.make_model())
     assert clock.publish(run) == 1
-
-
-def test_a_failed_update_takes_the_actor_out_of_service_until_it_heals(
-    run, clock, add_actor, caplog
-):
-    class CannotPatch(ClockEngine):
-        def write_patch(self, name, flat_indices, new_values):
-            self.weights[name].fill_(99)
-            raise RuntimeError("the loader broke")
-
-    add_actor(CannotPatch)
-    for version, batch in enumerate(run.batches(prompts(10), size=2, group=1, max_lag=0)):
-        assert true_versions(batch) == {version}
-        assert not batch.dropped
-        clock.publish(run)
-    assert "version 4: RuntimeError: the loader broke; out of service" in caplog.text
-
-
-def test_an_engine_that_never_loads_ends_the_actor(hub, run):
-    def build(folder):
-        raise RuntimeError("no GPU")
-
-    with pytest.raises(sparrowrl.SparrowError, match="version 0: RuntimeError: no GPU"):
-        sparrowrl.run_actor(hub.actor_url, engine=build)
-
-
-def test_new_files_rebuild_the_engine(hub, clock, add_actor):
-    configs = []
-
-    def build(folder):
-        configs.append((folder / "config.json").read_bytes())
-        return ClockEngine(folder)
-
-    add_actor(build)
-    for config in (b"1", b"1", b"2"):
-        with sparrowrl.Trainer(hub.trainer_url, clock, files={"config.json": config}) as run:
-            assert next(run.batches(["p"], size=1, group=1))
-    assert configs == [b"1", b"2"]
-
-
-def test_sigterm_hands_a_running_job_back(hub, clock, python, add_actor):
-    script = """if True:
-        import sys, time, sparrowrl
-        class Stuck:
-            def write_tensor(self, name, tensor): pass
-            def generate(self, jobs):
-                print("generating", flush=True)
-                time.sleep(3600)
-        sparrowrl.run_actor(sys.argv[1], engine=lambda folder: Stuck())
-    """
-    stuck = python(script, hub.actor_url)
-    # A failure would drop the job, and a lost lease would outlast the wait.
-    options = {"max_attempts": 1, "lease": 3600, "timeout": 100}
-    with (
-        sparrowrl.Trainer(hub.trainer_url, clock, files={}, **options) as run,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        waiting = pool.submit(list, run.batches(["p"], size=1, group=1))
-        assert stuck.stdout.readline() == "generating\n"
-        stuck.send_signal(signal.SIGTERM)
-        assert stuck.wait(60) == 0
-        add_actor(name="heir")
-        assert [group.actor for group in waiting.result()[0]] == ["heir"]
 
 
 def test_a_real_engine_needs_only_the_hub(hub, add_actor, tmp_path):

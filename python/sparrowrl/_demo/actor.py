@@ -12,7 +12,7 @@ from sparrowrl.engines.transformers import TransformersEngine
 
 
 def serve(parent: Parent, hub: str, name: str, weights_file: str) -> None:
-    engine: Engine | None = None
+    engine: TransformersEngine | None = None
 
     def build(folder: Path) -> Engine:
         nonlocal engine

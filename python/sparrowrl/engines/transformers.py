@@ -2,7 +2,10 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +15,23 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.initialization import no_init_weights
 
+from sparrowrl._errors import EngineLostError
+from sparrowrl._follower import Patch, Update
 from sparrowrl._weights.reader import list_names
 from sparrowrl._weights.slots import Slot, Slots
-from sparrowrl.rollouts import Job, Prompt, Rollout
+from sparrowrl.rollouts import Job, Prompt, Rollout, Span
 
 
 class TransformersEngine:
     """Built from a folder of config and tokenizer files; every weight must then be written.
 
     On a GPU it computes in the serving dtype. On the CPU it computes in fp32, whose matrix
-    products are several times faster than bf16's; widening loses nothing.
+    products are several times faster than bf16's; widening loses nothing. In flight it switches
+    between two tokens, and the samples under way keep the keys and values that they have.
     """
+
+    capacity = 1
+    in_flight = True
 
     def __init__(self, folder: str | os.PathLike[str], *, device: str | None = None) -> None:
         folder = Path(folder)
@@ -36,10 +45,13 @@ class TransformersEngine:
 
         # Not the meta device: buffers that are never sent, such as RoPE's, must be computed.
         with no_init_weights(), self._device:
-            self._model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            self._model: Any = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
                 config,
                 dtype=torch.float32 if self._widens else config.dtype,
                 trust_remote_code=False,
+                # A config can name kernels, which transformers would download and run.
+                attn_implementation=None,
+                experts_implementation=None,
             )
         self._model.tie_weights()
         self._model.eval().requires_grad_(False)
@@ -48,7 +60,12 @@ class TransformersEngine:
 
         self._slots = Slots(self._model)
         self._written_dtypes: dict[str, torch.dtype] = {}
+        self._staged: list[tuple[Slot, Tensor, Tensor]] = []
+        self._all_written = False
+        self._version: int | None = None
+        self._in_use, self._next_in_line = threading.Lock(), threading.Lock()
         self._context_length: int | None = getattr(config, "max_position_embeddings", None)
+        self._vocabulary: int = self._model.get_input_embeddings().weight.shape[0]
         # transformers renamed it partway through version 5.
         arguments = inspect.signature(self._model.forward).parameters
         self._cache_name = "cache" if "cache" in arguments else "past_key_values"
@@ -57,6 +74,7 @@ class TransformersEngine:
         self._stop_tokens = {*stops, self._tokenizer.eos_token_id} - {None}
 
     def write_tensor(self, name: str, tensor: Tensor) -> None:
+        """Replaces a whole tensor, given in its serving dtype: for use outside an actor."""
         weight, region = slot = self._slot(name)
         if tensor.shape != region.shape:
             raise ValueError(f"{name} has shape {list(region.shape)}, not {list(tensor.shape)}")
@@ -70,33 +88,69 @@ class TransformersEngine:
         slot.view().copy_(tensor.detach())
         self._written_dtypes[name] = tensor.dtype
 
-    def write_patch(self, name: str, flat_indices: Tensor, new_values: Tensor) -> None:
-        weight = self._slot(name).view()
-        if name not in self._written_dtypes:
-            raise ValueError(f"cannot patch {name}, which was never written")
-        if new_values.dtype != self._written_dtypes[name]:
-            raise ValueError(f"{name} is {self._written_dtypes[name]}, not {new_values.dtype}")
-        if flat_indices.dtype != torch.int64:
-            raise ValueError(f"the indices for {name} must be int64, not {flat_indices.dtype}")
-        if flat_indices.ndim != 1 or flat_indices.shape != new_values.shape:
-            raise ValueError(f"the patch for {name} must be flat, with one value for each index")
-        if len(flat_indices) == 0:
-            return
-        # Checked first: a bad index would leave half a patch, or poison a CUDA context.
-        lowest, highest = flat_indices.aminmax()
-        if lowest < 0 or highest >= weight.numel():
-            raise ValueError(f"the patch for {name} reaches outside its {weight.numel()} elements")
-        weight.put_(flat_indices.to(self._device), new_values.to(weight))
-
     def read_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Copies out the weights in use, under the names and dtypes that they were written with."""
         self._require_all_written()
         for name, dtype in self._written_dtypes.items():
             yield name, _narrow_exactly(name, self._slot(name).view().cpu(), dtype)
 
-    def generate(self, jobs: Sequence[Job]) -> list[list[Rollout]]:
+    def stage(self, update: Update) -> None:
+        """Checks the patches and copies them to the device. Whole tensors wait for the pause."""
+        self._staged = []
+        self._staged = [
+            self._stage_patch(name, patch)
+            for name, patch in update.patches.items()
+            if len(patch.indices) or len(patch.values)
+        ]
+
+    def activate(self, update: Update) -> None:
+        with self._exclusive():
+            for name, tensor in update.tensors.items():
+                self.write_tensor(name, tensor)
+            for slot, indices, values in self._staged:
+                slot.view().put_(indices, values)
+            self._staged = []
+            self._require_all_written()
+            self._version = update.version.number
+
+    def generate(self, job: Job) -> list[Rollout]:
         self._require_all_written()
         # One job to a batch: sharing one would make a job's samples depend on its neighbours.
-        return [self._sample_group(job) for job in jobs]
+        return self._sample_group(job)
+
+    def close(self) -> None:
+        with self._exclusive():
+            if self._model is not None:
+                self._model, self._staged = None, []
+                del self._slots
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """A lock alone is unfair: generate() would take it again at once, token after token."""
+        with self._next_in_line:
+            self._in_use.acquire()
+        try:
+            yield
+        finally:
+            self._in_use.release()
+
+    def _stage_patch(self, name: str, patch: Patch) -> tuple[Slot, Tensor, Tensor]:
+        slot = self._slot(name)
+        weight = slot.view()
+        if name not in self._written_dtypes:
+            raise ValueError(f"cannot patch {name}, which was never written")
+        if patch.values.dtype != self._written_dtypes[name]:
+            raise ValueError(f"{name} is {self._written_dtypes[name]}, not {patch.values.dtype}")
+        if patch.indices.ndim != 1 or patch.indices.shape != patch.values.shape:
+            raise ValueError(f"the patch for {name} must be flat, with one value for each index")
+        # Checked first: a bad index would leave half a patch, or poison a CUDA context.
+        lowest, highest = patch.indices.aminmax()
+        if lowest < 0 or highest >= weight.numel():
+            raise ValueError(f"the patch for {name} reaches outside its {weight.numel()} elements")
+        indices = patch.indices.to(self._device, torch.int64, copy=True)
+        return slot, indices, patch.values.to(weight, copy=True)
 
     def _slot(self, name: str) -> Slot:
         if (slot := self._slots.find(name)) is None:
@@ -107,8 +161,9 @@ class TransformersEngine:
         return slot
 
     def _require_all_written(self) -> None:
-        if unwritten := self._list_unwritten():
+        if not self._all_written and (unwritten := self._list_unwritten()):
             raise ValueError(f"tensors never written: {unwritten}")
+        self._all_written = True
 
     def _list_unwritten(self) -> str:
         return list_names(self._slots.missing(self._written_dtypes))
@@ -116,6 +171,11 @@ class TransformersEngine:
     def _tokenize(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             encoded = self._tokenizer(prompt)
+        elif tokens := [each for each in prompt if isinstance(each, int)]:
+            # A token out of range would poison a CUDA context.
+            if max(tokens) >= self._vocabulary:
+                raise ValueError(f"token {max(tokens)} is not among the model's {self._vocabulary}")
+            return tokens
         elif self._tokenizer.chat_template:
             try:
                 encoded = self._tokenizer.apply_chat_template(
@@ -145,18 +205,23 @@ class TransformersEngine:
         generator = torch.Generator().manual_seed(job.seed)
         completions: list[list[int]] = [[] for _ in range(job.samples)]
         logprobs: list[list[float]] = [[] for _ in range(job.samples)]
+        versions: list[int | None] = []
 
         # Samples that agree so far share a row of the batch, so the prompt is computed once.
         row_of = dict.fromkeys(range(job.samples), 0)
         inputs, cache = [prompt], None
         steps = self._room_after(prompt, job.max_new_tokens)
         for step in range(1, steps + 1):
-            output = self._model(
-                input_ids=torch.tensor(inputs, device=self._device),
-                use_cache=True,
-                logits_to_keep=1,
-                **{self._cache_name: cache},
-            )
+            with self._exclusive():
+                if self._model is None:
+                    raise EngineLostError("the engine is closed")
+                versions.append(self._version)
+                output = self._model(
+                    input_ids=torch.tensor(inputs, device=self._device),
+                    use_cache=True,
+                    logits_to_keep=1,
+                    **{self._cache_name: cache},
+                )
             distributions = (output.logits[:, -1].float() / job.temperature).log_softmax(-1)
             uniforms = torch.rand(job.samples, generator=generator, dtype=torch.float64)
             drawn = _draw(distributions[list(row_of.values())], uniforms[list(row_of)])
@@ -177,9 +242,16 @@ class TransformersEngine:
                 cache.reorder_cache(torch.tensor(parents, device=self._device))
             inputs = [[token] for _, token in next_rows]
 
-        return [self._rollout(prompt, *each) for each in zip(completions, logprobs, strict=True)]
+        samples = zip(completions, logprobs, strict=True)
+        return [self._rollout(prompt, *each, versions) for each in samples]
 
-    def _rollout(self, prompt: list[int], completion: list[int], logprobs: list[float]) -> Rollout:
+    def _rollout(
+        self,
+        prompt: list[int],
+        completion: list[int],
+        logprobs: list[float],
+        versions: list[int | None],
+    ) -> Rollout:
         stopped = completion[-1] in self._stop_tokens
         return Rollout(
             prompt_tokens=prompt,
@@ -189,7 +261,19 @@ class TransformersEngine:
                 completion[:-1] if stopped else completion, skip_special_tokens=True
             ),
             finish_reason="stop" if stopped else "length",
+            spans=_spans(versions[: len(completion)]),
         )
+
+
+def _spans(versions: list[int | None]) -> list[Span]:
+    """From each token's version. Weights that were only written, never activated, have none."""
+    spans: list[Span] = []
+    for version, run in groupby(versions):
+        if version is None:
+            return []
+        start = spans[-1].stop if spans else 0
+        spans.append(Span(version=version, start=start, stop=start + len(list(run))))
+    return spans
 
 
 def _draw(logprobs: Tensor, uniforms: Tensor) -> list[tuple[int, float]]:
