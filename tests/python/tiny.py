@@ -14,6 +14,7 @@ from sparrowrl.engines.transformers import TransformersEngine
 
 END = "<|end|>"
 CONTEXT = 128
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"

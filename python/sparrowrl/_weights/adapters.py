@@ -70,8 +70,8 @@ class Merger:
             for name, tensor in table.items():
                 if tensor in self._shards:
                     table[name] = copies[tensor] = self._copy_weight(tensor)
-                elif tensor in self._gathered:
-                    table[name] = self._gathered[tensor]
+                elif tensor is not None:
+                    table[name] = self._gathered.get(tensor, tensor).detach().clone()
         return twin
 
     def _copy_weight(self, weight: Tensor) -> Tensor:

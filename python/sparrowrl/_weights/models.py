@@ -12,7 +12,7 @@ from sparrowrl._errors import InvalidError
 from sparrowrl._weights.adapters import Merger
 from sparrowrl._weights.names import Region, saved_regions, saved_state
 from sparrowrl._weights.shards import Shard, crop, local_shard
-from sparrowrl._weights.wrappers import strip_wrappers
+from sparrowrl._weights.wrappers import reshard, strip_wrappers
 
 # Tracing the names of a model with many experts takes longer than a step should wait.
 _traced: WeakKeyDictionary[nn.Module, tuple[object, dict[str, list[Region]]]] = WeakKeyDictionary()
@@ -48,6 +48,7 @@ class ModelParts:
     """Whatever is wrong with a model's layout is raised here, on every rank alike."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, leader: int | None) -> None:
+        reshard(model)
         stripped = strip_wrappers(model)
         if getattr(stripped.model, "hf_quantizer", None) is not None:
             raise InvalidError("a quantized model cannot be read: publish its saved checkpoint")
@@ -98,6 +99,7 @@ def serving_dtypes(
     model: nn.Module, dtype: torch.dtype = torch.bfloat16
 ) -> dict[Tensor, torch.dtype]:
     """By parameter or buffer. An adapter's own parameters are not served, and so are absent."""
+    reshard(model)
     bare = strip_wrappers(model).model
     return _serving_dtypes(bare, saved_state(bare), dtype)
 

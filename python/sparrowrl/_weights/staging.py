@@ -26,9 +26,9 @@ class Piece(NamedTuple):
 class CudaCopier:
     """Copies from a GPU without waiting.
 
-    Casts and copies are queued on the current stream. That orders them after whatever made the
-    tensor and before whatever reuses its memory, so nothing needs record_stream(). A second stream
-    would gain nothing: it is the CPU's encoding that the copies overlap.
+    Casts and copies are queued on the current stream. That orders them after an iterator's work on
+    a tensor, and before its reuse of the memory. A second stream would gain nothing: it is the
+    CPU's encoding that the copies overlap.
     """
 
     def __init__(self) -> None:
@@ -46,11 +46,14 @@ class CudaCopier:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def start(self, target: Tensor, source: Tensor) -> Callable[[], None]:
-        """Returns a call that waits for the copy."""
-        target.copy_(source, non_blocking=True)
+        """Casts and copies. Returns a call that waits for that."""
+        stream = torch.cuda.current_stream(source.device)
+        target.copy_(_flatten(source, target.dtype), non_blocking=True)
+        # An iterator may have allocated it on another stream, and may free it before it is read.
+        source.record_stream(stream)
         # A blocking event sleeps, where the default would spin on a core that the codec can use.
         copied = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
-        copied.record(torch.cuda.current_stream(source.device))
+        copied.record(stream)
         return copied.synchronize
 
 
@@ -77,7 +80,7 @@ def stage(parts: Iterable[Part], copier: CudaCopier) -> Iterator[Piece]:
             if buffer is None or len(buffer) < PIECE_ELEMENTS * dtype.itemsize:
                 buffer = copier.allocate(PIECE_ELEMENTS * dtype.itemsize)
             target = buffer.view(dtype)[: view.numel()]
-            wait = copier.start(target, _flatten(view, dtype))
+            wait = copier.start(target, view)
             copies.append(_Copy(Piece(name, offset, target), buffer, wait))
     for piece, _, wait in copies:
         wait()

@@ -36,12 +36,18 @@ def unwrap(model: nn.Module) -> nn.Module:
             return model
 
 
-def strip_wrappers(model: nn.Module) -> Stripped:
-    """The model as it was before anything wrapped it or its layers. The original stays wrapped."""
+def reshard(model: nn.Module) -> None:
+    """A forward pass with no backward leaves gathered copies in place of FSDP2's parameters.
+
+    It sends nothing, but every rank must do it: one that did it alone would next gather alone.
+    """
     for module in model.modules():
-        # A forward pass with no backward leaves gathered copies in place of the parameters.
         if _is_fully_sharded(module):
             module.reshard()  # type: ignore[operator]
+
+
+def strip_wrappers(model: nn.Module) -> Stripped:
+    """The model as it was before anything wrapped it or its layers. The original stays wrapped."""
     adapters: dict[Tensor, nn.Module] = {}
     return Stripped(_strip(model, adapters), adapters)
 
