@@ -9,9 +9,11 @@
 #define DURATIONS_PER_MEDIAN 8
 /* A pace that changes by this factor is no noise, and replaces the past. */
 #define REAL_CHANGE 2.0
+/* Within this factor of the fleet's duration, only this share of a difference is believed. */
+#define PLAIN_DIFFERENCE 1.5
+#define BELIEVED_DIFFERENCE 0.25
 
 /* These are in mean durations of the actor's jobs. */
-#define LONG_JOB 1.5
 #define OVERDUE_JOB 2.5
 #define LEAST_LEFT 0.25
 #define STALE_IDLENESS 32
@@ -120,8 +122,9 @@ static double ms_until_active(const ledger *l, const actor *a, uint64_t version,
     double staging = ms_until_staged(l, a, version);
     bool drains = !l->run.options.in_flight;
     if (drains && a->running.last) {
-        double age = (double)(l->now - a->running.last->started_at);
-        return fmax(staging, fmax(LONG_JOB * p.duration_ms - age, LEAST_LEFT * p.duration_ms));
+        /* Better early than late: jobs kept for it can still go to others, but not the reverse. */
+        double lasts = fmin(p.duration_ms, a->crowd * p.interval_ms);
+        return fmax(staging, ms_until(l, (double)a->running.last->started_at + lasts));
     }
     if (actor_newest(a) < version)
         return staging;
@@ -136,6 +139,18 @@ static double running_jobs_left(const ledger *l, const actor *a, pace p) {
     return a->running.count * fmax(LEAST_LEFT, 1 - (double)age / (2 * p.duration_ms));
 }
 
+/* On a full engine, a job lasts as long as its share of the batch made it last. Taking that for
+ * speed would reverse the shares at each step, so the intervals must tell the same story. */
+static double own_duration(pace p, pace fleet) {
+    if (fleet.duration_ms == 0)
+        return p.duration_ms;
+    double by_duration = p.duration_ms / fleet.duration_ms,
+           by_interval = p.interval_ms / fleet.interval_ms;
+    double agreed = fmax(fmin(by_duration, by_interval), fmin(fmax(by_duration, by_interval), 1));
+    bool is_plain = agreed > PLAIN_DIFFERENCE || agreed < 1 / PLAIN_DIFFERENCE;
+    return fleet.duration_ms * (is_plain ? agreed : 1 + BELIEVED_DIFFERENCE * (agreed - 1));
+}
+
 forecast estimate_forecast(const ledger *l, actor *a, uint64_t min_version, pace fleet) {
     pace p = pace_of(l, a, fleet);
     bool is_ready = actor_has(a, min_version);
@@ -144,7 +159,7 @@ forecast estimate_forecast(const ledger *l, actor *a, uint64_t min_version, pace
     if (is_ready || l->run.options.in_flight)
         backlog += running_jobs_left(l, a, p);
     /* However few jobs it gets, the last takes a whole duration: that keeps slow engines out. */
-    return (forecast){a, wait + p.duration_ms + backlog * p.interval_ms, p.interval_ms};
+    return (forecast){a, wait + own_duration(p, fleet) + backlog * p.interval_ms, p.interval_ms};
 }
 
 bool estimate_is_stale(const ledger *l, const actor *a) {

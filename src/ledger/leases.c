@@ -64,6 +64,7 @@ void lease_start(ledger *l, job *j) {
     jobs_insert(&j->holder->running, j, NULL);
     j->started = true;
     j->started_at = l->now;
+    j->holder->crowd = j->holder->running.count;
 }
 
 static int64_t hard_deadline(const ledger *l, const job *j) {

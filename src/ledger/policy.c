@@ -68,11 +68,12 @@ static double overlap_room(const plan *p, const forecast *f) {
     return ceil(fmax(LEAST_OVERLAP, p->overlap_work / f->job_ms)) - actor_load(a);
 }
 
-static void grant_until(ledger *l, const plan *p, double end) {
+/* To the actors that could also run the batch `also`. */
+static void grant_until(ledger *l, const plan *p, double end, const batch *also) {
     for (size_t i = 0; i < p->count; i++) {
         forecast *f = &l->forecasts[i];
         actor *a = f->actor;
-        if (!actor_has(a, p->batch->row.min_version))
+        if (!actor_has(a, p->batch->row.min_version) || !actor_has(a, also->row.min_version))
             continue;
         /* An actor left out as slow gets a job now and then, in case it has recovered. */
         double share = fmax(jobs_by(f, end), estimate_is_stale(l, a));
@@ -86,7 +87,7 @@ static void grant_until(ledger *l, const plan *p, double end) {
     }
 }
 
-static void deal(ledger *l, batch *b, pace fleet, bool overlaps, bool newer_jobs_wait) {
+static void deal(ledger *l, batch *b, pace fleet, bool overlaps, const batch *newer) {
     plan p = {.batch = b};
     bool has_room = false;
     for (size_t i = 0; i < l->actor_count; i++) {
@@ -111,11 +112,11 @@ static void deal(ledger *l, batch *b, pace fleet, bool overlaps, bool newer_jobs
     double low, high;
     find_end(l, &p, &low, &high);
     /* In two rounds, or equal actors would take one too many each and leave the last with none. */
-    grant_until(l, &p, low);
-    grant_until(l, &p, high);
+    grant_until(l, &p, low, b);
+    grant_until(l, &p, high, b);
     /* An actor passed over here would fill up with newer jobs, and then so would the next. */
-    if (newer_jobs_wait)
-        grant_until(l, &p, TOLERATED_LATENESS * high);
+    if (newer)
+        grant_until(l, &p, TOLERATED_LATENESS * high, newer);
     if (b->queue.count)
         schedule_by(l, l->now + REPLAN_MS);
 }
@@ -172,16 +173,23 @@ static bool is_open(const ledger *l, const batch *b) {
            (b->queue.count || b->in_state[LEDGER_JOB_LEASED]);
 }
 
+/* The first open batch from that position on that has jobs waiting, or the count of batches. */
+static size_t next_waiting(const ledger *l, size_t from) {
+    while (from < l->batch_count &&
+           !(is_open(l, l->batches[from]) && l->batches[from]->queue.count))
+        from++;
+    return from;
+}
+
 void policy_schedule(ledger *l) {
     pace fleet = estimate_fleet(l);
-    size_t open = 0, waiting = 0;
-    for (size_t i = 0; i < l->batch_count; i++) {
+    size_t open = 0;
+    for (size_t i = 0; i < l->batch_count; i++)
         open += is_open(l, l->batches[i]);
-        waiting += is_open(l, l->batches[i]) && l->batches[i]->queue.count;
-    }
     /* With more than two open, the lag leaves slack enough without holding any back. */
-    for (size_t i = 0; waiting; i++)
-        if (is_open(l, l->batches[i]) && l->batches[i]->queue.count)
-            deal(l, l->batches[i], fleet, open == 2, --waiting > 0);
+    for (size_t i = next_waiting(l, 0), next; i < l->batch_count; i = next) {
+        next = next_waiting(l, i + 1);
+        deal(l, l->batches[i], fleet, open == 2, next < l->batch_count ? l->batches[next] : NULL);
+    }
     move_unstarted(l, fleet);
 }

@@ -62,6 +62,7 @@ struct actor {
     uint32_t unsettled_results;
     uint32_t exclusions; /* by the paper's policy, since `past` last changed */
     int64_t measured_at; /* when a job last started or ended */
+    uint32_t crowd;      /* the jobs that were running when the latest started */
 };
 
 typedef struct {

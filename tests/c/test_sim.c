@@ -205,6 +205,28 @@ static void the_default_beats_every_baseline_on_an_uneven_fleet(void **state) {
     }
 }
 
+/* Engines that are always full have room for far more than their share, and a job's duration says
+ * only how much they were given. On the thinnest link, actors are a version behind the hub. */
+static void the_default_keeps_up_with_an_even_split_of_equal_engines(void **state) {
+    (void)state;
+    const uint64_t bandwidths[] = {100 * MIB, 10 * MIB, 800 * KIB};
+    for (size_t trial = 0; trial < 2 * COUNT_OF(bandwidths); trial++) {
+        sim_host hosts[8];
+        for (uint32_t i = 0; i < COUNT_OF(hosts); i++)
+            hosts[i] = (sim_host){2048, 2048, 32, bandwidths[trial / 2] + i * KIB, 15 + 10 * i};
+        sim_scenario s = skewed_scenario(hosts, COUNT_OF(hosts));
+        s.work.groups = 64;
+        s.work.median_tokens = 1440;
+        s.work.sigma = trial % 2 ? 0.4 : 0;
+        s.train_ms = 40000;
+        sim_result ours = {0}, even = {0};
+        assert_ok(sim_run(&s, &ours, &test_error));
+        s.options.policy = LEDGER_POLICY_EVEN;
+        assert_ok(sim_run(&s, &even, &test_error));
+        assert_in_range(ours.elapsed_ms, 0, even.elapsed_ms * 102 / 100);
+    }
+}
+
 static void long_rollouts_are_never_cut_short(void **state) {
     (void)state;
     const sim_host hosts[] = {{2000, 80, 32, 100 * MIB, 25}, {1000, 40, 32, 100 * MIB, 25}};
@@ -250,6 +272,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_seed_always_gives_the_same_trace),
         cmocka_unit_test(times_match_those_worked_out_by_hand),
         cmocka_unit_test(the_default_beats_every_baseline_on_an_uneven_fleet),
+        cmocka_unit_test(the_default_keeps_up_with_an_even_split_of_equal_engines),
         cmocka_unit_test(long_rollouts_are_never_cut_short),
         cmocka_unit_test(preemption_does_not_bias_lengths),
     };
