@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, TypeVar
 
 from sparrowrl import _abi
-from sparrowrl._errors import InvalidError, RefusedError
+from sparrowrl._errors import InvalidError, RefusedError, SparrowError
 from sparrowrl._handle import Handle
 from sparrowrl._interruptible import run_interruptibly
 from sparrowrl._library import (
@@ -29,7 +30,7 @@ from sparrowrl._version import Version, read_version
 if TYPE_CHECKING:
     import torch
 
-    from sparrowrl._weights import Tensors
+    from sparrowrl._weights import Reader, Tensors
 
 _Self = TypeVar("_Self", bound="PublisherBase")
 
@@ -57,22 +58,33 @@ class PublisherBase:
         self._sending = False
         # Of the newest version, counting one that is still being sent.
         self._number = _abi.NO_VERSION
-        self._handle = Handle(
-            self,
-            "publisher",
-            hub=to_text(hub),
-            encoding=to_encoding(encoding),
-            threads=to_unsigned("threads", threads),
-            streams=to_unsigned("streams", streams),
-            scratch=to_text(scratch),
-            timeout_ms=to_milliseconds("connect_timeout", connect_timeout),
-            **job_options,
-        )
-        try:
-            self.wait()
-        except BaseException:
-            self._handle.close()
-            raise
+        self._scratch = scratch
+        self._reader: Reader | None = None
+        with ExitStack() as on_failure:
+            on_failure.callback(self._ranks.close)
+            session = int.from_bytes(self._ranks.broadcast(os.urandom(8)), "little") | 1
+            # Rank 0 takes the run over, and only then does the hub admit the others.
+            for my_turn in (self._ranks.rank == 0, self._ranks.rank > 0):
+                with self._ranks.together():
+                    if not my_turn:
+                        continue
+                    self._handle = Handle(
+                        self,
+                        "publisher",
+                        hub=to_text(hub),
+                        encoding=to_encoding(encoding),
+                        threads=to_unsigned("threads", threads),
+                        streams=to_unsigned("streams", streams),
+                        scratch=to_text(scratch),
+                        timeout_ms=to_milliseconds("connect_timeout", connect_timeout),
+                        part=self._ranks.rank,
+                        parts=self._ranks.size,
+                        session=session,
+                        **job_options,
+                    )
+                    on_failure.callback(self._handle.close)
+                    self.wait()
+            on_failure.pop_all()
 
     def wait(self, *, timeout: float | None = None) -> Version | None:
         """Returns the newest version once the hub holds it durably, or None if there is none.
@@ -99,7 +111,7 @@ class PublisherBase:
             if self._sending and not self._handle.closed:
                 self.wait()
         finally:
-            self._handle.close()
+            self._disconnect()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -114,7 +126,11 @@ class PublisherBase:
         if kind is None:
             self.close()
         else:
-            self._handle.close()
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        self._handle.close()
+        self._ranks.close()
 
     def _publish(
         self,
@@ -125,32 +141,66 @@ class PublisherBase:
         files: Mapping[str, bytes] | None,
         allow_removal: bool,
     ) -> int:
-        contents = {to_text(name): _as_bytes(name, data) for name, data in (files or {}).items()}
-        table = (_abi.spw_file * len(contents))(
-            *(_abi.spw_file(name, address_of(data), len(data)) for name, data in contents.items())
-        )
-        with self._lock:
-            self.wait()
-            number = self._number + 1
-            options = sized(
-                _abi.spw_publish_options,
-                step=to_unsigned("step", number if step is None else step, bits=63, least=0),
-                allow_removal=bool(allow_removal),
-                files=table,
-                file_count=len(table),
-            )
-            if not isinstance(weights, str | os.PathLike):
-                from sparrowrl._tensors import put_version
+        def prepare() -> _abi.spw_publish_options:
+            is_first = self.wait() is None
+            label = self._number + 1 if step is None else step
+            sent = _config_files(weights, dtype) if files is None and is_first else files
+            return _publish_options(label, sent or {}, allow_removal=allow_removal)
 
-                with self._handle.borrow() as publisher:
-                    put_version(publisher, weights, dtype, options)
+        with self._lock:
+            if not isinstance(weights, str | os.PathLike):
+                self._send_tensors(weights, dtype, prepare, may_differ=allow_removal)
             elif dtype is None and files is None:
-                path = to_text(weights)
+                path, options = to_text(weights), prepare()
                 run_interruptibly(lambda: self._handle.call("checkpoint", path, options), options)
             else:
                 raise InvalidError("a checkpoint is published as it is: give no dtype or files")
-            self._sending, self._number = True, number
-        return number
+            self._sending, self._number = True, self._number + 1
+            return self._number
+
+    def _send_tensors(
+        self,
+        weights: Tensors,
+        dtype: torch.dtype | None,
+        prepare: Callable[[], _abi.spw_publish_options],
+        *,
+        may_differ: bool,
+    ) -> None:
+        """Makes one version, or none if anything fails on any rank."""
+        from sparrowrl._tensors import describe
+        from sparrowrl._weights import Reader
+
+        # What a reader remembers decides when it reads, so after a failure all ranks start afresh.
+        reader, self._reader = self._reader or Reader(self._scratch), None
+        opening = reader.open(weights, dtype, leader=self._ranks.leader, may_differ=may_differ)
+        try:
+            with ExitStack() as reading:
+                # All ranks begin or none does, since the hub matches their attempts by counting.
+                with self._ranks.together():
+                    read = reading.enter_context(opening)
+                    table, options = describe(read.table), prepare()
+                # An iterator is drained before a failure is told: others may be waiting inside it.
+                with self._ranks.together(), reading.pop_all():
+                    self._handle.call("begin", table, len(table), options)
+                    for name, offset, values in read.pieces():
+                        start, data = offset * values.itemsize, values.data_ptr()
+                        self._handle.call("put", to_text(name), start, data, values.nbytes)
+            self._end_version()
+        except BaseException:
+            with suppress(InvalidError):
+                self._handle.call("cancel")
+            raise
+        self._reader = reader
+
+    def _end_version(self) -> None:
+        try:
+            with self._ranks.together():
+                self._handle.call("end")
+        except RefusedError:
+            # A rank that ended just in time would otherwise raise this refusal again later.
+            with suppress(SparrowError):
+                self.wait()
+            raise
 
 
 class Publisher(PublisherBase):
@@ -161,12 +211,16 @@ class Publisher(PublisherBase):
 
     `connect_timeout` is how many seconds the hub may be unreachable (by default 10 at first, then
     an hour), and `timeout` bounds every other wait. `scratch` is a folder for deltas in transit.
+
+    With a `process_group`, each of its ranks opens a Publisher and calls publish(), and sends only
+    its own shard. If either call fails on one rank, it raises on all. wait() and close() are local.
     """
 
     def __init__(
         self,
         hub: str | None = None,
         *,
+        process_group: torch.distributed.ProcessGroup | None = None,
         encoding: str = "adaptive",
         threads: int | None = None,
         streams: int | None = None,
@@ -182,6 +236,7 @@ class Publisher(PublisherBase):
             scratch=scratch,
             connect_timeout=connect_timeout,
             timeout=timeout,
+            process_group=process_group,
         )
 
     def publish(
@@ -203,11 +258,28 @@ class Publisher(PublisherBase):
         and a run's first version gets a transformers model's config, but no tokenizer.
         A version may lack tensors of the one before only with `allow_removal`.
         """
-        if files is None and self.wait() is None:
-            files = _config_files(weights, dtype)
         return self._publish(
             weights, step=step, dtype=dtype, files=files, allow_removal=allow_removal
         )
+
+
+def _publish_options(
+    step: int, files: Mapping[str, bytes], *, allow_removal: bool
+) -> _abi.spw_publish_options:
+    contents = {to_text(name): _as_bytes(name, data) for name, data in files.items()}
+    table = (_abi.spw_file * len(contents))(
+        *(_abi.spw_file(name, address_of(data), len(data)) for name, data in contents.items())
+    )
+    options = sized(
+        _abi.spw_publish_options,
+        step=to_unsigned("step", step, bits=63, least=0),
+        allow_removal=bool(allow_removal),
+        files=table,
+        file_count=len(table),
+    )
+    # The table has only their addresses.
+    options.kept_alive = contents
+    return options
 
 
 def _config_files(weights: object, dtype: torch.dtype | None) -> dict[str, bytes] | None:

@@ -4,10 +4,10 @@ import json
 from collections.abc import Generator
 from contextlib import closing, suppress
 
-from sparrowrl._errors import BY_STATUS, SparrowError
+from sparrowrl._errors import SparrowError
 from sparrowrl._feed import Position
 from sparrowrl._groups import Batch, batch_from_json, batch_to_json
-from sparrowrl._ranks import Ranks
+from sparrowrl._ranks import Ranks, failure_from_json, failure_to_json
 
 Steps = Generator[tuple[Batch, Position], None, None]
 
@@ -26,9 +26,8 @@ def lead(steps: Steps, ranks: Ranks) -> Steps:
                 ranks.broadcast(b"{}")
                 return
             except Exception as error:
-                failure = {"error": type(error).__name__, "message": str(error)}
                 with suppress(SparrowError):
-                    ranks.broadcast(json.dumps(failure).encode())
+                    ranks.broadcast(json.dumps(failure_to_json(error)).encode())
                 raise
             step = {"batch": batch_to_json(batch), "position": vars(position)}
             ranks.broadcast(json.dumps(step).encode())
@@ -41,9 +40,7 @@ def follow(ranks: Ranks) -> Steps:
             continue
         told = json.loads(message)
         if "error" in told:
-            kinds = {kind.__name__: kind for kind in BY_STATUS.values()}
-            name = "" if told["error"] in kinds else f"{told['error']}: "
-            raise kinds.get(told["error"], SparrowError)(f"on rank 0: {name}{told['message']}")
+            raise failure_from_json(told, 0)
         if not told:
             return
         position = told["position"] | {"unconsumed": tuple(told["position"]["unconsumed"])}

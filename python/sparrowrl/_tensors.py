@@ -8,8 +8,8 @@ from torch import Tensor
 
 from sparrowrl import _abi
 from sparrowrl._errors import FormatError, InvalidError
-from sparrowrl._library import call, to_text
-from sparrowrl._weights import Entry, Reader, Tensors
+from sparrowrl._library import to_text
+from sparrowrl._weights import Entry
 
 _TORCH_NAMES = {
     "BF16": "bfloat16",
@@ -30,26 +30,6 @@ _DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, known) for name, known in _TORCH_NAMES.items() if hasattr(torch, known)
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-
-
-def put_version(
-    publisher: ctypes.c_void_p,
-    weights: Tensors,
-    dtype: torch.dtype | None,
-    options: _abi.spw_publish_options,
-) -> None:
-    """Makes one version of the weights, or none if anything fails."""
-    with Reader().open(weights, dtype) as read:
-        table = describe(read.table)
-        try:
-            call("spw_publisher_begin", publisher, table, len(table), options)
-            for name, offset, values in read.pieces():
-                start, data = offset * values.itemsize, values.data_ptr()
-                call("spw_publisher_put", publisher, to_text(name), start, data, values.nbytes)
-            call("spw_publisher_end", publisher)
-        except BaseException:
-            call("spw_publisher_cancel", publisher)
-            raise
 
 
 def describe(table: Sequence[Entry]) -> "ctypes.Array[_abi.spw_tensor]":

@@ -17,6 +17,7 @@ from sparrowrl._orders import Orders
 from sparrowrl._pipeline import Pipeline
 from sparrowrl._progress import Progress, progress_from_dict
 from sparrowrl._publisher import PublisherBase
+from sparrowrl._ranks import group_of
 from sparrowrl.rollouts import Job, Rollout
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ class Trainer(PublisherBase):
     `job_deadline` (an hour). With `in_flight`, actors activate a version without draining, so a
     rollout may have several spans. The rest is as for Publisher.
 
-    In a distributed trainer, every rank makes every call, and gets the same batches.
+    In a distributed trainer, every rank makes every call, and gets the same batches. The ranks are
+    those of `process_group`: by default the world for an FSDP2 model, and a DDP model's own group.
     """
 
     def __init__(
@@ -80,7 +82,7 @@ class Trainer(PublisherBase):
             scratch=scratch,
             connect_timeout=connect_timeout,
             timeout=timeout,
-            process_group=process_group,
+            process_group=group_of(model) if process_group is None else process_group,
             in_flight=bool(in_flight),
             max_attempts=to_unsigned("max_attempts", max_attempts),
             lease_ms=to_milliseconds("lease", lease),
@@ -90,7 +92,7 @@ class Trainer(PublisherBase):
         try:
             self._publish(model, step=step, dtype=dtype, files=files, allow_removal=False)
         except BaseException:
-            self._handle.close()
+            self._disconnect()
             raise
 
     def publish(self, *, step: int | None = None) -> int:

@@ -42,7 +42,7 @@ def reshard(model: nn.Module) -> None:
     It sends nothing, but every rank must do it: one that did it alone would next gather alone.
     """
     for module in model.modules():
-        if _is_fully_sharded(module):
+        if is_fully_sharded(module):
             module.reshard()  # type: ignore[operator]
 
 
@@ -56,7 +56,7 @@ def stand_in(module: nn.Module, children: Mapping[str, nn.Module | None]) -> nn.
     """A copy whose attributes can be set without touching the module. Tensors are shared."""
     kind = type(module)
     # FSDP2 swaps the class for a subclass, which transformers would take for another architecture.
-    while _is_fully_sharded(twin := object.__new__(kind)):
+    while is_fully_sharded(twin := object.__new__(kind)):
         kind = kind.__bases__[-1]
     for name, value in vars(module).items():
         vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
@@ -69,7 +69,7 @@ def is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _is_fully_sharded(module: nn.Module) -> bool:
+def is_fully_sharded(module: nn.Module) -> bool:
     return is_a(module, "torch.distributed.fsdp", "FSDPModule")
 
 
@@ -87,7 +87,7 @@ def _strip(module: nn.Module, adapters: dict[Tensor, nn.Module]) -> nn.Module:
         for name, child in module._modules.items()
         if child is not None and (stripped := _strip(child, adapters)) is not child
     }
-    return stand_in(module, changed) if changed or _is_fully_sharded(module) else module
+    return stand_in(module, changed) if changed or is_fully_sharded(module) else module
 
 
 def _peft_base(model: Any) -> nn.Module:  # noqa: ANN401
