@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import distributed, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.core_model_loading import ConversionOps, WeightConverter
 
 import command
 import sparrowrl
@@ -212,6 +213,17 @@ def test_tensors_that_are_saved_joined_keep_their_names_with_a_warning(tmp_path,
     save_file(tensors, tiny.write_side_files(tmp_path, model) / "model.safetensors")
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_same(loaded.state_dict(), model.bfloat16().state_dict())
+
+
+def test_a_conversion_that_cannot_be_undone_leaves_the_names_in_memory(caplog):
+    class OneWay(ConversionOps):
+        def convert(self, tensors, **_):
+            return tensors
+
+    model = tiny.make_model(tied=False)
+    model._weight_conversions = [WeightConverter("packed", "lm_head.weight", [OneWay()])]
+    assert_same(served(model), model.bfloat16().state_dict())
+    assert "keep the names and layout that they have in memory" in caplog.text
 
 
 @pytest.mark.parametrize("base", [torch.float32, torch.bfloat16])

@@ -124,6 +124,8 @@ def _serving_dtypes(
 
 def _require_consecutive(region: Region, shard: Shard) -> None:
     """A shard of columns would be a run for each row, far too short to code well."""
+    if not shard.cut:
+        return
     inner = [dim for dim in region.order if len(region.box[dim]) > 1][1:]
     if shard.cut.intersection(inner):
         raise InvalidError(

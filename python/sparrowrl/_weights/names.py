@@ -59,7 +59,7 @@ def saved_regions(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, li
         if kept := [name for name in state if covered[name] != state[name].numel()]:
             _log.warning(
                 "%d tensors, such as %s, keep the names and layout that they have in memory: "
-                "transformers saves them joined or reordered",
+                "transformers does not save them as plain slices",
                 len(kept),
                 kept[0],
             )
@@ -85,13 +85,21 @@ class _KeepViews(TorchFunctionMode):
 
 
 def _trace_saving(model: Any, state: Mapping[str, Tensor]) -> list[tuple[str, Region]]:  # noqa: ANN401
-    from transformers.core_model_loading import revert_weight_conversion
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+    except ImportError:
+        # Before release 5, tensors were saved as they are in memory.
+        return [(name, Region.whole(name, tensor)) for name, tensor in state.items()]
 
     # In inference mode a view does not record its base.
     with torch.inference_mode(False):
         blanks = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
-        with _KeepViews():
-            saved = revert_weight_conversion(model, dict(blanks))
+        try:
+            with _KeepViews():
+                saved = revert_weight_conversion(model, dict(blanks))
+        except (NotImplementedError, RuntimeError, ValueError):
+            # Some conversions cannot be undone, or not without the values.
+            return []
     sources = {blank: name for name, blank in blanks.items()}
     found = []
     for name, view in saved.items():
