@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from clocks import add_actor, clock, run  # noqa: F401
+import sparrowrl
 from cluster import Hub
 from command import ROOT
 from sync_lab import lab, large, small  # noqa: F401
@@ -14,6 +15,12 @@ from sync_lab import lab, large, small  # noqa: F401
 def hub(tmp_path):
     with Hub(tmp_path / "hub") as running:
         yield running
+
+
+@pytest.fixture
+def publisher(hub):
+    with sparrowrl.Publisher(hub.trainer_url, timeout=60) as opened:
+        yield opened
 
 
 @pytest.fixture

@@ -45,12 +45,6 @@ def bytes_of(tensor):
 
 
 @pytest.fixture
-def publisher(hub):
-    with sparrowrl.Publisher(hub.trainer_url, timeout=60) as opened:
-        yield opened
-
-
-@pytest.fixture
 def mirror(hub):
     with sparrowrl.Follower(hub.actor_url) as follower:
         yield Mirror(follower)

@@ -40,12 +40,6 @@ def engine_with(folder, model, tensors):
 
 
 @pytest.fixture
-def publisher(hub):
-    with sparrowrl.Publisher(hub.trainer_url, timeout=60) as opened:
-        yield opened
-
-
-@pytest.fixture
 def process_group(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
