@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from clocks import add_actor, clock, run  # noqa: F401
 import sparrowrl
+from clocks import add_actor, clock, run  # noqa: F401
 from cluster import Hub
 from command import ROOT
 from sync_lab import lab, large, small  # noqa: F401
