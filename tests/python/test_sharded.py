@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import command
+import sparrowrl
 from cluster import Hub, free_port
 
 FOUR = range(4)
@@ -110,3 +111,49 @@ def test_a_killed_rank_commits_nothing_and_the_others_are_told(published):
     assert (newest["number"], newest["digest"]) == (number, digest)
     hub.publish(out / "ddp-start.safetensors")
     assert hub.status()["version"]["number"] == number + 1
+
+
+class DigestEngine(sparrowrl.Engine):
+    """Its rollouts name the weights that it was last given."""
+
+    def __init__(self, folder):
+        assert (folder / "tokenizer.json").exists()
+
+    def activate(self, update):
+        self.digest = update.version.digest
+
+    def generate(self, job):
+        return [
+            sparrowrl.Rollout(
+                prompt_tokens=[1],
+                completion_tokens=[2, 3 + sample, 256],
+                logprobs=[-0.5] * 3,
+                text=self.digest,
+                finish_reason="stop",
+            )
+            for sample in range(job.samples)
+        ]
+
+
+def test_fsdp2_trains_on_rollouts_and_resumes_on_other_numbers_of_ranks(hub, add_actor, tmp_path):
+    add_actor(DigestEngine)
+    last, prompts = None, []
+    for ranks in (2, 3, 1):
+        status, log = torchrun(ranks, "torchrun_trainer.py", hub.trainer_url, tmp_path)
+        assert status == 0, log
+        told = noted_alike(tmp_path, f"on-{ranks}", range(ranks))
+        first, *steps = told["versions"]
+        for version in told["versions"]:
+            assert version["digest"] == command.digest(tmp_path / f"version-{version['number']}")
+        if last:
+            assert first["number"] == last["number"] + 1
+            assert (first["digest"], first["changed"]) == (last["digest"], 0)
+        for version in [first, *steps] if last else steps:
+            assert version["delta_bytes"] < version["dense_bytes"] / 10
+        assert all(version["changed"] for version in steps)
+        for batch, version in zip(told["batches"], told["versions"], strict=False):
+            assert [digest for _, digest in batch] == [version["digest"]] * 2
+            prompts += [prompt for prompt, _ in batch]
+        last = steps[-1]
+    assert prompts == [f"p{index}" for index in range(12)]
+    assert last["step"] == 6
