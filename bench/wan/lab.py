@@ -14,6 +14,7 @@ import json
 import os
 import queue
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -30,6 +31,10 @@ LEAST_BURST_BYTES = 72 * 1024
 BURST_SECONDS = 0.004
 LEAST_QUEUE_SECONDS = 0.01
 DEVICE_QUEUE_PACKETS = 20_000
+PACKET_BYTES = 1514
+MINIATURE_BURST_SECONDS = 0.0005
+PRIMER_SERVER = "import socket; s = socket.create_server(('', 9)); print(flush=True); s.accept()"
+PRIMER_CLIENT = "import socket, sys; socket.create_connection((sys.argv[1], 9), 60).recv(1)"
 
 Report = dict[str, Any]
 
@@ -117,9 +122,9 @@ class Process:
             raise self.failure(f"ended with status {self._popen.wait()}")
         return line
 
-    def report(self) -> Report:
+    def report(self, patience: float = PATIENCE) -> Report:
         """Waits for a line of JSON."""
-        line = self.line()
+        line = self.line(patience)
         if line is None:
             raise self.failure("has hung")
         return dict(json.loads(line))
@@ -186,6 +191,9 @@ class Shape:
     loss: float = 0
     # For programs that do not choose their own congestion control.
     congestion: str | None = None
+    # Makes a miniature of a faster link, where a few packets stand for a whole TCP window. They
+    # cross one by one, and the queue drops none: recovering takes timers that do not shrink.
+    window_packets: int | None = None
 
 
 class Link:
@@ -216,6 +224,9 @@ class Link:
             f"route add {b.address} dev {far}",
         )
         control = f"congctl {shape.congestion}" if shape.congestion else ""
+        if shape.window_packets:
+            window = shape.window_packets
+            control += f" initcwnd {window} cwnd lock {window} rto_min 10s quickack 1"
         a.ip(
             f"link set {near} up",
             f"route add {b.address} via {router.address} dev {near} onlink {control}",
@@ -226,6 +237,19 @@ class Link:
         )
         for device in (near, far):
             router.run("tc", "qdisc", "replace", "dev", device, "root", *_queue(shape).split())
+        if shape.window_packets:
+            self._make_miniature(a, b)
+
+    def _make_miniature(self, a: Host, b: Host) -> None:
+        for host, device in self._own_device.items():
+            host.ip(f"link set {device} gso_max_segs 1")
+            host.sysctl("ipv4/tcp_slow_start_after_idle", 0)
+            host.sysctl("ipv4/tcp_early_retrans", 0)
+        # Linux heeds a route's lock on the window only once a connection over it has ended.
+        python = [sys.executable, "-S", "-c"]
+        server = b.start("primer", *python, PRIMER_SERVER)
+        server.line()
+        a.run(*python, PRIMER_CLIENT, b.address)
 
     def bytes_from(self, sender: Host) -> int:
         """What has crossed, with the packets' headers."""
@@ -251,8 +275,12 @@ def _queue(shape: Shape) -> str:
     if shape.bits_per_second is None:
         return f"pfifo limit {DEVICE_QUEUE_PACKETS}"
     rate = shape.bits_per_second / 8
-    burst = round(max(LEAST_BURST_BYTES, rate * BURST_SECONDS))
-    limit = burst + round(rate * max(shape.round_trip, LEAST_QUEUE_SECONDS))
+    if shape.window_packets:
+        burst = round(max(2 * PACKET_BYTES, rate * MINIATURE_BURST_SECONDS))
+        limit = DEVICE_QUEUE_PACKETS * PACKET_BYTES
+    else:
+        burst = round(max(LEAST_BURST_BYTES, rate * BURST_SECONDS))
+        limit = burst + round(rate * max(shape.round_trip, LEAST_QUEUE_SECONDS))
     return f"tbf rate {round(shape.bits_per_second)}bit burst {burst} limit {limit}"
 
 

@@ -16,6 +16,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/prctl.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -23,8 +24,9 @@
 #define MAX_PACKET (65536 + 64)
 #define PACKETS_A_TURN 64
 /* While packets flow, the devices are read this often and not at each arrival, which would cost a
- * wake-up a packet. */
+ * wake-up a packet. A short line cannot afford the error. */
 #define BATCH_NS 200000
+#define LEAST_BATCHED_DELAY_NS (100 * BATCH_NS)
 
 typedef struct packet {
     struct packet *next;
@@ -106,6 +108,7 @@ int main(int argc, char **argv) {
     bool offload = line.loss == 0;
     int a = open_device(argv[1], argv[2], offload), b = open_device(argv[3], argv[4], offload);
     direction there = {.from = a, .to = b}, back = {.from = b, .to = a};
+    prctl(PR_SET_TIMERSLACK, 1);
     puts("ready");
     fflush(stdout);
 
@@ -114,7 +117,7 @@ int main(int argc, char **argv) {
         int64_t now = clock_ns();
         int taken = take_in(&there, &line, now) + take_in(&back, &line, now);
         int64_t wait = let_out(&back, now, let_out(&there, now, now + NS_A_SECOND / 2)) - now;
-        bool batching = line.delay > BATCH_NS && (taken || wait < BATCH_NS);
+        bool batching = line.delay >= LEAST_BATCHED_DELAY_NS && (taken || wait < BATCH_NS);
         wait = taken >= PACKETS_A_TURN ? 0 : batching ? BATCH_NS : wait;
         ppoll(inputs, batching ? 1 : 3, &(struct timespec){.tv_nsec = wait}, NULL);
         if (!inputs[0].revents)

@@ -1,5 +1,6 @@
 """Starts Sparrow's hub, and the clients built from this folder, on a lab's hosts."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from lab import BUILD, PROGRAMS, Host, Process, wait_for
@@ -8,13 +9,21 @@ SPARROW = BUILD / "sparrow"
 HUB_PORT = 7000
 
 
-def start_hub(host: Host, folder: Path, *flags: object, congestion: str = "") -> Process:
+def start_hub(
+    host: Host,
+    folder: Path,
+    *flags: object,
+    congestion: str = "",
+    program: Path = SPARROW,
+    environment: Mapping[str, str] = {},
+) -> Process:
     listen = f"{host.address}:{HUB_PORT}"
     url = folder / "actor.url"
     hub = host.start(
         "hub",
-        *(SPARROW, "hub", "--dir", folder, "--listen", listen, *flags),
+        *(program, "hub", "--dir", folder, "--listen", listen, *flags),
         SPARROW_CONGESTION=congestion,
+        **environment,
     )
 
     def is_up() -> bool:
@@ -26,10 +35,20 @@ def start_hub(host: Host, folder: Path, *flags: object, congestion: str = "") ->
 
 
 def start_client(
-    host: Host, kind: str, name: str, run: Path, congestion: str = "", **settings: object
+    host: Host,
+    kind: str,
+    name: str,
+    run: Path,
+    congestion: str = "",
+    program: Path | None = None,
+    environment: Mapping[str, str] = {},
+    **settings: object,
 ) -> Process:
-    """`kind` is publisher, follower or fetcher. driver.h lists the settings."""
+    """`kind` is publisher, follower or fetcher, unless there is a `program`.
+
+    driver.h lists the settings."""
     url = run / ("trainer.url" if kind == "publisher" else "actor.url")
     settings = {"hub": f"@{url}", "name": name, "scratch": host.lab.folder, **settings}
     arguments = [f"{key}={value}" for key, value in settings.items()]
-    return host.start(name, PROGRAMS / f"wan_{kind}", *arguments, SPARROW_CONGESTION=congestion)
+    program = program or PROGRAMS / f"wan_{kind}"
+    return host.start(name, program, *arguments, SPARROW_CONGESTION=congestion, **environment)

@@ -1,0 +1,72 @@
+"""Emulates many cases, several at a time, and keeps each one's events in a file."""
+
+import hashlib
+import json
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from emulation import MEMORY_FOLDER, Scale, Weights, emulate, write_weights
+from lab import PATIENCE
+from outcome import Outcome, summarise
+from setups import Case
+
+# A wave's cases start over about one step, so that their codecs do not all run at once.
+SPREAD_SECONDS = 4.6
+
+
+class Campaign:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+
+    def path(self, case: Case) -> Path:
+        return self._folder / f"{hashlib.sha256(repr(case).encode()).hexdigest()[:16]}.json"
+
+    def outcome(self, case: Case) -> Outcome:
+        return summarise(json.loads(self.path(case).read_text()))
+
+    def run(self, cases: list[Case], at_once: int) -> None:
+        dense = [case for case in cases if case.system.encoding == "dense"]
+        sparse = sorted((case for case in cases if case not in dense), key=_rough_length)
+        # Dense cases are smaller and slower, and too busy to run beside the others.
+        waves = _split(sparse, at_once) + _split(dense, 2 * at_once)
+        for number, wave in enumerate(waves, start=1):
+            print(f"emulating {len(wave)} cases: wave {number} of {len(waves)}", file=sys.stderr)
+            with tempfile.TemporaryDirectory(dir=MEMORY_FOLDER) as folder:
+                self._run_wave(wave, Path(folder))
+
+    def _run_wave(self, wave: list[Case], folder: Path) -> None:
+        weights: dict[object, Weights] = {}
+        for case in wave:
+            if (key := (case.work, Scale.fitting(case))) not in weights:
+                weights[key] = write_weights(folder / str(len(weights)), *key)
+        # Starting up takes far more CPU than running, so none runs until all have started.
+        all_started = threading.Barrier(len(wave), timeout=PATIENCE)
+
+        def run_case(place: int, case: Case) -> None:
+            def when_ready() -> None:
+                all_started.wait()
+                time.sleep(SPREAD_SECONDS * place / len(wave))
+
+            scale = Scale.fitting(case)
+            record = emulate(case, weights[case.work, scale], scale, when_ready)
+            self.path(case).write_text(json.dumps({"case": repr(case), **record}))
+
+        with ThreadPoolExecutor(len(wave)) as pool:
+            runs = [pool.submit(run_case, *placed) for placed in enumerate(wave)]
+        failures = [failure for run in runs if (failure := run.exception())]
+        if failures:
+            raise min(failures, key=lambda f: isinstance(f, threading.BrokenBarrierError))
+
+
+def _rough_length(case: Case) -> tuple[int, bool, bool]:
+    engines = {engine for region in case.regions for engine in region.engines}
+    return case.steps, len(engines) > 1, not case.system.relays
+
+
+def _split(cases: list[Case], size: int) -> list[list[Case]]:
+    return [cases[at : at + size] for at in range(0, len(cases), size)]

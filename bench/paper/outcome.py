@@ -1,0 +1,53 @@
+"""What an emulated run's events come to, at full size."""
+
+import statistics
+from dataclasses import dataclass
+
+from lab import Report
+from setups import WARM_UP_BATCHES
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step_s: float
+    tokens_per_s: float
+    delta_bytes: float
+    transfer_s: float  # from the end of training until the last actor has decoded the version
+    egress_bytes: float  # for each version, with the packets' headers
+
+    def gap_to(self, ideal: "Outcome") -> float:
+        return 1 - self.tokens_per_s / ideal.tokens_per_s
+
+
+def steady_step(taken_at: list[float], equal_work: bool) -> float:
+    """Steps can alternate, so they count in pairs. Where all have the same work, the median leaves
+    out a stall of the machine."""
+    times = taken_at[WARM_UP_BATCHES - 1 :]
+    pairs = [(later - earlier) / 2 for earlier, later in zip(times[::2], times[2::2], strict=False)]
+    return statistics.median(pairs) if equal_work else statistics.mean(pairs)
+
+
+def summarise(record: Report) -> Outcome:
+    def events(kind: str) -> list[Report]:
+        return [event for event in record["events"] if event["event"] == kind]
+
+    taken_at = [batch["at"] for batch in events("batch")]
+    tokens = [
+        sum(job["tokens"] for job in events("job") if job["batch"] == batch)
+        for batch in range(WARM_UP_BATCHES, len(taken_at))
+    ]
+    step = steady_step(taken_at, equal_work=len(set(tokens)) == 1)
+    began = {event["version"]: event["began"] for event in events("extraction")}
+    actors = len({event["actor"] for event in events("arrival")})
+    transfers = []
+    for version in events("version"):
+        arrivals = [a["at"] for a in events("arrival") if a["digest"] == version["digest"]]
+        if len(arrivals) == actors:
+            transfers.append(max(arrivals) - began[version["version"]])
+    return Outcome(
+        step_s=step,
+        tokens_per_s=statistics.mean(tokens) / step,
+        delta_bytes=record["shrink"] * statistics.median(v["bytes"] for v in events("version")),
+        transfer_s=statistics.median(transfers),
+        egress_bytes=record["shrink"] * record["wan_bytes"] * actors / len(events("arrival")),
+    )

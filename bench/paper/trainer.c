@@ -1,0 +1,135 @@
+/* A real publisher at a lag of 1, which waits where a trainer would work. It publishes version 0,
+ * and starts on an order. It reports each version, and each batch as it takes it.
+ *
+ * Versions alternate between the weights in the files "even" and "odd". */
+#include "checkpoint/digest.h"
+#include "scale.h"
+
+#include <err.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define LAG 1
+#define SLICE_BYTES MIB
+#define SEGMENT_COVERS (8 * MIB)
+#define FOR_EVER UINT32_MAX
+
+static spw_publisher *publisher;
+static spw_error why;
+
+static void require(spw_status status) {
+    driver_check(status, &why);
+}
+
+/* The file is a checkpoint of one tensor, so it ends with the weights. */
+static slice map_weights(const char *path) {
+    size_t size = 2 * (size_t)setting("elements");
+    int fd = open(path, O_RDONLY);
+    if (fd < 0)
+        err(1, "cannot open %s", path);
+    size_t length = (size_t)lseek(fd, 0, SEEK_END);
+    const uint8_t *data = mmap(NULL, length, PROT_READ, MAP_SHARED | MAP_POPULATE, fd, 0);
+    if (data == MAP_FAILED || length < size)
+        errx(1, "cannot map the weights in %s", path);
+    close(fd);
+    return (slice){data + length - size, size};
+}
+
+static void put(size_t offset, const void *data, size_t size) {
+    require(spw_publisher_put(publisher, "weight", offset, data, size, &why));
+}
+
+/* The weights are handed over at an even pace, so sending overlaps the extraction. They run one
+ * segment ahead: at full size the first leaves almost at once, and here it is an eighth of all. */
+static void publish(slice weights, uint16_t step, double extraction_seconds) {
+    const spw_tensor tensor = {"weight", "BF16", (const uint64_t[]){weights.size / 2}, 1};
+    double began = scaled_now();
+    require(spw_publisher_begin(publisher, &tensor, 1, NULL, &why));
+    /* No two versions may be equal, or a follower that is behind would have nothing to fetch. */
+    uint16_t first = (uint16_t)(element_load(weights.data, 0, sizeof first) ^ step);
+    put(0, &first, sizeof first);
+    for (size_t at = sizeof first, end; at < weights.size; at = end) {
+        end = min_u64(weights.size, at - at % SLICE_BYTES + SLICE_BYTES);
+        double due = ((double)end - SEGMENT_COVERS) / (double)weights.size;
+        scaled_wait_until(began + extraction_seconds * due);
+        put(at, weights.data + at, end - at);
+    }
+    scaled_wait_until(began + extraction_seconds);
+    require(spw_publisher_end(publisher, &why));
+    printf("{\"event\":\"extraction\",\"version\":%u,\"began\":%.4f,\"at\":%.4f}\n", step, began,
+           scaled_now());
+}
+
+static void await_commit(void) {
+    spw_version v = {.size = sizeof v};
+    require(spw_publisher_wait(publisher, PATIENCE_MS, &v, &why));
+    printf("{\"event\":\"version\",\"version\":%" PRId64 ",\"digest\":\"%s\",\"bytes\":%" PRIu64
+           "}\n",
+           v.number, digest_hex(&v.digest).text, v.delta_bytes);
+}
+
+static int64_t least_version(uint64_t batch) {
+    return batch > LAG ? (int64_t)(batch - LAG) : 0;
+}
+
+static void submit(uint64_t batch) {
+    size_t count = (size_t)setting("prompts");
+    spw_bytes *jobs = calloc(count, sizeof *jobs);
+    if (!jobs)
+        errx(1, "out of memory");
+    for (size_t i = 0; i < count; i++)
+        jobs[i] = (spw_bytes){"prompt", sizeof "prompt"};
+    require(spw_publisher_submit(publisher, batch, least_version(batch), jobs, count, &why));
+    free(jobs);
+}
+
+/* Returns when it had the whole batch. */
+static double collect(uint64_t batch) {
+    const spw_result *results;
+    size_t count;
+    require(spw_publisher_collect(publisher, batch, FOR_EVER, &results, &count, &why));
+    double at = scaled_now();
+    for (const spw_result *r = results; r < results + count; r++)
+        if (r->dropped || r->versions[0].number < least_version(batch))
+            errx(1, "batch %" PRIu64 ": %s", batch, r->dropped ? r->dropped : "a result is stale");
+    spw_publisher_release(publisher, batch);
+    printf("{\"event\":\"batch\",\"batch\":%" PRIu64 ",\"at\":%.4f}\n", batch, at);
+    return at;
+}
+
+static spw_encoding chosen_encoding(void) {
+    static const char *const names[] = {
+        [SPW_ADAPTIVE] = "adaptive", [SPW_VARINT] = "varint", [SPW_DENSE] = "dense"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (strcmp(setting_text("encoding"), names[i]) == 0)
+            return (spw_encoding)i;
+    errx(2, "there is no encoding \"%s\"", setting_text("encoding"));
+}
+
+int main(int argc, char **argv) {
+    spw_client_options options = driver_parse(argc, argv).options;
+    options.threads = 1;
+    options.encoding = chosen_encoding();
+    const slice weights[] = {map_weights(setting_text("even")), map_weights(setting_text("odd"))};
+    const uint16_t steps = (uint16_t)setting("batches");
+    require(spw_publisher_open(&options, &publisher, &why));
+    require(spw_publisher_wait(publisher, PATIENCE_MS, NULL, &why));
+    publish(weights[0], 0, 0);
+    await_commit();
+    driver_next_order();
+    for (uint16_t step = 0, submitted = 0; step < steps; step++) {
+        while (submitted <= step + LAG + 1)
+            submit(submitted++);
+        double taken_at = collect(step);
+        if (step + 1 == steps)
+            break;
+        if (step > 0)
+            await_commit();
+        scaled_wait_until(taken_at + setting("train_s"));
+        publish(weights[(step + 1) % 2], step + 1, setting("extract_s"));
+    }
+    spw_publisher_close(publisher);
+    return 0;
+}

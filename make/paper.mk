@@ -1,0 +1,17 @@
+# make bench-paper              both halves; redraws the tables and plots of docs/benchmarks-paper.md
+# make bench-paper-simulated    the paper's evaluation at full size, by `sparrow plan`
+# make bench-paper-emulated     the same in miniature, on real processes; needs root; ARGS=--help
+
+.PHONY: bench-paper bench-paper-simulated bench-paper-emulated
+
+bench-paper: WRITE := --write
+bench-paper: bench-paper-simulated bench-paper-emulated
+
+bench-paper-simulated: all $(VENV)/dev-installed
+	@$(PYTHON) bench/paper/simulated.py $(WRITE)
+
+bench-paper-emulated: $(VENV)/dev-installed
+	@$(INSTALL) $(BUILD_PACKAGES) iproute2 util-linux
+	@$(call build,build/bench,-DSPARROW_BENCH=ON, \
+		sparrow_cli wan_line paper_hub paper_trainer paper_actor) >&2
+	@PYTHONPATH=bench/wan:bench/codec $(PYTHON) bench/paper/emulated.py $(WRITE) $(ARGS)
