@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from sparrowrl._gaps import Scored
+    from sparrowrl._weights import Tensors
 
 
 class Trainer(PublisherBase):
@@ -45,7 +46,7 @@ class Trainer(PublisherBase):
     def __init__(
         self,
         hub: str | None,
-        model: torch.nn.Module,
+        model: Tensors,
         *,
         tokenizer: PreTrainedTokenizerBase | None = None,
         files: Mapping[str, bytes] | None = None,
@@ -95,11 +96,13 @@ class Trainer(PublisherBase):
             self._disconnect()
             raise
 
-    def publish(self, *, step: int | None = None) -> int:
+    def publish(self, weights: Tensors | None = None, *, step: int | None = None) -> int:
         """Reads the model as the next version, and returns its number. Sending goes on behind.
 
-        `step` is the version's label, by default one more than the last.
+        `step` is the version's label, by default one more than the last. `weights` stand for the
+        model from now on: an iterator of named tensors can be read only once.
         """
+        self._model = self._model if weights is None else weights
         step = self._progress.step + 1 if step is None else step
         number = self._publish(
             self._model, step=step, dtype=self._dtype, files=None, allow_removal=False
@@ -228,15 +231,15 @@ class Trainer(PublisherBase):
 
 
 def _engine_files(
-    model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None, dtype: torch.dtype | None
+    model: Tensors, tokenizer: PreTrainedTokenizerBase | None, dtype: torch.dtype | None
 ) -> dict[str, bytes]:
     import torch
 
     from sparrowrl._side_files import side_files
     from sparrowrl._weights import unwrap
 
-    bare = unwrap(model)
-    if not hasattr(bare, "save_pretrained"):
+    bare = unwrap(model) if isinstance(model, torch.nn.Module) else model
+    if not isinstance(model, torch.nn.Module) or not hasattr(bare, "save_pretrained"):
         raise InvalidError(
             f"{type(bare).__name__} is not a transformers model: give the files that its engine "
             "is built from, or files={} if it needs none"

@@ -1,0 +1,173 @@
+"""The two protocols through which TRL's AsyncGRPOTrainer sends weights and gets rollouts."""
+
+import inspect
+import itertools
+import queue
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from sparrowrl._errors import InvalidError, SparrowError
+from sparrowrl._side_files import side_files
+from sparrowrl._trainer import Trainer
+from sparrowrl._weights import serving_dtypes, unwrap
+from sparrowrl._weights.names import saved_regions, saved_state
+from sparrowrl.integrations._trl_names import AsyncRolloutWorker
+from sparrowrl.integrations._trl_samples import samples_of
+
+_MOST_USELESS_GROUPS_IN_A_ROW = 4096
+_POLL_SECONDS = 0.05
+_JOIN_SECONDS = 30.0
+
+
+# TRL saves and restores the position among the prompts only for its own kind of worker.
+class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
+    """Both the `rollout_worker` and the `weight_transfer` of `owner`, which is not yet built."""
+
+    def __init__(
+        self,
+        owner: Any,  # noqa: ANN401
+        hub: str | None,
+        size: int,
+        reward_funcs: Callable[..., Any] | Sequence[Callable[..., Any]],
+        options: Mapping[str, Any],
+    ) -> None:
+        inspect.signature(Trainer).bind(hub, None, **options)
+        self._owner, self._hub, self._size, self._options = owner, hub, size, dict(options)
+        self._dtype = self._options.pop("dtype", None) or torch.bfloat16
+        self._reward_funcs = [reward_funcs] if callable(reward_funcs) else list(reward_funcs)
+        self._run: Trainer | None = None
+        self._thread: threading.Thread | None = None
+        self._stopping = threading.Event()
+        self._failure: Exception | None = None
+        self._trl_version = 0
+        # What TRL itself reads and writes.
+        self.rollout_buffer: queue.Queue[object] = queue.Queue()
+        self.metrics_queue: queue.Queue[dict[str, object]] = queue.Queue()
+        self.token_allowance = types.SimpleNamespace(value=0)
+        self._loop_kwargs = {"dataset_start_index": 0}
+
+    def init_weight_transfer(self) -> None:
+        """Connecting waits for the first weights."""
+        self._skeleton = _skeleton(self._owner.model)
+
+    def pause(self) -> None:
+        """Each actor pauses by itself, once it has staged a version."""
+
+    def resume(self) -> None:
+        """Nothing was paused."""
+
+    def send_weights(self, iterator: Iterable[tuple[str, torch.Tensor]]) -> None:
+        weights = _as_saved(iterator, self._skeleton, self._dtype)
+        if self._run is not None:
+            self._run.publish(weights)
+            return
+        files = side_files(self._skeleton, self._owner.processing_class, self._dtype)
+        options = {"seed": self._owner.args.seed, "files": files} | self._options
+        self._run = Trainer(self._hub, weights, **options)
+
+    def destroy(self) -> None:
+        run, self._run = self._run, None
+        try:
+            if run is not None:
+                run.close()
+        finally:
+            if self._thread is not None:
+                self._thread.join(_JOIN_SECONDS)
+
+    def update_model_version(self, model_version: int) -> None:
+        self._trl_version = model_version
+
+    def start(self) -> None:
+        if self._run is None or (first := self._run.wait()) is None:
+            raise InvalidError("TRL asked for rollouts before it had sent any weights")
+        self._stopping.clear()
+        arguments = self._run, self._trl_version - first.number
+        self._thread = threading.Thread(target=self._produce, args=arguments, daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def check_health(self, stale_after_s: float) -> None:
+        """Waiting for actors is no failure, until the Trainer's `timeout`."""
+        if self._failure is not None:
+            raise self._failure
+
+    def _produce(self, run: Trainer, version_offset: int) -> None:
+        try:
+            self._fill_buffer(run, version_offset)
+        except Exception as error:
+            if not self._stopping.is_set():
+                self._failure = error
+
+    def _fill_buffer(self, run: Trainer, version_offset: int) -> None:
+        rows: dict[int, Mapping[str, Any]] = {}
+        args, useless = self._owner.args, 0
+        for batch in run.batches(
+            self._prompts(rows),
+            size=self._size,
+            group=args.num_generations,
+            max_lag=max(args.max_staleness - 1, 0),  # one more step may pass in the buffer
+            max_new_tokens=args.max_completion_length,
+            temperature=args.temperature,
+        ):
+            # A bare number tells TRL that the prompt is consumed, with nothing to train on.
+            for dropped in batch.dropped:
+                del rows[dropped.index]
+                self.rollout_buffer.put(dropped.index)
+                useless += 1
+            for group in batch:
+                row, version = rows.pop(group.index), group.version + version_offset
+                samples, metrics = samples_of(group, row, self._reward_funcs, version)
+                self.metrics_queue.put(metrics)
+                for sample in samples or [group.index]:
+                    self.rollout_buffer.put(sample)
+                useless = 0 if samples else useless + 1
+            if useless >= _MOST_USELESS_GROUPS_IN_A_ROW:
+                raise SparrowError(f"{useless} groups in a row were dropped or had equal rewards")
+            # Samples go stale in the buffer, so ask for more only when it runs low.
+            while self.rollout_buffer.qsize() > self._size * args.num_generations // 2:
+                if self._stopping.wait(_POLL_SECONDS):
+                    return
+
+    def _prompts(self, rows: dict[int, Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+        template_options = self._owner.args.chat_template_kwargs
+        endless = itertools.chain.from_iterable(itertools.repeat(self._owner.train_dataset))
+        start = self._loop_kwargs["dataset_start_index"]
+        for index, row in enumerate(itertools.islice(endless, start, None)):
+            rows[index] = row
+            if template_options and not isinstance(row["prompt"], str):
+                tokens = self._owner.processing_class.apply_chat_template(
+                    row["prompt"], add_generation_prompt=True, return_dict=False, **template_options
+                )
+                row = {**row, "prompt": tokens}
+            yield row
+
+
+def _skeleton(model: torch.nn.Module) -> torch.nn.Module:
+    """The model without contents, adapters or TRL's changes to it."""
+    bare: Any = unwrap(model)
+    config = type(bare.config).from_dict(bare.config.to_dict())
+    with torch.device("meta"):
+        # Sharding puts a class of its own before the model's.
+        kind = next(each for each in type(bare).__mro__ if not each.__name__.startswith("FSDP"))
+        skeleton: torch.nn.Module = kind(config)
+    skeleton.generation_config = bare.generation_config
+    return skeleton
+
+
+def _as_saved(
+    tensors: Iterable[tuple[str, torch.Tensor]], skeleton: torch.nn.Module, dtype: torch.dtype
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """TRL yields the masters as they lie in memory: uncast, and with experts fused."""
+    state = saved_state(skeleton)
+    regions, dtypes = saved_regions(skeleton, state), serving_dtypes(skeleton, dtype)
+    for name, tensor in tensors:
+        if name not in state:
+            raise InvalidError(f"TRL sent {name}, which is not among its model's tensors")
+        for region in regions[name]:
+            yield region.name, region.view(tensor).to(dtypes[state[name]])

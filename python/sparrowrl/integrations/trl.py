@@ -1,0 +1,76 @@
+"""TRL's AsyncGRPOTrainer with remote actors. It needs the `trl` extra."""
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from sparrowrl._errors import InvalidError
+from sparrowrl.integrations._trl_names import AsyncGRPOTrainer
+from sparrowrl.integrations._trl_worker import RemoteActors
+
+__all__ = ["RemoteGRPOTrainer"]
+
+# Jobs carry a temperature and no other sampling option, and rollouts no rival tokens' logprobs.
+_REQUIRED_SETTINGS = {
+    "score_centering": (False,),
+    "top_p": (1.0,),
+    "top_k": (0,),
+    "min_p": (None, 0.0),
+    "repetition_penalty": (1.0,),
+}
+
+
+class RemoteGRPOTrainer(AsyncGRPOTrainer):  # type: ignore[misc]
+    """Takes all that AsyncGRPOTrainer does, and samples on the hub's actors instead of a server.
+
+    `size` is the prompts in a batch: about as many as one step trains on. `hub_options` go to
+    sparrowrl.Trainer. Only the main process connects, when training begins.
+    """
+
+    def __init__(
+        self,
+        *arguments: Any,  # noqa: ANN401
+        hub: str | None,
+        size: int,
+        hub_options: Mapping[str, Any] | None = None,
+        **keywords: Any,  # noqa: ANN401
+    ) -> None:
+        signature = inspect.signature(AsyncGRPOTrainer)
+        given = signature.bind(*arguments, **keywords).arguments
+        _require_supported(given)
+        remote = RemoteActors(self, hub, size, given.get("reward_funcs") or [], hub_options or {})
+        if "rollout_worker" in signature.parameters:
+            super().__init__(**given, rollout_worker=remote, weight_transfer=remote)
+        else:
+            with _standing_in(remote, "AsyncRolloutWorker", "WeightTransferClient"):
+                super().__init__(**given)
+        if self.args.token_budget is None:  # else TRL asks a vLLM server
+            self.args.token_budget = self.model.config.get_text_config().max_position_embeddings
+
+    def _init_lora_sync(self, model: object) -> bool:
+        """TRL would ask a vLLM server whether it takes adapters. Actors take merged weights."""
+        return False
+
+
+def _require_supported(given: Mapping[str, Any]) -> None:
+    if given.get("tools") or given.get("environment_factory"):
+        raise InvalidError("remote actors do not run TRL's tools: use sparrow actor --rollout")
+    if given.get("args") is None:
+        raise InvalidError("remote actors need args=AsyncGRPOConfig(score_centering=False)")
+    for name, allowed in _REQUIRED_SETTINGS.items():
+        if getattr(given["args"], name, allowed[0]) not in allowed:
+            raise InvalidError(f"remote actors need AsyncGRPOConfig({name}={allowed[0]})")
+
+
+@contextmanager
+def _standing_in(remote: RemoteActors, *classes: str) -> Iterator[None]:
+    """From 1.20, TRL builds both halves itself, and one of them refuses to exist without vLLM."""
+    names = vars(sys.modules[AsyncGRPOTrainer.__module__])
+    originals = {name: names[name] for name in classes}
+    names.update(dict.fromkeys(classes, lambda *_, **__: remote))
+    try:
+        yield
+    finally:
+        names.update(originals)
