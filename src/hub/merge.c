@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 #define BATCH_SEGMENTS 16
-#define BATCH_BYTES (64 * MIB)
+#define BATCH_BYTES (32 * MIB)
 
 typedef struct {
     hub *hub;

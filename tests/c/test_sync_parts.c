@@ -20,6 +20,7 @@ static synthetic trained;
 static team trainer, replaced;
 static spw_follower *follower;
 static uint64_t sessions;
+static spw_encoding encoding;
 
 static void close_team(team *t) {
     for (size_t i = 0; i < t->count; i++)
@@ -32,6 +33,7 @@ static int set_up(void **state) {
     loopback_open(&run, 0);
     synthetic_open_small(&trained, 1);
     follower = loopback_follower(&run);
+    encoding = SPW_ADAPTIVE;
     return 0;
 }
 
@@ -50,6 +52,7 @@ static spw_client_options part_options(uint32_t part, uint32_t parts) {
     options.part = part;
     options.parts = parts;
     options.session = sessions << 32;
+    options.encoding = encoding;
     return options;
 }
 
@@ -108,12 +111,16 @@ static spw_version await_exact(void) {
     return v;
 }
 
-static spw_version publish_step(double share) {
-    synthetic_step(&trained, share);
+static spw_version publish_as_it_is(void) {
     begin_all();
     for (size_t i = 0; i < trainer.count; i++)
         end_part(i);
     return await_exact();
+}
+
+static spw_version publish_step(double share) {
+    synthetic_step(&trained, share);
+    return publish_as_it_is();
 }
 
 static void assert_refused(size_t part, const char *why) {
@@ -171,6 +178,35 @@ static void any_number_of_parts_goes_on_from_any_other_with_sparse_deltas(void *
     }
     follow_to(follower, &engine, publish_step(1).number);
     model_free(&engine);
+}
+
+static void the_hub_recodes_a_resume_to_the_size_that_the_parts_would_have_sent(void **state) {
+    (void)state;
+    synthetic_close(&trained);
+    synthetic_open_bf16(&trained, 2 * SEGMENT_ELEMENTS + MIB + 1, 1);
+    model steps[2];
+    for (size_t i = 0; i < 2; i++) {
+        synthetic_step(&trained, 0.01);
+        clone_model(&steps[i], &trained.weights);
+    }
+    const model own = trained.weights;
+    for (encoding = SPW_ADAPTIVE; encoding <= SPW_DENSE; encoding++) {
+        spw_version made[2];
+        open_trainer(2);
+        for (size_t resumed = 0; resumed < 2; resumed++) {
+            trained.weights = steps[0];
+            publish_as_it_is();
+            if (resumed)
+                open_trainer(2);
+            trained.weights = steps[1];
+            made[resumed] = publish_as_it_is();
+        }
+        assert_int_equal(made[1].changed, made[0].changed);
+        assert_int_equal(made[1].delta_bytes, made[0].delta_bytes);
+    }
+    trained.weights = own;
+    model_free(&steps[0]);
+    model_free(&steps[1]);
 }
 
 static void what_parts_make_is_an_ordinary_delta_that_a_restarted_hub_loads(void **state) {
@@ -328,24 +364,35 @@ static void a_restarted_job_locks_out_every_old_part(void **state) {
     assert_follows_to(follower, &trained.weights, publish_step(0.01).number);
 }
 
-static void a_part_that_reconnects_goes_on_where_it_was(void **state) {
-    (void)state;
-    open_trainer(2);
-    begin_all();
-    end_part(1);
-    await_portion(1);
-    const uint64_t sent = sent_by_all();
+/* Returns once the part is back, and its upload with it. */
+static void break_connection(size_t part) {
     hub *h = run.hub;
     monitor_lock(&h->loop.lock);
-    const peer *p = peers_find(h, h->publisher_client + 1);
+    const peer *p = peers_find(h, h->publisher_client + part);
     const uint64_t connection = p->number;
     conn_deny(p->control, SPW_UNREACHABLE, "as if the link had failed");
     monitor_unlock(&h->loop.lock);
-    AWAIT(&h->loop, (p = peers_find(h, h->publisher_client + 1)) && p->number != connection &&
+    AWAIT(&h->loop, (p = peers_find(h, h->publisher_client + part)) && p->number != connection &&
                         p->streams.receiving.parcel);
-    assert_int_equal(sent_by_all(), sent);
+}
+
+static void a_part_that_reconnects_goes_on_where_it_was(void **state) {
+    (void)state;
+    synthetic_close(&trained);
+    synthetic_open_bf16(&trained, 2 * SEGMENT_ELEMENTS + MIB, 1);
+    open_trainer(2);
+    begin_all();
+    put_shard(trainer.parts[1], 1, 2);
+    const intake *in = &run.hub->intake;
+    AWAIT(&run.hub->loop, in->portions && parcel_ready_bytes(in->portions[1].parcel) > 4 * MIB);
+    break_connection(1);
+    assert_ok(spw_publisher_end(trainer.parts[1], &test_error));
+    await_portion(1);
+    break_connection(1);
     end_part(0);
-    assert_follows_to(follower, &trained.weights, await_exact().number);
+    spw_version v = await_exact();
+    assert_true(sent_by_all() < v.delta_bytes + 4 * MIB);
+    assert_follows_to(follower, &trained.weights, v.number);
 }
 
 static void a_version_outlasts_a_restart_of_the_hub(void **state) {
@@ -447,6 +494,7 @@ static void misuse_is_named(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(any_number_of_parts_goes_on_from_any_other_with_sparse_deltas),
+        TEST(the_hub_recodes_a_resume_to_the_size_that_the_parts_would_have_sent),
         TEST(what_parts_make_is_an_ordinary_delta_that_a_restarted_hub_loads),
         TEST(ranges_may_move_between_parts_and_a_part_may_have_none),
         TEST(a_part_keeps_only_its_shard_in_ram),

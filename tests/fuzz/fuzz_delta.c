@@ -6,6 +6,7 @@
 #include "fuzzing.h"
 
 #include "checkpoint/checkpoint.h"
+#include "codec/recode.h"
 #include "codec/survey.h"
 
 #include <stdio.h>
@@ -98,6 +99,7 @@ void fuzz_set_up(void) {
         if (i == 1)
             add_seeds(&base, &s.weights, SPW_VARINT);
     }
+    add_seeds(NULL, &s.weights, SPW_ADAPTIVE);
     memset(s.weights.places[0].memory, 0, s.weights.manifest.tensors[0].bytes);
     add_seeds(&base, &s.weights, SPW_DENSE);
     synthetic_close(&s);
@@ -127,18 +129,29 @@ static void pack_header(buffer *record, slice plain) {
     buffer_put(record, in.at, in.left);
 }
 
-static void write_delta(const char *path, unsigned options, reader *in) {
+/* As the hub does for a part that has no base. What cannot be recoded stays as it is. */
+static void recode(buffer *record) {
+    buffer out = {0};
+    if (segment_recode(follower.codec.coders, &base.manifest, &base, SPW_ADAPTIVE,
+                       buffer_slice(record), &out, &test_error) == SPW_OK) {
+        buffer_clear(record);
+        buffer_put(record, out.data, out.size);
+    }
+    buffer_free(&out);
+}
+
+static void write_delta(const char *path, unsigned options, bool recoded, reader in) {
     file out;
     buffer record = {0};
     remove(path);
     assert_ok(delta_file_create(&out, path, &test_error));
     if (options & WITH_HEADER)
         assert_ok(file_append(&out, sound_header.data, sound_header.size, &test_error));
-    while (in->left) {
-        const unsigned kind = read_u8(in) % PIECE_KINDS;
+    while (in.left) {
+        const unsigned kind = read_u8(&in) % PIECE_KINDS;
         /* A length that a mutation made too long takes what is left. */
-        const size_t size = read_varint(in);
-        slice piece = read_slice(in, min_u64(size, in->left));
+        const size_t size = read_varint(&in);
+        slice piece = read_slice(&in, min_u64(size, in.left));
         if (kind != RAW_BYTES) {
             record_begin(&record, kind == PLAIN_HEADER ? RECORD_HEADER : kind);
             if (kind == PLAIN_HEADER)
@@ -146,6 +159,8 @@ static void write_delta(const char *path, unsigned options, reader *in) {
             else
                 buffer_put(&record, piece.data, piece.size);
             assert_ok(record_finish(&record, &test_error));
+            if (recoded)
+                recode(&record);
             piece = buffer_slice(&record);
         }
         assert_ok(file_append(&out, piece.data, piece.size, &test_error));
@@ -194,8 +209,13 @@ void fuzz_one(slice input) {
     reader in = reader_of(input);
     const unsigned options = read_u8(&in);
     const path_text path = fuzz_path("step.delta");
-    write_delta(path.text, options, &in);
+    write_delta(path.text, options, false, in);
     const bool sound = apply_in_ram(path.text);
+    if (options & WITH_HEADER) {
+        write_delta(path.text, options, true, in);
+        assert_int_equal(apply_in_ram(path.text), sound);
+        write_delta(path.text, options, false, in);
+    }
     delta_survey survey;
     if (survey_delta(path.text, &survey, &test_error) != SPW_OK) {
         assert_false(sound);
