@@ -7,126 +7,18 @@
 
 #include <stdlib.h>
 
-static bool is_part(const spw_publisher *p) {
-    return p->client.options.parts > 1;
-}
-
 /* With the lock. */
 static bool is_behind(const spw_publisher *p) {
-    return is_part(p) ? !p->part.knows_newest : p->client.following;
+    return publisher_is_part(p) ? !p->part.knows_newest : p->client.following;
 }
-
-/* ---- On the loop's thread ---- */
-
-static void on_up(void *owner) {
-    submissions_on_up(owner);
-}
-
-static void on_down(void *owner) {
-    spw_publisher *p = owner;
-    p->upload.offered = p->upload.accepted = p->part.told = false;
-}
-
-static spw_status take_newest(spw_publisher *p, reader *body, spw_error *err) {
-    uint64_t round = read_varint(body);
-    spw_version newest = version_read(body);
-    TRY(message_check(body, err));
-    if (!p->part.knows_newest && round == p->part.given_up.round) {
-        p->client.held = newest;
-        p->part.knows_newest = true;
-    }
-    return SPW_OK;
-}
-
-static void take_ready(spw_publisher *p, reader *body) {
-    upload *u = &p->upload;
-    if (is_part(p)) {
-        u->announcer.told = read_bounded(body, u->parcel->ready);
-        u->announcer.finished = read_u8(body);
-    }
-    u->accepted = !body->failed;
-}
-
-static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
-    spw_publisher *p = owner;
-    if (type == MSG_NEWEST && is_part(p))
-        return take_newest(p, body, err);
-    if (type != MSG_READY && type != MSG_COMMITTED && type != MSG_WITHDRAWN)
-        return type == MSG_HASHES ? SPW_OK : submissions_on_frame(p, type, body, err);
-    upload *u = &p->upload;
-    uint64_t id = read_u64(body);
-    if (u->parcel && id == u->parcel->id) {
-        if (type == MSG_READY) {
-            take_ready(p, body);
-        } else if (type == MSG_WITHDRAWN) {
-            u->parcel->failure = reason_read(body);
-        } else {
-            spw_version version = version_read(body);
-            u->committed = body->failed ? version_none() : version;
-        }
-    }
-    return message_check(body, err);
-}
-
-static bool is_answered(const upload *u) {
-    return u->committed.number != SPW_NO_VERSION || parcel_failed(u->parcel);
-}
-
-static void send_give_up(part_state *part, conn *hub) {
-    buffer *out = conn_begin(hub, MSG_GIVE_UP);
-    buffer_put_varint(out, part->given_up.round);
-    reason_put(out, &part->given_up.why);
-    conn_end(hub);
-    part->told = true;
-}
-
-static void send_offer(spw_publisher *p, conn *hub) {
-    upload *u = &p->upload;
-    buffer *out = conn_begin(hub, MSG_UPLOAD);
-    buffer_put_u64(out, u->parcel->id);
-    holding_put(out, &u->parent);
-    buffer_put_varint(out, u->step);
-    if (is_part(p)) {
-        buffer_put_varint(out, p->part.round);
-        buffer_put_u8(out, (uint8_t)p->client.options.encoding);
-        buffer_put_u8(out, u->allow_removal);
-    }
-    conn_end(hub);
-    u->offered = true;
-    u->announcer = (announcer){0};
-}
-
-static void settle(void *owner) {
-    spw_publisher *p = owner;
-    upload *u = &p->upload;
-    conn *hub = p->client.link.up;
-    submissions_settle(p);
-    if (hub && is_part(p) && !p->part.told)
-        send_give_up(&p->part, hub);
-    if (!u->parcel || is_answered(u) || !hub)
-        return;
-    if (!u->offered)
-        send_offer(p, hub);
-    p->client.loop.busy |= !parcel_scan(u->parcel, u->written, u->stage == UPLOAD_SENDING);
-    if (u->accepted)
-        parcel_announce(u->parcel, &u->announcer, hub);
-}
-
-static parcel *find_upload(void *owner, uint64_t id) {
-    parcel *p = ((spw_publisher *)owner)->upload.parcel;
-    return p && p->id == id ? p : NULL;
-}
-
-static const client_role role = {{on_up, on_down, on_frame}, settle, find_upload};
-
-/* ---- On the caller's thread ---- */
 
 spw_status spw_publisher_open(const spw_client_options *options, spw_publisher **out,
                               spw_error *err) {
     spw_publisher *p = calloc(1, sizeof *p);
     if (!p)
         return FAIL_MEMORY(err);
-    spw_status status = client_open(&p->client, options, NULL, FOR_PUBLISHER, &role, p, err);
+    spw_status status =
+        client_open(&p->client, options, NULL, FOR_PUBLISHER, &publisher_role, p, err);
     if (status == SPW_OK)
         *out = p;
     else
@@ -161,7 +53,7 @@ static void give_up_round(spw_publisher *p, const spw_error *why) {
 static void abandon(spw_publisher *p, const spw_error *why) {
     client *c = &p->client;
     upload *u = &p->upload;
-    if (is_part(p)) {
+    if (publisher_is_part(p)) {
         give_up_round(p, why);
         return;
     }
@@ -188,7 +80,7 @@ static spw_status await_answer(spw_publisher *p, int64_t deadline, spw_error *er
     client *c = &p->client;
     upload *u = &p->upload;
     client_lock(c);
-    while (!is_answered(u))
+    while (!upload_is_answered(u))
         if (!client_wait(c, deadline))
             return client_unlock(c, client_timed_out(c, "the hub to store the version", err));
     spw_error why = u->parcel->failure;
@@ -242,7 +134,7 @@ static spw_status open_upload(spw_publisher *p, const spw_publish_options *optio
     /* All parts arrive at the same id. */
     uint64_t id = (uint64_t)hash_bytes(&p->part.round, sizeof p->part.round, c->options.session);
     file spool;
-    if (!is_part(p))
+    if (!publisher_is_part(p))
         TRY(random_fill(&id, sizeof id, err));
     TRY(file_create_scratch(&spool, c->scratch, err));
     TRY(parcel_open(id, &spool, &u.parcel, err));
@@ -262,7 +154,7 @@ static spw_status open_round(spw_publisher *p, spw_error *err) {
     spw_status status = client_status(&p->client, err);
     if (status == SPW_OK && (is_behind(p) || p->upload.stage != UPLOAD_NONE))
         status = FAIL(err, SPW_INVALID, "spw_publisher_wait() must succeed before each version");
-    if (status == SPW_OK && is_part(p)) {
+    if (status == SPW_OK && publisher_is_part(p)) {
         p->part.round++;
         p->upload.stage = UPLOAD_ENCODING;
     }
@@ -354,7 +246,8 @@ spw_status spw_publisher_put(spw_publisher *p, const char *tensor, uint64_t offs
 static spw_status end(spw_publisher *p, spw_error *err) {
     TRY(check_begun(p, err));
     replica *r = &p->client.replica;
-    TRY(is_part(p) ? encoder_flush(r->encoder, err) : encoder_finish(r->encoder, &r->stats, err));
+    TRY(publisher_is_part(p) ? encoder_flush(r->encoder, err)
+                             : encoder_finish(r->encoder, &r->stats, err));
     client_lock(&p->client);
     p->upload.stage = UPLOAD_SENDING;
     return client_unlock(&p->client, SPW_OK);
@@ -376,7 +269,7 @@ spw_status spw_publisher_checkpoint(spw_publisher *p, const char *checkpoint,
     spw_error why;
     model next;
     TRY(sized_read(&options, sizeof options, given, err));
-    if (is_part(p))
+    if (publisher_is_part(p))
         return FAIL(err, SPW_INVALID, "a checkpoint needs a whole publisher, not a part of one");
     TRY(checkpoint_open(&next, checkpoint, &p->client.log, err));
     spw_status status = open_round(p, &why);

@@ -1,4 +1,4 @@
-/* The publisher's state, for its two halves: versions (publisher.c) and jobs (submissions.c). */
+/* The publisher's state, for versions (publisher.c, upload.c) and jobs (submissions.c). */
 #pragma once
 
 #include "sync/client.h"
@@ -43,6 +43,16 @@ struct spw_publisher {
     part_state part;
     batch_list batches;
 };
+
+static inline bool publisher_is_part(const spw_publisher *p) {
+    return p->client.options.parts > 1;
+}
+
+static inline bool upload_is_answered(const upload *u) {
+    return u->committed.number != SPW_NO_VERSION || parcel_failed(u->parcel);
+}
+
+extern const client_role publisher_role;
 
 /* All but the last need the lock. */
 void submissions_on_up(spw_publisher *p);
