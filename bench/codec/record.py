@@ -21,7 +21,8 @@ from torch import Tensor
 from sparrowrl import side_files
 from sparrowrl._demo import task
 from sparrowrl._train import losses
-from sparrowrl._train.policy import Policy, learning_rate_for
+from sparrowrl._train.learning_rate import learning_rate_for
+from sparrowrl._train.policy import Policy
 from sparrowrl._weights import serving_tensors
 from sparrowrl.engines.transformers import TransformersEngine
 

@@ -8,11 +8,13 @@ import traceback
 from sparrowrl._console import Log, Parser, UsageError, advice
 from sparrowrl._demo import command as demo
 from sparrowrl._errors import SparrowError
+from sparrowrl._train import command as train
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
     parser = Parser(prog="sparrow")
     commands = parser.add_subparsers(metavar="COMMAND", dest="command", required=True)
+    train.register(commands)
     demo.register(commands)
 
     for each in commands.choices.values():

@@ -42,6 +42,7 @@ static const command commands[] = {
     {"plan", "SCENARIO", "Simulate a run on your links and machines, before renting them",
      "examples/scenarios/paper-8b.jsonc", 1, 1, 0, FLAG(JSON), run_plan},
     /* Those with nothing to run belong to the Python package. */
+    {.name = "train", .summary = "Train a model on the rollouts of a hub's actors"},
     {.name = "demo", .summary = "Train a small model with a hub and two actors on this machine"},
 };
 

@@ -4,7 +4,6 @@ import pytest
 
 import tiny
 from sparrowrl._demo import task
-from sparrowrl._train.losses import group_advantages
 
 
 def first_jobs(count, seed=0):
@@ -52,7 +51,7 @@ def test_a_random_model_gets_advantages_in_most_groups(tmp_path):
     jobs = first_jobs(10)
     groups = list(map(tiny.make_engine(tmp_path, tiny.make_model()).generate, jobs))
     mixed = [
-        any(group_advantages([task.reward(job.prompt, rollout.text) for rollout in group]))
+        len({task.reward(job.prompt, rollout.text) for rollout in group}) > 1
         for job, group in zip(jobs, groups, strict=True)
     ]
     assert sum(mixed) >= 8

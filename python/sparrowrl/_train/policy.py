@@ -1,27 +1,33 @@
 """The model under training: fp32 masters and their AdamW state."""
 
+import functools
 import math
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from sparrowrl import InvalidError
+from sparrowrl._train import world
+from sparrowrl._train.learning_rate import learning_rate_for
 from sparrowrl._weights import serving_dtypes
 
 _MAX_GRADIENT_NORM = 1.0
-_SAMPLED_WEIGHTS = 50_000
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Policy:
     """Loads a causal language model from a folder or by its Hugging Face name.
 
-    This is mixed-precision training: AdamW moves the fp32 `masters`, and `model` holds them
-    rounded to bf16, which is what actors run. Gradients taken at the masters themselves would
-    describe a model that drifts further from the actors' with every step.
+    AdamW moves the fp32 `masters`; under torchrun, those of this rank's rows. Gradients are taken
+    at their bf16 roundings, which is what actors run. With `bf16`, the model holds the masters and
+    rounds them as it computes. Without, it holds a rounded copy and computes in fp32, which is
+    faster on most CPUs. `recompute` keeps only each layer's input for the backward pass.
 
     The learning rate defaults to the one at which about 1% of the bf16 weights change a step.
 
@@ -36,22 +42,30 @@ class Policy:
         *,
         learning_rate: float | None = None,
         dither: bool = True,
+        bf16: bool = False,
+        recompute: bool = False,
         device: str | None = None,
     ) -> None:
         self.model, self.tokenizer = _load(os.fspath(name_or_folder))
         # Dropout stays off, or the importance ratio would measure its noise.
-        self.model.eval().to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.model.eval()
         dtypes = serving_dtypes(self.model)
-        self._serving_dtypes = {name: dtypes[each] for name, each in self.model.named_parameters()}
-        self.masters = [parameter.detach().clone() for parameter in self.model.parameters()]
-        self._round_masters_into_model()
+        self._dtypes = {name: dtypes[each] for name, each in self.model.named_parameters()}
+        self._bf16 = bf16
+        self._place(device or ("cuda" if torch.cuda.is_available() else "cpu"), recompute)
+        self._parameters = [self.model.get_parameter(name) for name in self._dtypes]
+        self.masters = [world.local(each) for each in self._parameters]
+        if not bf16:
+            self.masters = [each.clone() for each in self.masters]
         if dither:
             self._dither_masters()
+        self.write_model()
         if learning_rate is None:
             learning_rate = learning_rate_for(self.masters, share=0.01)
         self.optimizer = torch.optim.AdamW(
             self.masters, lr=learning_rate, weight_decay=0.0, fused=True
         )
+        self.start_optimizer(steps=0)
 
     @property
     def learning_rate(self) -> float:
@@ -63,87 +77,80 @@ class Policy:
 
     def step(self) -> float:
         """Applies and clears the gradients. Returns their norm before clipping."""
-        for master, parameter in zip(self.masters, self.model.parameters(), strict=True):
-            master.grad, parameter.grad = parameter.grad, None
-        norm = nn.utils.clip_grad_norm_(self.masters, _MAX_GRADIENT_NORM).item()
+        for master, parameter in zip(self.masters, self._parameters, strict=True):
+            master.grad = None if parameter.grad is None else world.local(parameter.grad)
+            parameter.grad = None
+        own = nn.utils.get_total_norm([m.grad for m in self.masters if m.grad is not None])
+        norm = world.add_up(own.cpu().square()).sqrt()
         try:
             if not math.isfinite(norm):
-                raise ValueError("the gradient is not finite; the weights were left as they were")
+                raise InvalidError("the gradient is not finite; the weights were left as they were")
+            if norm > _MAX_GRADIENT_NORM:
+                nn.utils.clip_grads_with_norm_(self.masters, _MAX_GRADIENT_NORM, norm)
             self.optimizer.step()
         finally:
             self.optimizer.zero_grad()
-        self._round_masters_into_model()
-        return norm
+        self.write_model()
+        return norm.item()
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """This rank's masters and moments, by kind and name: flat, and in their own memory."""
+        masters = dict(zip(self._dtypes, self.masters, strict=True))
+        state = {"masters": {name: master.view(-1) for name, master in masters.items()}}
+        for kind in _MOMENTS:
+            state[kind] = {n: self.optimizer.state[m][kind].view(-1) for n, m in masters.items()}
+        return state
+
+    def start_optimizer(self, *, steps: int) -> None:
+        """Zeroes the moments, as if after so many steps."""
+        for master in self.masters:
+            self.optimizer.state[master] = {kind: torch.zeros_like(master) for kind in _MOMENTS}
+            self.optimizer.state[master]["step"] = master.new_tensor(steps)
+
+    def write_model(self) -> None:
+        """Makes the model follow the masters."""
+        for master, parameter, dtype in zip(
+            self.masters, self._parameters, self._dtypes.values(), strict=True
+        ):
+            if (held := world.local(parameter)).data_ptr() != master.data_ptr():
+                held.copy_(master if self._bf16 else master.to(dtype))
+
+    def _place(self, device: str, recompute: bool) -> None:
+        """Widens and shards one layer at a time."""
+        layer_names = getattr(self.model, "_no_split_modules", None) or ()
+        layers = [each for each in self.model.modules() if type(each).__name__ in layer_names]
+        precision = MixedPrecisionPolicy(torch.bfloat16 if self._bf16 else None, torch.float32)
+        for module in (*reversed(layers), self.model):
+            for parameter in module.parameters():
+                if type(parameter) is nn.Parameter:  # not yet sharded
+                    parameter.data = parameter.data.to(device, torch.float32).contiguous()
+            if world.size() > 1:
+                fully_shard(module, mp_policy=precision)
+        if world.size() == 1:
+            self.model.to(device)
+        # Not transformers' own switch, which works only with dropout on.
+        for layer in layers if recompute else ():
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        if self._bf16:
+            autocast = torch.autocast(torch.device(device).type, torch.bfloat16)
+            self.model.forward = autocast(self.model.forward)
 
     def _dither_masters(self) -> None:
-        generator = torch.Generator().manual_seed(0)
-        for master, (name, _) in zip(self.masters, self.model.named_parameters(), strict=True):
+        generator = torch.Generator(self.masters[0].device).manual_seed(world.rank())
+        for master, dtype in zip(self.masters, self._dtypes.values(), strict=True):
             # An fp32 checkpoint has real low bits, which are better than random ones.
-            if self._serving_dtypes[name] != torch.bfloat16 or (master != master.bfloat16()).any():
+            if dtype != torch.bfloat16 or (master != master.bfloat16()).any():
                 continue
-            offsets = torch.randint(
-                -0x7FFF, 0x8000, master.shape, generator=generator, dtype=torch.int32
-            )
+            bits = master.view(torch.int32)
+            offsets = torch.empty_like(bits).random_(-0x7FFF, 0x8000, generator=generator)
             # The bits just below those of zero are a NaN.
-            master.view(torch.int32).add_(offsets.to(master.device) * (master != 0))
-
-    def _round_masters_into_model(self) -> None:
-        """The model stays fp32, which holds any bf16 value and is far faster on a CPU."""
-        parameters = self.model.named_parameters()
-        for master, (name, parameter) in zip(self.masters, parameters, strict=True):
-            parameter.detach().copy_(master.to(self._serving_dtypes[name]))
-
-
-def learning_rate_for(
-    masters: Sequence[Tensor], *, share: float, steps: range = range(1, 13)
-) -> float:
-    """The rate at which about `share` of the bf16 weights change in each of `steps`, from 1.
-
-    Adam moves a weight by an amount that hardly depends on its gradient's scale. So a sample of
-    the weights, driven by noise, predicts a real run, whatever the scale of the weights and
-    whether or not they start on bf16 values.
-    """
-    generator = torch.Generator().manual_seed(0)
-    weights = _sample_weights(masters, generator)
-    path = _adam_path(len(weights), steps.stop - 1, generator)[steps.start - 1 :]
-    low, high = 1e-10, 1e-1
-    while high > 1.02 * low:
-        rate = math.sqrt(low * high)
-        served = (weights + rate * path).bfloat16().view(torch.int16)
-        if (served[1:] != served[:-1]).float().mean() < share:
-            low = rate
-        else:
-            high = rate
-    return float(f"{high:.2g}")
-
-
-def _sample_weights(masters: Sequence[Tensor], generator: torch.Generator) -> Tensor:
-    total = sum(master.numel() for master in masters)
-    samples = []
-    for master in masters:
-        count = round(_SAMPLED_WEIGHTS * master.numel() / total)
-        indices = torch.randint(master.numel(), (count,), generator=generator)
-        samples.append(master.flatten()[indices].cpu())
-    return torch.cat(samples)
-
-
-def _adam_path(count: int, steps: int, generator: torch.Generator) -> Tensor:
-    """Row i is how far i steps at learning rate 1 carry `count` weights."""
-    position = torch.zeros(count)
-    optimizer = torch.optim.Adam([position], lr=1.0)
-    path = [position.clone()]
-    for _ in range(steps):
-        position.grad = torch.randn(count, generator=generator)
-        optimizer.step()
-        path.append(position.clone())
-    return torch.stack(path)
+            bits.add_(offsets * (master != 0))
 
 
 def _load(source: str) -> tuple[nn.Module, Any]:
     try:
-        model = AutoModelForCausalLM.from_pretrained(
-            source, dtype=torch.float32, trust_remote_code=False
-        )
+        # In the checkpoint's own dtype, so that no rank ever holds the whole model in fp32.
+        model = AutoModelForCausalLM.from_pretrained(source, dtype="auto", trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         # For a folder without its files, transformers makes up an empty one.
         if not tokenizer("1", add_special_tokens=False)["input_ids"]:

@@ -9,19 +9,9 @@ from torch.nn.utils import parameters_to_vector
 import tiny
 from sparrowrl._demo import task
 from sparrowrl._train import losses
-from sparrowrl._train.policy import Policy, learning_rate_for
+from sparrowrl._train.learning_rate import learning_rate_for
+from sparrowrl._train.policy import Policy
 from sparrowrl._weights import serving_tensors
-from sparrowrl.rollouts import Rollout
-
-
-def rollout(prompt, completion, logprobs):
-    return Rollout(
-        prompt_tokens=prompt,
-        completion_tokens=completion,
-        logprobs=logprobs,
-        text="",
-        finish_reason="length",
-    )
 
 
 def train_one_step(policy, engine, jobs):
@@ -40,71 +30,6 @@ def train_one_step(policy, engine, jobs):
 
 def weights(policy):
     return parameters_to_vector(policy.model.parameters()).detach()
-
-
-def test_advantages():
-    third = 1 / math.sqrt(3)
-    assert losses.group_advantages([1, 0, 0, 0]) == pytest.approx(
-        [3 * third, -third, -third, -third]
-    )
-    assert losses.group_advantages([0.1, 0.1, 0.1]) == [0, 0, 0]
-    assert losses.group_advantages([0.7]) == [0]
-
-
-@pytest.mark.parametrize("rewards", [[1.0, math.nan], [1.0, math.inf]])
-def test_rewards_must_be_finite(rewards):
-    with pytest.raises(ValueError, match="rewards must be finite"):
-        losses.group_advantages(rewards)
-
-
-@pytest.mark.parametrize(
-    ("ratio", "advantage", "loss", "gradient"),
-    [
-        (1.1, 2.0, -2.2, -2.2),
-        (1.5, 2.0, -2.4, 0.0),
-        (0.5, 2.0, -1.0, -1.0),
-        (1.5, -2.0, 3.0, 3.0),
-        (0.5, -2.0, 1.6, 0.0),
-    ],
-)
-def test_clipping_stops_only_moves_that_have_gone_far_enough(ratio, advantage, loss, gradient):
-    logprob = torch.tensor(-3 + math.log(ratio), requires_grad=True)
-    result = losses.clipped_loss(logprob, torch.tensor(-3.0), torch.tensor(advantage))
-    result.backward()
-    assert (result.item(), logprob.grad.item()) == pytest.approx((loss, gradient), abs=1e-5)
-
-
-@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
-@pytest.mark.parametrize("micro_batch", [1, 3, 16])
-def test_loss_and_gradient_equal_a_token_by_token_calculation(family, micro_batch):
-    model = tiny.make_model(family)
-    groups = [
-        [rollout([5, 6, 7, 8], [9, 0], [-5.5, -6.2]), rollout([5, 6, 7, 8], [3], [-5.0])],
-        [rollout([0], [1, 2, 3], [-5.6, -4.9, -6.1]), rollout([0], [4, 4], [-5.5, -6.5])],
-    ]
-    terms, gaps = [], []
-    for each, advantage in zip(groups[0] + groups[1], [1, -1, -1, 1], strict=True):
-        context = list(each.prompt_tokens)
-        for token, actor_logprob in zip(each.completion_tokens, each.logprobs, strict=True):
-            probability = (model(torch.tensor([context])).logits[0, -1] / 0.8).softmax(0)[token]
-            ratio = probability / math.exp(actor_logprob)
-            terms.append(-ratio.clamp(max=1.2) if advantage > 0 else ratio.clamp(min=0.8))
-            gaps.append(abs(math.log(ratio.item())))
-            context.append(token)
-    expected = sum(terms) / len(terms)
-    gradients = torch.autograd.grad(expected, list(model.parameters()))
-
-    report = losses.accumulate_gradients(
-        model, groups, [[1, 0], [2, 7]], temperature=0.8, micro_batch=micro_batch
-    )
-    assert report.loss == pytest.approx(expected.item(), abs=1e-5)
-    assert report.logprob_gap == pytest.approx(statistics.mean(gaps), abs=1e-5)
-    torch.testing.assert_close([each.grad for each in model.parameters()], list(gradients))
-
-
-def test_a_token_outside_the_vocabulary_is_refused():
-    with pytest.raises(ValueError, match="token 257, but the model has only 257"):
-        losses.completion_logprobs(tiny.make_model(), [rollout([1], [257], [-1.0])])
 
 
 def test_training_raises_the_reward(tmp_path):
@@ -181,3 +106,20 @@ def test_a_folder_without_a_tokenizer_is_named_as_such(tmp_path):
     tiny.make_model().save_pretrained(tmp_path)
     with pytest.raises(OSError, match="tokenizer"):
         Policy(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"), [({"recompute": True}, 1e-6), ({"bf16": True}, 0.05)]
+)
+def test_saving_memory_leaves_the_gradient_as_it_was(tmp_path, options, tolerance):
+    folder, gradients, saved = tiny.make_folder(tmp_path), [], []
+    for policy in (Policy(folder, device="cpu"), Policy(folder, device="cpu", **options)):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda each, sizes=sizes: sizes.append(each.nbytes) or each, lambda each: each
+        ):
+            policy.model(torch.arange(100)[None], use_cache=False).logits.square().sum().backward()
+        gradients.append(parameters_to_vector(each.grad for each in policy.model.parameters()))
+        saved.append(sum(sizes))
+    assert (gradients[0] - gradients[1]).norm() < tolerance * gradients[0].norm()
+    assert saved[1] < 0.8 * saved[0]

@@ -1,0 +1,82 @@
+"""Runs `sparrow train` with a real hub and real actors, on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import counting
+
+ROOT = Path(__file__).resolve().parents[2]
+SPARROW = ROOT / "build" / "sparrow"
+PROMPTS, SAMPLES = 8, 8
+# Without these instructions, bf16 is slower than fp32.
+PRECISION = "bf16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
+
+_HUB_PATIENCE = 60
+
+
+class Lab:
+    """A hub with a folder of its own. `running` ends every process that is started here."""
+
+    def __init__(self, folder: Path, running: ExitStack) -> None:
+        self.folder, self._running = folder, running
+        self.trainer_url = f"@{folder}/hub/trainer.url"
+        self.actor_url = f"@{folder}/hub/actor.url"
+        self._start("hub", "hub", "--dir", folder / "hub", "--listen", "127.0.0.1:0")
+        deadline = time.monotonic() + _HUB_PATIENCE
+        while not all(Path(url[1:]).exists() for url in (self.trainer_url, self.actor_url)):
+            if time.monotonic() > deadline:
+                raise SystemExit(f"the hub did not start: {(folder / 'hub.log').read_text()}")
+            time.sleep(0.1)
+
+    def train(self, *, actors: int, **flags: object) -> list[dict[str, Any]]:
+        """Returns the lines of the trainer's log."""
+        for name in "AB"[:actors]:
+            self._start(name, "actor", "--hub", self.actor_url, "--name", name)
+        flags = {
+            "hub": self.trainer_url,
+            "dir": self.folder / "train",
+            "prompts": counting.write_prompts(self.folder / "prompts.jsonl"),
+            "reward": f"{counting.__file__}:reward",
+            "batch": PROMPTS,
+            "group": SAMPLES,
+            "max_new_tokens": counting.MAX_NEW_TOKENS,
+            "precision": PRECISION,
+            "save_every": flags["steps"],
+        } | flags
+        words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+        self.sparrow("train", "--raw", *words)
+        lines = (self.folder / "train" / "log.jsonl").read_text().splitlines()
+        return [json.loads(line) for line in lines]
+
+    def sparrow(self, *arguments: object) -> None:
+        line = [SPARROW, *map(str, arguments)]
+        if subprocess.run(line, env=_environment(), stdout=sys.stderr).returncode:
+            raise SystemExit(f"sparrow {arguments[0]} failed")
+
+    def _start(self, name: str, *arguments: object) -> None:
+        with (self.folder / f"{name}.log").open("wb") as log:
+            process = subprocess.Popen(
+                [SPARROW, *map(str, arguments)], env=_environment(), stdout=log, stderr=log
+            )
+        self._running.callback(process.wait)
+        self._running.callback(process.terminate)
+
+
+@contextmanager
+def open_lab(parent: Path) -> Iterator[Lab]:
+    with tempfile.TemporaryDirectory(prefix="lab-", dir=parent) as folder, ExitStack() as running:
+        yield Lab(Path(folder), running)
+
+
+def _environment() -> dict[str, str]:
+    # The trainer and its actors would otherwise each start a thread for every core.
+    threads = max(1, len(os.sched_getaffinity(0)) // 3)
+    return {"OMP_NUM_THREADS": str(threads), **os.environ, "SPARROW_PYTHON": sys.executable}

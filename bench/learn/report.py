@@ -1,0 +1,131 @@
+"""Prints the tables of docs/benchmarks-learning.md, draws its figure, and checks the claims."""
+
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+Result = dict[str, Any]
+
+# The held-out reward must gain at least this much.
+_CLEAR_RISE = 0.15
+
+
+def show(results: Mapping[str, Result], image: Path) -> bool:
+    """Shows what has been run, and returns whether its claims hold."""
+    holds = True
+    if "learn" in results:
+        holds &= _learning(results["learn"])
+        _draw(results["learn"], image)
+        print(f"The figure is {image}\n")
+    if {"exact-adaptive", "exact-dense"} <= results.keys():
+        holds &= _exactness(results["exact-adaptive"], results["exact-dense"])
+    if shares := [each for name, each in results.items() if name.startswith("share-")]:
+        _shares(shares)
+    if "pause" in results:
+        _pauses(results["pause"])
+    return holds
+
+
+def _learning(result: Result) -> bool:
+    scores, log = result["held_out"], result["log"]
+    _table(
+        ["Step", *(each["step"] for each in scores)],
+        [
+            ["Held-out reward", *(f"{each['reward']:.2f}" for each in scores)],
+            ["Right when greedy", *(f"{each['greedy']:.2f}" for each in scores)],
+        ],
+    )
+    gaps = [gap for line in log for gap in line["logprob_gaps"].values()]
+    print(
+        f"A step, on average: {_mean(log, 'share_changed'):.2%} changed, "
+        f"{_mean(log, 'bytes') / 1e6:.2f} MB, a logprob gap of {statistics.mean(gaps):.3f}"
+    )
+    return _verdict(
+        "the held-out reward rises", scores[-1]["reward"] > scores[0]["reward"] + _CLEAR_RISE
+    )
+
+
+def _exactness(*runs: Result) -> bool:
+    _table(
+        ["Encoding", "Bytes a step", "Last digest"],
+        (
+            [run["encoding"], f"{_mean(run['log'], 'bytes'):,.0f}", run["log"][-1]["digest"]]
+            for run in runs
+        ),
+    )
+    sparse, dense = ([line["digest"] for line in run["log"]] for run in runs)
+    moved = len(set(sparse)) == len(sparse)
+    return _verdict("each step has a new digest, the same in both runs", moved and sparse == dense)
+
+
+def _shares(runs: Sequence[Result]) -> None:
+    def row(run: Result) -> list[str]:
+        log = run["log"]
+        shares = log[0]["share_changed"], log[-1]["share_changed"], _mean(log, "share_changed")
+        return [
+            run["model"].partition("/")[2],
+            run["algorithm"].upper(),
+            f"{run['lr']:.0e}".replace("e-0", "e-"),
+            *(f"{share:.2%}" for share in shares),
+            f"{_mean(log, 'bytes') / 1e6:.2f}",
+        ]
+
+    header = ["Model", "Algorithm", "Rate", "First step", "Last step", "Mean", "MB a step"]
+    _table(header, map(row, runs))
+
+
+def _pauses(result: Result) -> None:
+    seconds = result["seconds"]
+    ways = {
+        "patch": "Write the staged patch",
+        "whole": "Write every tensor, from RAM",
+        "reload": "`from_pretrained`, from the page cache",
+    }
+    _table(
+        ["The engine's pause", "ms", "Ratio"],
+        (
+            [label, f"{seconds[way] * 1e3:.0f}", f"{seconds[way] / seconds['patch']:.1f}"]
+            for way, label in ways.items()
+        ),
+    )
+    print(
+        f"{result['share_changed']:.2%} changed; "
+        f"staging, outside the pause, took {seconds['patch_stage'] * 1e3:.0f} ms"
+    )
+
+
+def _draw(result: Result, image: Path) -> None:
+    log, scores = result["log"], result["held_out"]
+    steps = [line["step"] for line in log]
+    figure = Figure(figsize=(10, 2.9), layout="constrained")
+    reward, share, size = figure.subplots(1, 3)
+    reward.plot(steps, [line["reward"] for line in log], color="0.7", label="each step's batch")
+    held_out = [each["step"] for each in scores], [each["reward"] for each in scores]
+    reward.plot(*held_out, marker="o", label="held out")
+    reward.legend(frameon=False, loc="lower right")
+    reward.set_ylim(0, 1.02)
+    share.plot(steps, [100 * line["share_changed"] for line in log])
+    size.plot(steps, [line["bytes"] / 1e6 for line in log])
+    for axes, title in ((reward, "Reward"), (share, "Weights changed, %"), (size, "Delta, MB")):
+        axes.set(title=title, xlabel="Step")
+        axes.set_ylim(bottom=0)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(image, dpi=90)
+
+
+def _mean(log: Sequence[Result], name: str) -> float:
+    return statistics.fmean(line[name] for line in log)
+
+
+def _verdict(claim: str, holds: bool) -> bool:
+    print(f"{'Met' if holds else 'MISSED'}: {claim}\n")
+    return holds
+
+
+def _table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |")
+    print()

@@ -1,0 +1,93 @@
+"""Shows that a real model learns through Sparrow, and how much of it changes on the way.
+
+Each case's result is kept in the output folder, and a case that has one is not run again.
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lab import PRECISION, ROOT, Lab, open_lab
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RATE = 3e-6
+LEARNING_STEPS, SCORE_EVERY = 60, 10
+SHARE_STEPS = 10
+EXACT_STEPS = 4
+
+Result = dict[str, Any]
+
+
+def learn(lab: Lab) -> Result:
+    import held_out
+
+    log = lab.train(actors=2, model=SMOLLM2, lr=RATE, steps=LEARNING_STEPS)
+    versions = range(0, LEARNING_STEPS + 1, SCORE_EVERY)
+    return {"log": log, "held_out": [held_out.score(lab, version) for version in versions]}
+
+
+def exact(encoding: str, lab: Lab) -> Result:
+    """With no lag, which version samples a prompt does not depend on timing."""
+    flags = {"model": SMOLLM2, "lr": RATE, "steps": EXACT_STEPS, "encoding": encoding}
+    return flags | {"log": lab.train(actors=1, max_lag=0, **flags)}
+
+
+def share(lab: Lab, model: str = SMOLLM2, algorithm: str = "grpo", lr: float = RATE) -> Result:
+    flags = {"model": model, "algorithm": algorithm, "lr": lr, "steps": SHARE_STEPS}
+    return flags | {"log": lab.train(actors=1, **flags)}
+
+
+def pause(lab: Lab) -> Result:
+    import pauses
+
+    return pauses.measure(lab, SMOLLM2, RATE)
+
+
+CASES: dict[str, Callable[[Lab], Result]] = {
+    "learn": learn,
+    "exact-adaptive": partial(exact, "adaptive"),
+    "exact-dense": partial(exact, "dense"),
+    "share-grpo": share,
+    "share-rloo": partial(share, algorithm="rloo"),
+    "share-opo": partial(share, algorithm="opo"),
+    "share-slow": partial(share, lr=1e-6),
+    "share-fast": partial(share, lr=1e-5),
+    "share-gpt2": partial(share, model="distilbert/distilgpt2"),
+    "share-pythia": partial(share, model="EleutherAI/pythia-70m"),
+    "pause": pause,
+}
+
+
+def main() -> int:
+    parts = list(dict.fromkeys([*(name.partition("-")[0] for name in CASES), *CASES]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--parts", nargs="*", metavar="PART", choices=parts, default=parts, help=", ".join(parts)
+    )
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "learn", metavar="DIR")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+
+    results = {}
+    for name, run in CASES.items():
+        kept = arguments.out / f"{name}.json"
+        if not kept.exists() and {name, name.partition("-")[0]} & set(arguments.parts):
+            print(f"Running {name}", file=sys.stderr)
+            with open_lab(arguments.out) as lab:
+                draft = lab.folder / kept.name
+                draft.write_text(json.dumps(run(lab) | {"precision": PRECISION}))
+                draft.rename(kept)
+        if kept.exists():
+            results[name] = json.loads(kept.read_text())
+
+    import report
+
+    return 0 if report.show(results, arguments.out / "learning.png") else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

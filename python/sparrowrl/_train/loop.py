@@ -1,0 +1,166 @@
+"""The training loop. Under torchrun, every rank runs all of it."""
+
+import logging
+import math
+import statistics
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from sparrowrl import Batch, Group, InvalidError, Rollout, SparrowError, Trainer
+from sparrowrl._train import checkpoints, losses, world
+from sparrowrl._train.policy import Policy
+from sparrowrl._train.prompts import Prompts
+from sparrowrl._train.step_log import open_log
+
+Reward = Callable[[Group, Rollout], float]
+
+_MAX_EMPTY_BATCHES_IN_A_ROW = 3
+
+logger = logging.getLogger("sparrowrl.train")
+
+
+def train(flags: Namespace, prompts: Prompts, reward: Reward | None) -> None:
+    flags.dir.mkdir(parents=True, exist_ok=True)
+    logger.disabled = world.rank() > 0
+    with open_log(flags.dir) if world.rank() == 0 else nullcontext(lambda _: None) as log:
+        logger.info("loading %s, for %d prompts", flags.model, len(prompts))
+        policy = Policy(
+            flags.model,
+            learning_rate=flags.lr,
+            bf16=flags.precision == "bf16" if flags.precision else _gpu_has_bf16(),
+            recompute=flags.recompute,
+        )
+        rows = prompts.stream(has_chat_template=bool(policy.tokenizer.chat_template))
+        saved = checkpoints.load(flags.dir, policy, prompts=prompts.fingerprint)
+        step = saved.step if saved else 0
+        last_step = flags.steps or math.ceil(len(prompts) / flags.batch)
+        if step >= last_step:
+            logger.info("%s is already at step %d: raise --steps to go on", flags.dir, step)
+            return
+
+        with Trainer(
+            flags.hub,
+            policy.model,
+            tokenizer=policy.tokenizer,
+            step=step,
+            seed=flags.seed,
+            in_flight=flags.in_flight,
+            encoding=flags.encoding,
+            timeout=flags.timeout,
+        ) as run:
+            if saved:
+                run.load_state_dict(saved.trainer)
+                logger.info("resuming after step %d", step)
+            batches = run.batches(
+                rows,
+                size=flags.batch,
+                group=flags.group,
+                max_lag=flags.max_lag,
+                max_new_tokens=flags.max_new_tokens,
+                temperature=flags.temperature,
+                reward=reward or _missing_reward,
+                keep=_rewards_differ if flags.skip_uniform else None,
+            )
+            # A step's line waits for its version's size, and training must not wait for the hub.
+            unlogged = None
+            for batch, waited in _trainable(batches):
+                step += 1
+                line = {"step": step, "wait_seconds": waited} | _learn(run, policy, batch, flags)
+                if unlogged:
+                    log(unlogged | _describe_version(run))
+                began = time.monotonic()
+                version = run.publish()
+                unlogged = line | _describe_batch(batch, sampled_before=version)
+                unlogged |= {"publish_seconds": time.monotonic() - began, "time": time.time()}
+                logger.info(_PROGRESS, unlogged)
+
+                if step == last_step or step % flags.save_every == 0:
+                    log(unlogged | _describe_version(run))
+                    unlogged = None
+                    progress = checkpoints.Progress(step, prompts.fingerprint, run.state_dict())
+                    folder = checkpoints.save(flags.dir, policy, progress, keep=flags.keep)
+                    logger.info("saved %s", folder)
+                if step == last_step:
+                    break
+        logger.info("done; to save the model: sparrow export %d -o FOLDER", version)
+
+
+_PROGRESS = (
+    "step %(step)d: reward %(reward).3f, %(tokens)d tokens, trained in %(train_seconds).1f s"
+)
+
+
+def _learn(run: Trainer, policy: Policy, batch: Batch, flags: Namespace) -> dict[str, Any]:
+    began = time.monotonic()
+    loss, logprobs = losses.accumulate_gradients(
+        policy.model,
+        [group.rollouts for group in batch],
+        [_rewards(group) for group in batch],
+        algorithm=flags.algorithm,
+        temperature=flags.temperature,
+        micro_batch_tokens=flags.micro_batch_tokens,
+    )
+    norm = policy.step()
+    gaps = run.logprob_gaps(
+        (batch.groups[g], batch.groups[g].rollouts[r], ours) for (g, r), ours in logprobs.items()
+    )
+    seconds = time.monotonic() - began
+    return {"loss": loss, "gradient_norm": norm, "logprob_gaps": gaps, "train_seconds": seconds}
+
+
+def _trainable(batches: Iterable[Batch]) -> Iterator[tuple[Batch, float]]:
+    """The batches that have groups, each with the seconds spent waiting for it."""
+    empty, began = 0, time.monotonic()
+    for batch in batches:
+        if batch:
+            yield batch, time.monotonic() - began
+            empty, began = 0, time.monotonic()
+        elif (empty := empty + 1) == _MAX_EMPTY_BATCHES_IN_A_ROW:
+            why = "every group's rewards were equal" if batch.rejected else batch.dropped[0].reason
+            raise SparrowError(f"{empty} batches in a row had nothing to train on: {why}")
+
+
+def _describe_batch(batch: Batch, *, sampled_before: int) -> dict[str, Any]:
+    rollouts = [each for group in batch for each in group.rollouts]
+    return {
+        # Rejected groups count, or --skip-uniform would hide how well the model does.
+        "reward": statistics.fmean(r for g in (*batch, *batch.rejected) for r in _rewards(g)),
+        "groups": len(batch),
+        "rejected": len(batch.rejected),
+        "dropped": len(batch.dropped),
+        "tokens": sum(sum(each.loss_mask) for each in rollouts),
+        "share_truncated": statistics.fmean(each.finish_reason == "length" for each in rollouts),
+        "lag": sampled_before - 1 - min(group.version for group in batch),
+    }
+
+
+def _describe_version(run: Trainer) -> dict[str, Any]:
+    version = run.wait()
+    assert version is not None
+    return {
+        "version": version.number,
+        "digest": version.digest,
+        "share_changed": version.changed / version.elements,
+        "bytes": version.delta_bytes,
+    }
+
+
+def _rewards(group: Group) -> list[float]:
+    return [each.reward for each in group.rollouts if each.reward is not None]
+
+
+def _rewards_differ(group: Group) -> bool:
+    return len(set(_rewards(group))) > 1
+
+
+def _missing_reward(group: Group, _: Rollout) -> float:
+    raise InvalidError(f"actor {group.actor!r} sent a rollout with no reward: give --reward")
+
+
+def _gpu_has_bf16() -> bool:
+    return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -1,0 +1,143 @@
+"""`sparrow train`, alone and under torchrun, with a real hub and a transformers actor."""
+
+import json
+import shutil
+import sys
+import threading
+
+import pandas
+import pytest
+import torch
+
+import command
+import sparrowrl
+import tiny
+from command import ROOT, SPARROW
+from sparrowrl._train import checkpoints
+from sparrowrl._train.policy import Policy
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+REWARD = """
+def score(group, rollout):
+    with open("seen", "a") as seen:
+        print(group.prompt, file=seen)
+    return sum(rollout.completion_tokens) % 5 * group.fields["weight"]
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.make_folder(tmp_path_factory.mktemp("qwen3"), max_position_embeddings=256)
+
+
+@pytest.fixture
+def finish(hub, start, tmp_path, monkeypatch):
+    """Runs a trainer to its end, with an actor at its service, and returns its messages."""
+    monkeypatch.setenv("SPARROW_HUB", hub.trainer_url)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    stop = threading.Event()
+    actor = threading.Thread(
+        target=sparrowrl.run_actor, args=[hub.actor_url], kwargs={"name": "A", "stop": stop}
+    )
+    actor.start()
+
+    def finish(*line):
+        process = start(*line, cwd=tmp_path)
+        try:
+            errors = process.communicate(timeout=600)[1]
+        finally:
+            process.terminate()  # torchrun passes this on to its ranks
+            process.wait(60)
+        assert process.returncode == 0, errors
+        return errors
+
+    yield finish
+    stop.set()
+    actor.join()
+
+
+def read_log(run):
+    return [json.loads(line) for line in (run / "log.jsonl").read_text().splitlines()]
+
+
+def read_state(run, model):
+    state = json.loads(max(run.glob("checkpoint-*/state.json")).read_text())
+    checkpoints.load(run, policy := Policy(model, device="cpu"), prompts=state["prompts"])
+    return policy.state()
+
+
+def test_a_run_resumed_on_three_ranks_goes_on_as_it_would_have_alone(finish, model, hub, tmp_path):
+    rows = [{"prompt": "p" * length, "weight": length} for length in range(1, 9)]
+    (tmp_path / "prompts.json").write_text(json.dumps(rows))
+    (tmp_path / "rewards.py").write_text(REWARD)
+    flags = f"""train --model {model} --prompts prompts.json --raw --reward rewards:score --batch 2
+        --group 4 --max-new-tokens 4 --max-lag 0 --algorithm opo --lr 1e-3 --temperature 0.9
+        --micro-batch-tokens 8 --save-every 3 --precision fp32""".split()
+
+    assert "sparrow export 4 " in finish(SPARROW, *flags, "--dir", "alone")
+    alone, seen = read_log(tmp_path / "alone"), (tmp_path / "seen").read_text().split()
+    assert sorted(seen[::4]) == [row["prompt"] for row in rows]
+    assert [(line["step"], line["version"], line["lag"]) for line in alone] == [
+        (step, step, 0) for step in (1, 2, 3, 4)
+    ]
+    assert all(line["logprob_gaps"]["A"] < 1e-4 < line["share_changed"] for line in alone)
+    assert alone[-1]["digest"] == hub.status()["version"]["digest"]
+
+    shutil.copytree(tmp_path / "alone/checkpoint-000003", tmp_path / "three/checkpoint-000003")
+    finish(*TORCHRUN, "--nproc-per-node=3", "-m", "sparrowrl", *flags, "--dir", "three")
+    [resumed] = read_log(tmp_path / "three")
+    assert (tmp_path / "seen").read_text().split() == seen + seen[-8:]
+    assert resumed["logprob_gaps"]["A"] < 1e-4
+    for name in ("step", "reward", "tokens", "loss", "gradient_norm"):
+        assert resumed[name] == pytest.approx(alone[-1][name], rel=1e-4, abs=1e-5)
+    torch.testing.assert_close(
+        read_state(tmp_path / "three", model), read_state(tmp_path / "alone", model)
+    )
+
+
+def test_the_gsm8k_recipe_on_a_data_set_of_the_same_shape(finish, model, tmp_path, monkeypatch):
+    (tmp_path / "set/main").mkdir(parents=True)
+    (tmp_path / "set/README.md").write_text(
+        "---\nconfigs:\n- config_name: main\n  data_files:\n"
+        "  - split: train\n    path: main/train-*\n---\n"
+    )
+    rows = [
+        {
+            "question": f"A box holds {n} pens. One more?",
+            "answer": f"<<{n}+1={n + 1}>>\n#### {n + 1}",
+        }
+        for n in range(8)
+    ]
+    pandas.DataFrame(rows).to_parquet(tmp_path / "set/main/train-00000-of-00001.parquet")
+    monkeypatch.setenv("RANKS", "2")
+    # A random model states the right number now and then, and only such groups are kept.
+    flags = f"""--model {model} --prompts set --batch 1 --group 16 --max-new-tokens 24 --steps 2
+        --skip-uniform --precision bf16 --lr 1e-3"""
+    finish(ROOT / "examples/gsm8k.sh", *flags.split())
+    log = read_log(tmp_path / "gsm8k")
+    assert [line["step"] for line in log] == [1, 2]
+    assert sum(line["rejected"] for line in log) > 0
+    for line in log:
+        assert 0 < line["reward"] < 0.5
+        assert line["gradient_norm"] > 0
+        assert line["share_changed"] > 0.5
+    assert log[0]["logprob_gaps"]["A"] < 0.02
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "complaint"),
+    [
+        (["--group", "1"], 2, "--group: must be a whole number from 2"),
+        (["--lr", "nan"], 2, "--lr: must be a number above 0"),
+        (["--raw", "--system", "Hi"], 2, "--system needs the chat template"),
+        (["--hub="], 2, "name the hub"),
+        (["--reward", "math"], 1, "has no column answer"),
+        (["--reward", "absent:score"], 1, "cannot load absent:score"),
+    ],
+)
+def test_a_mistake_is_told_before_anything_is_made(start, tmp_path, flags, status, complaint):
+    (tmp_path / "a.csv").write_text("prompt\nHi\n")
+    line = ["train", "--hub", "@url", "--model", "m", "--prompts", "a.csv", "--dir", "run", *flags]
+    assert complaint in command.failure(*line, status=status, cwd=tmp_path)
+    assert not (tmp_path / "run").exists()

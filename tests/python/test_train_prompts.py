@@ -1,0 +1,175 @@
+"""Prompt files as people save them, and the check of maths answers."""
+
+import csv
+import datetime
+import gzip
+import io
+import json
+from itertools import islice
+
+import datasets
+import pandas
+import pytest
+
+from sparrowrl import InvalidError
+from sparrowrl._train.maths import is_right
+from sparrowrl._train.prompts import Prompts
+
+ROWS = [
+    {"prompt": 'Café, "au lait";\nhow much?', "answer": "007"},
+    {"prompt": "2024-01-01", "answer": "NA"},
+]
+CHAT = [{"role": "user", "content": "What's 2 + 2?"}]
+
+
+def as_csv(delimiter=",", header=("prompt", "answer")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([header, *(row.values() for row in ROWS)])
+    return text.getvalue()
+
+
+def as_lines(rows=ROWS, end="\n", **options):
+    return "".join(json.dumps(row, ensure_ascii=False, **options) + end for row in rows)
+
+
+def load(folder, name, contents, **options):
+    (folder / name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+    return Prompts(str(folder / name), **options)
+
+
+FILES = {
+    "plain.jsonl": as_lines(),
+    "windows.jsonl": as_lines(end="\r\n\r\n").encode("utf-8-sig"),
+    "powershell.jsonl": as_lines().encode("utf-16"),
+    "jq.jsonl": as_lines(indent=2),
+    "lines.json": as_lines(),
+    "no-suffix": as_lines(),
+    "packed.jsonl.gz": gzip.compress(as_lines().encode(), mtime=0),
+    "array.json": json.dumps(ROWS, indent=1),
+    "wrapped.json": json.dumps({"version": 2, "data": ROWS}),
+    "lists.json": json.dumps(pandas.DataFrame(ROWS).to_dict("list")),
+    **{
+        f"pandas-{orient}.json": pandas.DataFrame(ROWS).to_json(orient=orient)
+        for orient in ("columns", "index", "split")
+    },
+    "pandas.csv": pandas.DataFrame(ROWS).to_csv(),
+    "excel.csv": as_csv().encode("utf-8-sig"),
+    "old-excel.csv": ("sep=;\r\n" + as_csv(";") + ";\r\n").encode("cp1252"),
+    "unicode.txt": as_csv("\t").encode("utf-16"),
+    "titled.CSV": "My prompts, week 1,\n\n" + as_csv(header=("Question ", " answer")),
+    "joined.csv": "prompt,answer\n" + as_csv(),
+    "set [1].parquet": pandas.DataFrame(ROWS).to_parquet(),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_way_of_saving_gives_the_same_rows(tmp_path, name):
+    assert load(tmp_path, name, FILES[name]).rows == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "prompts"),
+    [
+        ("one-column.csv", 'prompt\n1, 2, 3,\n"4, 5"\n', ["1, 2, 3,", "4, 5"]),
+        ("texts.json", '["a", "b"]', ["a", "b"]),
+        ("separator.jsonl", '{"prompt": "a\u2028b"}', ["a\u2028b"]),
+        ("chat.jsonl", as_lines([{"prompt": CHAT}]), [CHAT]),
+        ("chat.csv", pandas.DataFrame({"prompt": [CHAT]}).to_csv(), [CHAT]),
+    ],
+)
+def test_prompts_stay_as_written(tmp_path, name, contents, prompts):
+    assert [row["prompt"] for row in load(tmp_path, name, contents).rows] == prompts
+
+
+def test_parquet_types_become_json(tmp_path):
+    named = [CHAT[0] | {"name": "tester"}]
+    columns = {"prompt": [CHAT, named], "day": [datetime.date(2026, 1, 2), None], "n": [1.5, None]}
+    assert load(tmp_path, "a.parquet", pandas.DataFrame(columns).to_parquet()).rows == [
+        {"prompt": CHAT, "day": "2026-01-02", "n": 1.5},
+        {"prompt": named, "day": None, "n": None},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "complaint"),
+    [
+        ("a.jsonl", "", "has no prompts"),
+        ("a.csv", "prompt,answer\n", "has no prompts"),
+        ("a.jsonl", as_lines() + '{"prompt": "cut', "Unterminated string .* line 3"),
+        ("a.jsonl", as_lines() + '\n{"answer": 1}', "line 4: prompt must be text or chat"),
+        ("a.jsonl", as_lines() + '{"prompt": "a"}', "line 3: answer must be text or a number"),
+        ("a.jsonl", '{"text": "a"}', r"name one of \['text'\] with --prompt-column"),
+        ("a.jsonl", '{"prompt": "a", "gold": 1}', r"name one of \['gold'\] with --answer-column"),
+        ("a.jsonl", as_lines([{"prompt": [{"role": "assistant"}], "answer": 1}]), "reply"),
+        ("a.json", "[" * 100_000, "recursion"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists"),
+        ("a.csv", "prompt,answer\n1, 2,3\n", "line 2: 3 cells, but the header has 2"),
+        ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: unexpected end of data"),
+        ("a.csv", "2+2,4\n", "no column prompt or question or problem: add a header"),
+        ("a.csv", "prompt,answer,answer\na,1,2\n", "repeats a name"),
+        ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
+        ("a.parquet", FILES["set [1].parquet"][:-9], "cannot read"),
+        ("a.jsonl.gz", FILES["packed.jsonl.gz"][:-9], "ended before"),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_a_bad_file_is_named_with_its_fault(tmp_path, name, contents, complaint):
+    with pytest.raises(InvalidError, match=complaint) as raised:
+        load(tmp_path, name, contents, answer_column="answer")
+    assert name in str(raised.value)
+
+
+def test_a_missing_file_is_not_taken_for_a_data_set(tmp_path):
+    with pytest.raises(InvalidError, match="No such file"):
+        Prompts(str(tmp_path / "absent.jsonl"))
+
+
+def test_a_saved_data_set(tmp_path):
+    splits = {"train": ROWS[:1], "test": ROWS[1:]}
+    saved = {name: datasets.Dataset.from_list(rows) for name, rows in splits.items()}
+    datasets.DatasetDict(saved).save_to_disk(tmp_path)
+    assert Prompts(str(tmp_path)).rows == splits["train"]
+    assert Prompts(str(tmp_path), split="test").rows == splits["test"]
+    with pytest.raises(InvalidError, match="its splits are"):
+        Prompts(str(tmp_path), split="dev")
+
+
+def test_each_epoch_has_every_prompt_in_an_order_that_follows_the_seed(tmp_path):
+    texts = [f"p{number:02}" for number in range(20)]
+
+    def order(seed):
+        prompts = load(tmp_path, "a.json", json.dumps(texts), seed=seed)
+        return [row["prompt"] for row in islice(prompts.stream(has_chat_template=False), 40)]
+
+    assert sorted(order(0)[:20]) == sorted(order(0)[20:]) == texts
+    assert order(0)[:20] != order(0)[20:]
+    assert order(0) == order(0) != order(1)
+
+
+def test_text_becomes_a_users_message_where_the_model_chats(tmp_path):
+    def first(has_chat_template=True, **options):
+        prompts = load(tmp_path, "a.json", json.dumps([CHAT[0]["content"]]), **options)
+        return next(prompts.stream(has_chat_template=has_chat_template))["prompt"]
+
+    assert first() == CHAT
+    assert first(system="Be brief.") == [{"role": "system", "content": "Be brief."}, *CHAT]
+    assert first(raw=True) == first(has_chat_template=False) == CHAT[0]["content"]
+    with pytest.raises(InvalidError, match="no chat template"):
+        first(has_chat_template=False, system="Be brief.")
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("3 * 6 = <<3*6=18>>18 eggs.\n#### 18", r"3 * 6 makes \boxed{18}.", r"18 / 3 = \boxed{6}"),
+        ("#### 1,250", "The answer is 1250", "The answer is 250"),
+        (r"Half of $1$ is $\boxed{\frac{1}{2}}$.", r"\boxed{0.5}", r"\boxed{1}"),
+        (r"\sqrt{8}", r"$2\sqrt{2}$", r"\boxed{8}"),
+        ("$18.50", "It costs $18.5", "It costs $18"),
+        (-3, r"\boxed{-3}", r"\boxed{3}"),
+        (2e-05, r"\boxed{0.00002}", ""),
+        ("7", r"<think>\boxed{6}?</think> It is 7", r"<think>so it is \boxed{7}"),
+    ],
+)
+def test_maths_answers(answer, right, wrong):
+    assert (is_right(right, answer), is_right(wrong, answer)) == (True, False)
