@@ -5,6 +5,7 @@ import itertools
 import sys
 import traceback
 
+from sparrowrl import _actor_command as actor
 from sparrowrl._console import Log, Parser, UsageError, advice
 from sparrowrl._demo import command as demo
 from sparrowrl._errors import SparrowError
@@ -15,6 +16,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     parser = Parser(prog="sparrow")
     commands = parser.add_subparsers(metavar="COMMAND", dest="command", required=True)
     train.register(commands)
+    actor.register(commands)
     demo.register(commands)
 
     for each in commands.choices.values():

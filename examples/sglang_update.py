@@ -1,0 +1,55 @@
+"""Makes an SGLang server load the version that `sparrow follow` has just written.
+
+    sparrow follow --dir /dev/shm/model --hub @actor.url \\
+        --exec 'python3 examples/sglang_update.py http://127.0.0.1:30000'
+
+It needs only the standard library. $SGLANG_API_KEY is sent if it is set.
+"""
+
+import json
+import os
+import sys
+import time
+import urllib.error
+import urllib.request
+
+# For the server to start, and again for it to load. `follow` allows half an hour in all.
+PATIENCE_SECONDS = 14 * 60
+
+
+def update(server: str) -> None:
+    body = {
+        "model_path": os.environ["SPARROW_MODEL"],
+        "weight_version": os.environ["SPARROW_VERSION"],
+        "flush_cache": True,
+    }
+    headers = {"Content-Type": "application/json"}
+    if key := os.environ.get("SGLANG_API_KEY"):
+        headers["Authorization"] = f"Bearer {key}"
+    url = f"{server.rstrip('/')}/update_weights_from_disk"
+    request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+    # The server reads this machine's files, so no proxy lies on the way to it.
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            opener.open(request, timeout=PATIENCE_SECONDS).close()
+            return
+        except urllib.error.HTTPError as error:
+            said = error.read(1000).decode(errors="replace")
+            sys.exit(f"SGLang refused version {body['weight_version']}: {error.code} {said}")
+        except urllib.error.URLError as error:
+            # A server that is still starting refuses connections.
+            if not isinstance(error.reason, ConnectionRefusedError) or time.monotonic() > deadline:
+                raise
+            time.sleep(1)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2 or "SPARROW_MODEL" not in os.environ:
+        sys.exit(__doc__)
+    try:
+        update(sys.argv[1])
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot update SGLang at {sys.argv[1]}: {error}")
