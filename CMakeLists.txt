@@ -73,6 +73,15 @@ list(FILTER command_sources EXCLUDE REGEX "cli/main\\.c$")
 add_library(sparrow_command STATIC ${command_sources})
 target_link_libraries(sparrow_command PUBLIC sparrow_core PkgConfig::HUB m)
 
+# The status page is built in: each file becomes a list of bytes for src/hub/web.c to include.
+foreach(name page.html page.js)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/hub/${name})
+    file(READ src/hub/${name} digits HEX)
+    string(REGEX REPLACE "(..)" "0x\\1," bytes "${digits}")
+    file(CONFIGURE OUTPUT embedded/${name}.bytes CONTENT "${bytes}\n")
+endforeach()
+target_include_directories(sparrow_command PRIVATE ${PROJECT_BINARY_DIR}/embedded)
+
 add_executable(sparrow_cli src/cli/main.c)
 set_target_properties(sparrow_cli PROPERTIES OUTPUT_NAME sparrow)
 target_link_libraries(sparrow_cli PRIVATE sparrow_command)

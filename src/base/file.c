@@ -1,5 +1,7 @@
 #include "base/file.h"
 
+#include "base/text.h"
+
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -189,6 +191,41 @@ spw_status folder_create(const char *path, unsigned mode, spw_error *err) {
         *slash = '/';
     }
     return path_is_folder(path) ? SPW_OK : FAIL(err, SPW_IO, "%s is not a folder", path);
+}
+
+/* Cuts off the last level. False if that leaves nothing. */
+static bool path_go_up(char *path) {
+    size_t length = strlen(path);
+    while (length && path[length - 1] == '/')
+        length--;
+    while (length && path[length - 1] != '/')
+        length--;
+    path[length] = '\0';
+    return length > 0;
+}
+
+size_t folder_count_missing(const char *path) {
+    char partial[PATH_MAX];
+    if (path_join(partial, path, "", NULL) != SPW_OK)
+        return 0;
+    size_t missing = 0;
+    for (struct stat found; lstat(partial, &found) != 0 && errno == ENOENT;) {
+        /* "new/../old" is not there, and yet leads to a folder that may be. */
+        if (text_ends_with(partial, "/../"))
+            return 0;
+        missing++;
+        if (!path_go_up(partial))
+            break;
+    }
+    return missing;
+}
+
+void folder_remove_empty(const char *path, size_t levels) {
+    char partial[PATH_MAX];
+    for (bool more = path_join(partial, path, "", NULL) == SPW_OK; more && levels--;) {
+        rmdir(partial);
+        more = path_go_up(partial);
+    }
 }
 
 static spw_status folder_open(file *f, const char *path, spw_error *err) {

@@ -48,6 +48,10 @@ void path_remove(const char *path);
 
 /* Creates a folder and any missing parents. */
 spw_status folder_create(const char *path, unsigned mode, spw_error *err);
+/* How many levels folder_create() would have to make. */
+size_t folder_count_missing(const char *path);
+/* Undoes that: removes so many levels from the end of the path, as far as they are empty. */
+void folder_remove_empty(const char *path, size_t levels);
 spw_status folder_sync(const char *path, spw_error *err);
 /* Calls `visit` for each entry, in byte order, until one fails. */
 spw_status folder_visit(const char *path,

@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <stdio.h>
 #include <string.h>
 
 bool text_ends_with(const char *text, const char *suffix) {
@@ -88,4 +89,15 @@ bool text_to_u64(const char *text, uint64_t *value) {
             __builtin_add_overflow(*value, *c - '0', value))
             return false;
     return *text != '\0';
+}
+
+bytes_text human_bytes(uint64_t bytes) {
+    static const char *const units[] = {"B", "kB", "MB", "GB", "TB"};
+    double scaled = (double)bytes;
+    size_t unit = 0;
+    for (; scaled >= 999.5 && unit + 1 < sizeof units / sizeof *units; unit++)
+        scaled /= 1000;
+    bytes_text out;
+    snprintf(out.text, sizeof out.text, "%.3g %s", scaled, units[unit]);
+    return out;
 }

@@ -23,3 +23,10 @@ bool hex_decode(const char *hex, size_t size, uint8_t *out);
 
 /* Digits alone: no sign, space or overflow. */
 bool text_to_u64(const char *text, uint64_t *value);
+
+/* Returned by value, so that `human_bytes(n).text` can be an argument. */
+typedef struct {
+    char text[24];
+} bytes_text;
+
+bytes_text human_bytes(uint64_t bytes);

@@ -13,6 +13,7 @@ typedef enum {
     FLAG_DIR,
     FLAG_LISTEN,
     FLAG_ADVERTISE,
+    FLAG_HTTP,
     FLAG_MAX_DISK,
     FLAG_MAX_STREAMS,
     FLAG_STEP,
@@ -27,6 +28,7 @@ typedef enum {
     FLAG_THREADS,
     FLAG_STREAMS,
     FLAG_TIMEOUT,
+    FLAG_WATCH,
     FLAG_JSON,
     FLAG_LOG, /* every command has it */
     FLAG_COUNT

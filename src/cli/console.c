@@ -1,6 +1,5 @@
 #include "cli/console.h"
 
-#include "base/text.h"
 #include "base/thread.h"
 #include "checkpoint/digest.h"
 #include "wire/url.h"
@@ -154,17 +153,6 @@ spw_status console_print_json(json_t *value, spw_error *err) {
     putchar('\n');
     json_decref(value);
     return SPW_OK;
-}
-
-bytes_text human_bytes(uint64_t bytes) {
-    static const char *const units[] = {"B", "kB", "MB", "GB", "TB"};
-    double scaled = (double)bytes;
-    size_t unit = 0;
-    for (; scaled >= 999.5 && unit + 1 < COUNT_OF(units); unit++)
-        scaled /= 1000;
-    bytes_text out;
-    snprintf(out.text, sizeof out.text, "%.3g %s", scaled, units[unit]);
-    return out;
 }
 
 json_t *stats_as_json(const spw_delta_stats *stats) {

@@ -1,6 +1,7 @@
 /* The terminal: results on stdout, progress and logs on stderr, and Ctrl-C. */
 #pragma once
 
+#include "base/text.h"
 #include "cli/args.h"
 
 #include <jansson.h>
@@ -31,13 +32,6 @@ spw_client_options console_client_options(const arguments *args);
 
 /* Prints one line of JSON, and releases it. */
 spw_status console_print_json(json_t *value, spw_error *err);
-
-/* Returned by value, so that `human_bytes(n).text` can be an argument. */
-typedef struct {
-    char text[24];
-} bytes_text;
-
-bytes_text human_bytes(uint64_t bytes);
 
 static inline double share_of(uint64_t part, uint64_t whole) {
     return whole ? (double)part / (double)whole : 0;

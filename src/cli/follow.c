@@ -58,6 +58,7 @@ static spw_status follow(spw_follower *f, model_folder *folder, const arguments 
 spw_status run_follow(const arguments *args, spw_error *err) {
     model_folder folder;
     spw_follower *f = NULL;
+    const size_t made = folder_count_missing(args->text[FLAG_DIR]);
     spw_status status = model_folder_open(&folder, args->text[FLAG_DIR], err);
     spw_client_options options = console_client_options(args);
     options.whole_tensors = true;
@@ -69,6 +70,8 @@ spw_status run_follow(const arguments *args, spw_error *err) {
     if (status == SPW_OK)
         status = follow(f, &folder, args, err);
     spw_follower_close(f);
+    if (folder.lock.path)
+        folder_remove_empty(args->text[FLAG_DIR], made);
     model_folder_close(&folder);
     /* Without --until, being told to stop is the normal way to end. */
     return status == SPW_CANCELLED && !args->text[FLAG_UNTIL] ? SPW_OK : status;

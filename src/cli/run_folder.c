@@ -9,6 +9,7 @@ spw_status run_hub(const arguments *args, spw_error *err) {
     hub_options options = {.folder = args->text[FLAG_DIR],
                            .listen = args->text[FLAG_LISTEN],
                            .advertise = args->text[FLAG_ADVERTISE],
+                           .http = args->text[FLAG_HTTP],
                            .max_disk = args->number[FLAG_MAX_DISK],
                            .max_streams = (uint32_t)args->number[FLAG_MAX_STREAMS],
                            .threads = (uint32_t)args->number[FLAG_THREADS],
@@ -37,12 +38,22 @@ spw_status run_backup(const arguments *args, spw_error *err) {
     return SPW_OK;
 }
 
+static spw_status rotate_status_token(const char *run, spw_error *err) {
+    /* Only a run's folder has these. */
+    TRY(identity_load_tokens(run, &(role_tokens){0}, err));
+    TRY(identity_renew_status_token(run, err));
+    puts("the new token is in " STATUS_TOKEN_FILE);
+    return SPW_OK;
+}
+
 spw_status run_rotate(const arguments *args, spw_error *err) {
+    if (strcmp(args->operands[0], "status") == 0)
+        return rotate_status_token(args->text[FLAG_DIR], err);
     role r = 0;
     while (r < ROLE_COUNT && strcmp(args->operands[0], role_name(r)) != 0)
         r++;
     if (r == ROLE_COUNT)
-        return FAIL(err, WRONG_USAGE, "the role is trainer or actor");
+        return FAIL(err, WRONG_USAGE, "the role is trainer, actor or status");
     TRY(identity_rotate(args->text[FLAG_DIR], r, err));
     printf("the new token is in %s.url\n", role_name(r));
     return SPW_OK;

@@ -1,79 +1,91 @@
 /* status: how the run is going. */
-#include "base/text.h"
+#include "base/thread.h"
 #include "checkpoint/json.h"
 #include "cli/commands.h"
+#include "cli/status_text.h"
 #include "sync/query.h"
 
-typedef struct {
-    char text[80];
-} cell;
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
 
-/* Text from the hub is other people's, and must not drive the terminal. */
-static cell cell_of(const json_t *object, const char *key, const char *format, double scale) {
-    const json_t *value = json_object_get(object, key);
-    cell out = {"-"};
-    if (json_is_number(value))
-        snprintf(out.text, sizeof out.text, format, json_number_value(value) * scale);
-    else if (json_string_length(value))
-        snprintf(out.text, sizeof out.text, "%s", json_string_value(value));
-    text_make_printable(out.text);
-    return out;
-}
+#define WATCH_EVERY_SECONDS 1
+/* A watcher soon says that the hub is away, and waits for it as long as other clients do. */
+#define WATCH_ATTEMPT_MS 3000
+#define WATCH_PATIENCE_MS 3600000
 
-static cell plain(const json_t *object, const char *key) {
-    return cell_of(object, key, "%.0f", 1);
-}
-
-static bytes_text size_of(const json_t *object, const char *key) {
-    return human_bytes((uint64_t)json_integer_value(json_object_get(object, key)));
-}
-
-#define FOLLOWER_ROW "%-20s %-10s %-12s %7s %7s %8s %8s %8s %7s\n"
-
-static void print_status(const json_t *status) {
-    const json_t *version = json_object_get(status, "version"), *item;
-    if (json_is_object(version))
-        printf("version %s (step %s): %s changed, %s against %s dense\n",
-               plain(version, "number").text, plain(version, "step").text,
-               cell_of(version, "share_changed", "%.3f%%", 100).text,
-               size_of(version, "bytes").text, size_of(version, "dense_bytes").text);
-    else
-        puts("no version yet");
-    printf("disk: %s of %s; oldest version: %s; publisher: %s\n",
-           size_of(status, "disk_bytes").text, size_of(status, "disk_limit").text,
-           plain(status, "oldest_version").text, plain(status, "publisher").text);
-    size_t i;
-    json_array_foreach(json_object_get(status, "batches"), i, item) {
-        printf("batch %s: %s waiting, %s leased, %s done, %s dropped\n", plain(item, "number").text,
-               plain(item, "waiting").text, plain(item, "leased").text, plain(item, "done").text,
-               plain(item, "dropped").text);
+/* Draws over the last one, and leaves off the lines that would scroll its top away. */
+static spw_status redraw(const json_t *status, const struct winsize *screen, spw_error *err) {
+    char *text;
+    size_t size;
+    FILE *memory = open_memstream(&text, &size);
+    if (!memory)
+        return FAIL_MEMORY(err);
+    status_write_text(status, memory);
+    if (fclose(memory) != 0)
+        return FAIL_MEMORY(err);
+    fputs("\033[H\033[J", stdout);
+    size_t rows = 2; /* the cursor's, and that of the last note */
+    for (const char *line = text; *line;) {
+        const size_t length = strcspn(line, "\n");
+        rows += 1 + (screen->ws_col && length ? (length - 1) / screen->ws_col : 0);
+        if (screen->ws_row && rows > screen->ws_row) {
+            puts("(more does not fit)");
+            break;
+        }
+        printf("%.*s\n", (int)length, line);
+        line += length + 1;
     }
-    json_array_foreach(json_object_get(status, "followers"), i, item) {
-        if (i == 0)
-            printf("\n" FOLLOWER_ROW, "follower", "region", "relay", "active", "staged", "sync",
-                   "Mbit/s", "rtt", "leases");
-        printf(FOLLOWER_ROW, plain(item, "name").text, plain(item, "region").text,
-               plain(item, "relay").text, plain(item, "active").text, plain(item, "staged").text,
-               cell_of(item, "sync_seconds", "%.2f s", 1).text,
-               cell_of(item, "bytes_per_second", "%.0f", 8e-6).text,
-               cell_of(item, "round_trip_seconds", "%.0f ms", 1e3).text,
-               plain(item, "leases").text);
+    free(text);
+    return SPW_OK;
+}
+
+static spw_status print(const arguments *args, json_t *status, spw_error *err) {
+    struct winsize screen;
+    if (args->text[FLAG_JSON])
+        return console_print_json(json_incref(status), err);
+    if (args->text[FLAG_WATCH] && ioctl(STDOUT_FILENO, TIOCGWINSZ, &screen) == 0)
+        return redraw(status, &screen, err);
+    status_write_text(status, stdout);
+    if (args->text[FLAG_WATCH])
+        putchar('\n');
+    return SPW_OK;
+}
+
+static spw_status show(const arguments *args, uint32_t timeout_ms, spw_error *err) {
+    buffer answer = {0};
+    json_t *status;
+    spw_status outcome = query_status(args->text[FLAG_HUB], timeout_ms, &answer, err);
+    if (outcome == SPW_OK)
+        outcome = json_parse_object(buffer_slice(&answer), &status, err);
+    buffer_free(&answer);
+    TRY(outcome);
+    outcome = print(args, status, err);
+    json_decref(status);
+    if (outcome == SPW_OK && fflush(stdout) != 0)
+        return FAIL_ERRNO(err, SPW_IO, "cannot write to standard output");
+    return outcome;
+}
+
+static spw_status watch(const arguments *args, spw_error *err) {
+    const int64_t given = (int64_t)args->number[FLAG_TIMEOUT];
+    int64_t answered_at = clock_ms();
+    for (bool away = false;;) {
+        sleep(WATCH_EVERY_SECONDS);
+        const spw_status status = show(args, WATCH_ATTEMPT_MS, err);
+        if (status == SPW_OK)
+            answered_at = clock_ms();
+        else if ((status != SPW_UNREACHABLE && status != SPW_TIMEOUT) ||
+                 clock_ms() - answered_at > (given ? given : WATCH_PATIENCE_MS))
+            return status;
+        else if (!away)
+            console_log(NULL, err->message);
+        away = status != SPW_OK;
     }
 }
 
 spw_status run_status(const arguments *args, spw_error *err) {
     console_release_signals(); /* there is nothing to clean up */
-    buffer answer = {0};
-    json_t *status;
-    spw_status outcome =
-        query_status(args->text[FLAG_HUB], (uint32_t)args->number[FLAG_TIMEOUT], &answer, err);
-    if (outcome == SPW_OK)
-        outcome = json_parse_object(buffer_slice(&answer), &status, err);
-    buffer_free(&answer);
-    TRY(outcome);
-    if (args->text[FLAG_JSON])
-        return console_print_json(status, err);
-    print_status(status);
-    json_decref(status);
-    return SPW_OK;
+    TRY(show(args, (uint32_t)args->number[FLAG_TIMEOUT], err));
+    return args->text[FLAG_WATCH] ? watch(args, err) : SPW_OK;
 }

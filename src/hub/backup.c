@@ -88,11 +88,13 @@ static spw_status copy_all(const file_list *files, const char *folder, progress 
 
 static spw_status back_up(const char *run, const char *copy, file_list *files, progress *work,
                           int64_t *newest, spw_error *err) {
-    static const char *const names[] = {IDENTITY_FILE, TOKENS_FILE, PUBLISHER_FILE};
+    static const char *const names[] = {IDENTITY_FILE, TOKENS_FILE, PUBLISHER_FILE,
+                                        STATUS_TOKEN_FILE};
+    const size_t always_there = 2;
     char from[PATH_MAX], to[PATH_MAX];
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         TRY(path_join(from, run, names[i], err));
-        if (strcmp(names[i], PUBLISHER_FILE) != 0 || path_exists(from))
+        if (i < always_there || path_exists(from))
             TRY(add_file(files, from, err));
     }
     TRY(copy_all(files, copy, work, err));

@@ -25,6 +25,8 @@ static void settle(void *owner) {
     shelf_settle(h);
     delivery_settle(h);
     jobs_settle(h);
+    activity_settle(h);
+    web_settle(h);
 }
 
 static spw_status open_folder(hub *h, spw_error *err) {
@@ -70,12 +72,15 @@ static spw_status start(hub *h, const hub_options *options, spw_error *err) {
     TRY(loop_open(&h->loop, settle, h, err));
     TRY(open_folder(h, err));
     TRY(open_gate(h, &listen, err));
+    TRY(web_open(h, options->http, err));
     TRY(replica_open(&h->keeper.replica, options->threads, h->store.folder, err));
     TRY(store_load_head(&h->store, &h->keeper.replica, &h->log, err));
     TRY(jobs_open(h, err));
     if (!options->advertise)
         advertise_own_address(h);
     TRY(identity_write_urls(h->folder, &h->advertised, &h->gate.fingerprint, &h->tokens, err));
+    activity_open(h);
+    TRY(web_start(h, err));
     log_line(&h->log, "listening on %s; the URLs are in %s, as trainer.url and actor.url",
              address_format(&h->gate.bound).text, h->folder);
     if (h->store.count)
@@ -96,11 +101,18 @@ spw_status hub_open(const hub_options *options, hub **out, spw_error *err) {
     h->jobs.max_stored_bytes =
         options->max_job_bytes ? options->max_job_bytes : DEFAULT_MAX_JOB_BYTES;
     h->keeper.suspect = h->keeper.anchor_tried = SPW_NO_VERSION;
+    const size_t made = folder_count_missing(options->folder);
     spw_status status = h->folder ? start(h, options, err) : FAIL_MEMORY(err);
-    if (status == SPW_OK)
+    if (status == SPW_OK) {
         *out = h;
-    else
-        hub_close(h);
+        return SPW_OK;
+    }
+    /* Without the lock, it is the folder of a hub that was started at the same moment. */
+    if (made && h->folder_lock.path) {
+        path_remove(options->folder);
+        folder_remove_empty(options->folder, made);
+    }
+    hub_close(h);
     return status;
 }
 
@@ -116,7 +128,9 @@ spw_status hub_wait(hub *h, uint32_t timeout_ms, spw_error *err) {
 void hub_close(hub *h) {
     if (!h)
         return;
+    http_close(&h->web.server); /* first, as its thread waits for the loop */
     loop_stop(&h->loop);
+    web_close(h);
     if (h->keeper.started)
         pthread_join(h->keeper.thread, NULL);
     peers_close(h);
@@ -124,6 +138,7 @@ void hub_close(hub *h) {
     parts_close_upload(&h->intake);
     shelf_close(h);
     jobs_close(h);
+    activity_close(h);
     gate_close(&h->gate);
     loop_close(&h->loop);
     replica_close(&h->keeper.replica);

@@ -7,7 +7,7 @@ typedef struct hub hub;
 
 typedef struct {
     const char *folder, *listen;
-    const char *advertise; /* may be NULL; zero in the rest means the default */
+    const char *advertise, *http; /* may be NULL; zero in the rest means the default */
     uint64_t max_disk;
     uint64_t max_job_bytes; /* of the jobs and results that are not yet released */
     uint32_t max_streams, threads;

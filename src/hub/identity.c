@@ -1,6 +1,7 @@
 #include "hub/identity.h"
 
 #include "base/draft.h"
+#include "base/text.h"
 #include "store/stored_json.h"
 
 #include <stdio.h>
@@ -102,6 +103,29 @@ spw_status identity_rotate(const char *run, role r, spw_error *err) {
         return SPW_OK; /* the hub writes it when it starts */
     u.token = tokens.of[r];
     return write_url(run, r, &u, err);
+}
+
+spw_status identity_renew_status_token(const char *run, spw_error *err) {
+    char path[PATH_MAX], line[2 * sizeof(token) + 1];
+    token fresh;
+    TRY(path_join(path, run, STATUS_TOKEN_FILE, err));
+    TRY(random_fill(&fresh, sizeof fresh, err));
+    hex_encode(fresh.bytes, sizeof fresh, line);
+    line[sizeof line - 1] = '\n';
+    return draft_replace_file(path, (slice){(const uint8_t *)line, sizeof line}, PRIVATE, err);
+}
+
+spw_status identity_load_status_token(const char *run, token *out, spw_error *err) {
+    char path[PATH_MAX];
+    buffer line = {0};
+    TRY(path_join(path, run, STATUS_TOKEN_FILE, err));
+    spw_status status = file_load(path, 2 * sizeof *out + 2, &line, err);
+    if (status == SPW_OK && (line.size < 2 * sizeof *out ||
+                             !hex_decode((const char *)line.data, sizeof *out, out->bytes)))
+        status =
+            FAIL(err, SPW_FORMAT, "%s is damaged: `sparrow rotate status` makes another", path);
+    buffer_free(&line);
+    return status;
 }
 
 spw_status identity_load_publisher(const char *run, uint64_t *client, spw_error *err) {

@@ -7,6 +7,7 @@
 #define IDENTITY_FILE HUB_KEY_FILE
 #define TOKENS_FILE "tokens.json"
 #define PUBLISHER_FILE "publisher.json"
+#define STATUS_TOKEN_FILE "status.token"
 #define VERSIONS_FOLDER "versions"
 #define LEDGER_FILE "ledger.sqlite"
 
@@ -33,6 +34,10 @@ spw_status identity_write_urls(const char *run, const address *at, const sha256 
 
 /* Gives a role a new token, in its URL too. A running hub notices within a second. */
 spw_status identity_rotate(const char *run, role r, spw_error *err);
+
+/* The token that only reads the status, over HTTP. Its file holds it alone, as Prometheus wants. */
+spw_status identity_renew_status_token(const char *run, spw_error *err);
+spw_status identity_load_status_token(const char *run, token *out, spw_error *err);
 
 /* The client id of the one publisher that may come back; zero if there has been none. */
 spw_status identity_load_publisher(const char *run, uint64_t *client, spw_error *err);

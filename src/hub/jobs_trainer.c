@@ -55,6 +55,7 @@ void trainer_queue_outcome(hub *h, job_key key) {
 
 void trainer_on_gone(hub *h) {
     h->jobs.outbox_at = h->jobs.outbox_count = h->jobs.told_actors = 0;
+    h->jobs.awaited = 0;
 }
 
 void trainer_settle(hub *h) {
@@ -177,8 +178,14 @@ static spw_status take_keep(peer *p, reader *body, spw_error *err) {
     return SPW_OK;
 }
 
+static spw_status take_await(peer *p, reader *body, spw_error *err) {
+    p->hub->jobs.awaited = read_bounded(body, INT64_MAX) + 1;
+    return message_check(body, err);
+}
+
 spw_status trainer_on_frame(peer *p, unsigned type, reader *body, spw_error *err) {
-    return type == MSG_SUBMIT ? take_submit(p, body, err)
-           : type == MSG_KEEP ? take_keep(p, body, err)
-                              : message_unexpected(type, err);
+    return type == MSG_SUBMIT  ? take_submit(p, body, err)
+           : type == MSG_KEEP  ? take_keep(p, body, err)
+           : type == MSG_AWAIT ? take_await(p, body, err)
+                               : message_unexpected(type, err);
 }

@@ -2,9 +2,11 @@
  * replica, which is the keeper thread's. */
 #pragma once
 
+#include "hub/activity.h"
 #include "hub/hub.h"
 #include "hub/identity.h"
 #include "hub/ledger_db.h"
+#include "hub/web.h"
 #include "store/store.h"
 #include "wire/bundle.h"
 #include "wire/gate.h"
@@ -74,7 +76,8 @@ typedef struct {
     holding active;
     int64_t staged, sync_ms;
     uint32_t capacity;
-    bool joined; /* the ledger knows it as an actor */
+    bool joined;  /* the ledger knows it as an actor */
+    track *track; /* NULL until the end of the turn in which it came */
 } peer;
 
 static inline bool peer_publishes(const peer *p) {
@@ -141,6 +144,7 @@ typedef struct {
     job_key *outbox;
     size_t outbox_at, outbox_count, outbox_capacity;
     size_t told_actors;
+    uint64_t awaited; /* the batch that the publisher last waited for, plus one */
 } job_service;
 
 struct hub {
@@ -171,6 +175,8 @@ struct hub {
     intake intake;
     keeper keeper;
     job_service jobs;
+    activity activity;
+    web web;
 };
 
 /* hub.c. Stops serving, and sends nothing more. */
@@ -234,5 +240,25 @@ void jobs_tell_versions(hub *h);
 void jobs_settle(hub *h);
 void jobs_close(hub *h);
 
+/* All zeros for a follower that takes no jobs. */
+static inline ledger_actor_view peer_as_actor(const peer *p) {
+    ledger_actor_view view = {0};
+    ledger_find_actor(p->hub->jobs.ledger, p->hello.client, &view);
+    return view;
+}
+
+/* NULL if it fetches from the hub. */
+static inline const peer *peer_relay(const peer *p) {
+    for (size_t i = 0; p->routing.relay && i < p->hub->peer_count; i++)
+        if (p->hub->peers[i]->number == p->routing.relay)
+            return p->hub->peers[i];
+    return NULL;
+}
+
+/* diagnosis.c: what is slow, and why. These and the next give NULL if memory runs out. */
+json_t *diagnose_run(const hub *h);
+json_t *diagnose_follower(const peer *p);
+
 /* status.c */
+json_t *status_describe(const hub *h);
 void status_send(const hub *h, conn *to);

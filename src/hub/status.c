@@ -1,4 +1,4 @@
-/* How the run is going, as JSON. */
+/* How the run is going, as JSON. docs/watching.md lists the keys: add to them, but change none. */
 #include "checkpoint/json.h"
 #include "hub/state.h"
 #include "store/retention.h"
@@ -7,18 +7,25 @@ static json_t *version_or_null(int64_t number) {
     return number == SPW_NO_VERSION ? json_null() : json_integer(number);
 }
 
+static json_t *seconds_or_null(int64_t ms) {
+    return ms < 0 ? json_null() : json_real((double)ms / 1e3);
+}
+
 static json_t *measured(double value) {
     return value > 0 ? json_real(value) : json_null();
 }
 
-static json_t *describe_version(const store_entry *entry) {
+static json_t *describe_version(const hub *h) {
+    const store_entry *entry = store_head(&h->store);
     if (!entry)
         return json_null();
     const spw_version *v = &entry->version;
-    return json_pack("{s:I,s:I,s:s,s:f,s:I,s:I}", "number", (json_int_t)v->number, "step",
+    int64_t age_ms = activity_version_age_ms(h);
+    return json_pack("{s:I,s:I,s:s,s:f,s:I,s:I,s:o}", "number", (json_int_t)v->number, "step",
                      (json_int_t)v->step, "digest", digest_hex(&v->digest).text, "share_changed",
                      v->elements ? (double)v->changed / (double)v->elements : 0, "bytes",
-                     (json_int_t)v->delta_bytes, "dense_bytes", (json_int_t)v->dense_bytes);
+                     (json_int_t)v->delta_bytes, "dense_bytes", (json_int_t)v->dense_bytes,
+                     "age_seconds", seconds_or_null(age_ms));
 }
 
 static json_t *describe_refusals(const uint64_t verdicts[LEDGER_VERDICT_COUNT]) {
@@ -30,29 +37,45 @@ static json_t *describe_refusals(const uint64_t verdicts[LEDGER_VERDICT_COUNT]) 
     return counts;
 }
 
-static const char *source_name(const peer *p) {
-    const hub *h = p->hub;
-    for (size_t i = 0; p->routing.relay && i < h->peer_count; i++)
-        if (h->peers[i]->number == p->routing.relay)
-            return h->peers[i]->hello.name;
-    return NULL;
+static json_t *describe_lost_leases(const uint64_t causes[LEDGER_CAUSE_COUNT]) {
+    json_t *counts = json_object();
+    for (ledger_cause c = LEDGER_CAUSE_FAILED; c < LEDGER_CAUSE_COUNT; c++)
+        if (causes[c])
+            json_object_set_new(counts, ledger_cause_name(c), json_integer((json_int_t)causes[c]));
+    return counts;
+}
+
+static const char *state_of(const ledger_actor_view *actor) {
+    return !actor->connected ? "following"
+           : actor->draining ? "leaving"
+           : actor->started  ? "generating"
+           : actor->resting  ? "resting"
+                             : "idle";
 }
 
 static json_t *describe_follower(const peer *p) {
-    ledger_actor_view actor;
-    if (!ledger_find_actor(p->hub->jobs.ledger, p->hello.client, &actor))
-        actor = (ledger_actor_view){0};
+    const ledger_actor_view actor = peer_as_actor(p);
+    const peer *relay = peer_relay(p);
     const bundle *streams = &p->streams;
-    return json_pack(
-        "{s:s,s:s,s:s?,s:o,s:o,s:o,s:o,s:f,s:I,s:s?,s:I,s:I,s:o,s:o}", "name", p->hello.name,
-        "region", p->hello.region, "relay", source_name(p), "active",
-        version_or_null(p->active.version), "staged", version_or_null(p->staged), "sync_seconds",
-        p->sync_ms < 0 ? json_null() : json_real((double)p->sync_ms / 1e3), "bytes_per_second",
-        measured((double)p->delivery.need.bandwidth), "round_trip_seconds",
+    json_t *out = json_pack("{s:s,s:s,s:s,s:s,s:s?,s:s,s:o,s:o,s:o}", "name", p->hello.name, "id",
+                            public_id_of(p->hello.client).text, "region", p->hello.region, "source",
+                            relay ? "relay" : "hub", "relay", relay ? relay->hello.name : NULL,
+                            "state", state_of(&actor), "active", version_or_null(p->active.version),
+                            "staged", version_or_null(p->staged), "behind", diagnose_follower(p));
+    json_t *link = json_pack(
+        "{s:o,s:o,s:f,s:I,s:s?,s:I}", "sync_seconds", seconds_or_null(p->sync_ms),
+        "bytes_per_second", measured((double)p->delivery.need.bandwidth), "round_trip_seconds",
         conn_round_trip_us(p->control) / 1e6, "streams", (json_int_t)streams->count, "congestion",
         streams->count ? conn_congestion(streams->streams[0].conn).name : NULL, "sent_bytes",
-        (json_int_t)streams->sending.bytes, "leases", (json_int_t)actor.leases, "tokens_per_second",
-        measured(actor.tokens_per_second), "refused", describe_refusals(actor.verdicts));
+        (json_int_t)streams->sending.bytes);
+    json_t *jobs =
+        json_pack("{s:I,s:I,s:o,s:I,s:o}", "capacity", (json_int_t)p->capacity, "leases",
+                  (json_int_t)actor.leases, "tokens_per_second", measured(actor.tokens_per_second),
+                  "accepted", (json_int_t)actor.verdicts[LEDGER_ACCEPTED], "refused",
+                  describe_refusals(actor.verdicts));
+    json_object_update_new(out, link);
+    json_object_update_new(out, jobs);
+    return out;
 }
 
 static json_t *describe_batch(const ledger_batch_view *b) {
@@ -64,23 +87,40 @@ static json_t *describe_batch(const ledger_batch_view *b) {
                      (json_int_t)b->in_state[LEDGER_JOB_DROPPED]);
 }
 
-void status_send(const hub *h, conn *to) {
-    json_t *followers = json_array(), *batches = json_array();
+static json_t *describe_jobs(const ledger *l) {
+    json_t *batches = json_array();
+    ledger_batch_view batch;
+    for (size_t i = 0; ledger_batch_at(l, i, &batch); i++)
+        json_array_append_new(batches, describe_batch(&batch));
+    const ledger_view jobs = ledger_describe(l);
+    return json_pack(
+        "{s:o,s:I,s:o,s:o,s:I,s:I}", "batches", batches, "accepted",
+        (json_int_t)jobs.verdicts[LEDGER_ACCEPTED], "refused", describe_refusals(jobs.verdicts),
+        "lost_leases", describe_lost_leases(jobs.lost_leases), "accepted_tokens",
+        (json_int_t)jobs.accepted_tokens, "wasted_tokens", (json_int_t)jobs.wasted_tokens);
+}
+
+json_t *status_describe(const hub *h) {
+    const store *s = &h->store;
+    json_t *status = json_pack(
+        "{s:s,s:o,s:s?,s:o,s:o,s:I,s:I,s:s?}", "release", spw_release(), "uptime_seconds",
+        seconds_or_null(h->loop.now - h->activity.opened_at), "page",
+        h->web.page[0] ? h->web.page : NULL, "version", describe_version(h), "oldest_version",
+        version_or_null(store_oldest_whole(s)), "disk_bytes", (json_int_t)store_used_bytes(s),
+        "disk_limit", (json_int_t)store_limit_bytes(s, 0), "publisher",
+        h->publisher ? h->publisher->hello.name : NULL);
+    json_object_update_new(status, diagnose_run(h));
+    json_object_update_new(status, describe_jobs(h->jobs.ledger));
+    json_t *followers = json_array();
     for (size_t i = 0; i < h->peer_count; i++)
         if (!peer_publishes(h->peers[i]))
             json_array_append_new(followers, describe_follower(h->peers[i]));
-    ledger_batch_view batch;
-    for (size_t i = 0; ledger_batch_at(h->jobs.ledger, i, &batch); i++)
-        json_array_append_new(batches, describe_batch(&batch));
-    const store *s = &h->store;
-    const ledger_view jobs = ledger_describe(h->jobs.ledger);
-    json_t *status = json_pack(
-        "{s:o,s:o,s:I,s:I,s:s?,s:o,s:o,s:o,s:I,s:I}", "version", describe_version(store_head(s)),
-        "oldest_version", version_or_null(store_oldest_whole(s)), "disk_bytes",
-        (json_int_t)store_used_bytes(s), "disk_limit", (json_int_t)store_limit_bytes(s, 0),
-        "publisher", h->publisher ? h->publisher->hello.name : NULL, "followers", followers,
-        "batches", batches, "refused", describe_refusals(jobs.verdicts), "accepted_tokens",
-        (json_int_t)jobs.accepted_tokens, "wasted_tokens", (json_int_t)jobs.wasted_tokens);
+    json_object_set_new(status, "followers", followers);
+    return status;
+}
+
+void status_send(const hub *h, conn *to) {
+    json_t *status = status_describe(h);
     json_append(conn_begin(to, MSG_STATUS), status, JSON_COMPACT);
     conn_end(to);
     json_decref(status);

@@ -243,6 +243,7 @@ typedef struct {
     uint64_t id;
     ledger_report report;
     bool connected, draining;
+    bool resting; /* it gets no jobs for now, as its last ones failed or ran out */
     uint32_t leases, started;
     double tokens_per_second; /* 0 until measured */
     uint64_t verdicts[LEDGER_VERDICT_COUNT];

@@ -27,6 +27,7 @@ typedef struct {
     uint64_t next_number;
     bool list_told; /* the hub knows which batches are kept */
     uint64_t able_actors;
+    uint64_t awaited, awaited_told; /* the batch last waited for, plus one */
 } batch_list;
 
 /* For a part of a sharded publisher. */

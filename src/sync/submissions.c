@@ -52,7 +52,7 @@ void submissions_free(spw_publisher *p) {
 
 void submissions_on_up(spw_publisher *p) {
     p->batches.list_told = p->batches.next_number == 0;
-    p->batches.able_actors = 0;
+    p->batches.able_actors = p->batches.awaited_told = 0;
     for (size_t i = 0; i < p->batches.count; i++)
         p->batches.items[i].sent = 0;
 }
@@ -91,6 +91,11 @@ void submissions_settle(spw_publisher *p) {
             buffer_put_varint(out, list->items[i].number);
         conn_end(hub);
         list->list_told = true;
+    }
+    if (hub && list->awaited != list->awaited_told) {
+        buffer_put_varint(conn_begin(hub, MSG_AWAIT), list->awaited - 1);
+        conn_end(hub);
+        list->awaited_told = list->awaited;
     }
     for (size_t i = 0; hub && i < list->count; i++) {
         while (list->items[i].sent < list->items[i].count) {
@@ -258,6 +263,10 @@ static spw_status collect(spw_publisher *p, uint64_t number, int64_t deadline,
 spw_status spw_publisher_collect(spw_publisher *p, uint64_t batch, uint32_t timeout_ms,
                                  const spw_result **results, size_t *count, spw_error *err) {
     client_lock(&p->client);
+    if (timeout_ms && find_batch(&p->batches, batch)) {
+        p->batches.awaited = batch + 1;
+        loop_wake(&p->client.loop);
+    }
     return client_unlock(&p->client,
                          collect(p, batch, clock_ms() + timeout_ms, results, count, err));
 }

@@ -2,9 +2,11 @@
 
 #include "base/text.h"
 
+#include <errno.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.-_"
 
@@ -58,4 +60,31 @@ address address_of(const endpoint *e) {
                 sizeof port, NI_NUMERICHOST | NI_NUMERICSERV);
     out.port = text_to_u64(port, &number) ? (uint16_t)number : 0;
     return out;
+}
+
+static int listen_at(const endpoint *at) {
+    int fd = socket(at->socket.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), on = 1;
+    if (fd >= 0 &&
+        (setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
+         bind(fd, (const struct sockaddr *)&at->socket, at->size) != 0 || listen(fd, SOMAXCONN))) {
+        int cause = errno;
+        close(fd);
+        errno = cause;
+        return -1;
+    }
+    return fd;
+}
+
+spw_status address_listen(const address *at, int *fd, endpoint *bound, spw_error *err) {
+    endpoint_list choices;
+    *fd = -1;
+    TRY(address_resolve(at, &choices, err));
+    /* A port in use is final: taking the name's other address would split its clients. */
+    errno = 0;
+    for (size_t i = 0; *fd < 0 && errno != EADDRINUSE && i < choices.count; i++)
+        *fd = listen_at(&choices.items[i]);
+    *bound = (endpoint){.size = sizeof bound->socket};
+    if (*fd < 0 || getsockname(*fd, (struct sockaddr *)&bound->socket, &bound->size) != 0)
+        return FAIL_ERRNO(err, SPW_IO, "cannot listen on %s", address_format(at).text);
+    return SPW_OK;
 }

@@ -36,3 +36,5 @@ bool address_is_wildcard(const address *a);
 /* Blocks for as long as the system's resolver allows. */
 spw_status address_resolve(const address *a, endpoint_list *out, spw_error *err);
 address address_of(const endpoint *e);
+/* Opens a socket that does not block. The caller closes `fd` unless it is negative. */
+spw_status address_listen(const address *at, int *fd, endpoint *bound, spw_error *err);

@@ -38,32 +38,12 @@ static void on_left(void *owner, conn *c, const spw_error *why) {
 
 static const conn_handler stranger_handler = {on_hello, on_left, MAX_HELLO_BYTES};
 
-static int listen_at(const endpoint *at) {
-    int fd = socket(at->socket.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), on = 1;
-    if (fd >= 0 &&
-        (setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) != 0 ||
-         bind(fd, (const struct sockaddr *)&at->socket, at->size) != 0 || listen(fd, SOMAXCONN))) {
-        int cause = errno;
-        close(fd);
-        errno = cause;
-        return -1;
-    }
-    return fd;
-}
-
 spw_status gate_open(gate *g, loop *l, const address *at, slice identity, gate_admit admit,
                      void *owner, spw_error *err) {
     *g = (gate){.loop = l, .fd = -1, .bound = *at, .admit = admit, .owner = owner};
     TRY(tls_open_server(identity, &g->tls, &g->fingerprint, err));
-    endpoint_list choices;
-    TRY(address_resolve(at, &choices, err));
-    /* A port in use is final: taking the name's other address would split its clients. */
-    errno = 0;
-    for (size_t i = 0; g->fd < 0 && errno != EADDRINUSE && i < choices.count; i++)
-        g->fd = listen_at(&choices.items[i]);
-    endpoint bound = {.size = sizeof bound.socket};
-    if (g->fd < 0 || getsockname(g->fd, (struct sockaddr *)&bound.socket, &bound.size) != 0)
-        return FAIL_ERRNO(err, SPW_IO, "cannot listen on %s", address_format(at).text);
+    endpoint bound;
+    TRY(address_listen(at, &g->fd, &bound, err));
     g->bound.port = address_of(&bound).port;
     return loop_watch(l, g->fd, EPOLLIN | EPOLLET, &g->ready, err);
 }

@@ -48,6 +48,7 @@ typedef enum {
     MSG_KEEP = 41,
     MSG_OUTCOME = 42,
     MSG_FLEET = 43,
+    MSG_AWAIT = 44,
     MSG_JOIN = 50,
     MSG_GRANT = 51,
     MSG_REVOKE = 52,

@@ -282,6 +282,7 @@ static void add_job_seeds(void) {
     FRAME(FROM_FOLLOWER, MSG_DRAIN, 0);
     FRAME(FROM_FOLLOWER, MSG_LEAVE, 0);
     FRAME(FROM_PUBLISHER, MSG_KEEP, 1, 3);
+    FRAME(FROM_PUBLISHER, MSG_AWAIT, 3);
     end_seed();
 
     FRAME(TO_FOLLOWER, MSG_GRANT, ID(1), 0, 0, 0, 0, 1, 'a');

@@ -1,0 +1,213 @@
+#include "cli/status_text.h"
+
+#include "base/bytes.h"
+#include "base/text.h"
+
+#include <locale.h>
+#include <stdlib.h>
+#include <wchar.h>
+
+#define MOST_EXPLAINED 10
+
+typedef struct {
+    char text[320];
+} cell;
+
+static double number_of(const json_t *object, const char *key) {
+    return json_number_value(json_object_get(object, key));
+}
+
+/* Text from the hub is other people's, and must not drive the terminal. */
+static cell printable(const char *text) {
+    cell out;
+    snprintf(out.text, sizeof out.text, "%s", text && *text ? text : "-");
+    text_make_printable(out.text);
+    return out;
+}
+
+static cell cell_of(const json_t *object, const char *key, const char *format, double scale) {
+    const json_t *value = json_object_get(object, key);
+    cell out = printable(json_string_value(value));
+    if (json_is_number(value))
+        snprintf(out.text, sizeof out.text, format, json_number_value(value) * scale);
+    return out;
+}
+
+static cell plain(const json_t *object, const char *key) {
+    return cell_of(object, key, "%.0f", 1);
+}
+
+static bytes_text size_of(const json_t *object, const char *key) {
+    return human_bytes((uint64_t)json_integer_value(json_object_get(object, key)));
+}
+
+static double sum_of(json_t *counts) {
+    const char *key;
+    json_t *count;
+    double sum = 0;
+    json_object_foreach(counts, key, count) {
+        sum += json_number_value(count);
+    }
+    return sum;
+}
+
+/* As in "3 stale-version, 1 no-lease". What rounds to nothing is left out. */
+static void write_counts(json_t *counts, const char *unit, double scale, FILE *to) {
+    const char *key, *separator = "";
+    json_t *count;
+    json_object_foreach(counts, key, count) {
+        if (json_number_value(count) * scale <= 0.5)
+            continue;
+        fprintf(to, "%s%.0f%s %s", separator, json_number_value(count) * scale, unit,
+                printable(key).text);
+        separator = ", ";
+    }
+    if (!*separator)
+        fputs("none", to);
+}
+
+/* ---- The run --------------------------------------------------------------------------------- */
+
+static void write_bottleneck(const json_t *status, FILE *to) {
+    const json_t *slow = json_object_get(status, "bottleneck");
+    json_t *recent = json_object_get(status, "recent_seconds");
+    fprintf(to, "bottleneck  %s: %s\n", plain(slow, "phase").text, plain(slow, "why").text);
+    fprintf(to, "time        now %s; in the last %.0f s, ", plain(status, "phase").text,
+            sum_of(recent));
+    write_counts(recent, "%", sum_of(recent) > 0 ? 100 / sum_of(recent) : 0, to);
+    fputc('\n', to);
+}
+
+static void write_versions(const json_t *status, FILE *to) {
+    const json_t *v = json_object_get(status, "version");
+    if (!json_is_object(v)) {
+        fputs("version     none yet\n", to);
+        return;
+    }
+    fprintf(to, "version     %s (step %s): %s changed, %s against %s dense",
+            plain(v, "number").text, plain(v, "step").text,
+            cell_of(v, "share_changed", "%.3f%%", 100).text, size_of(v, "bytes").text,
+            size_of(v, "dense_bytes").text);
+    if (json_is_number(json_object_get(v, "age_seconds")))
+        fprintf(to, ", %s s ago", plain(v, "age_seconds").text);
+    fprintf(to, "\ndisk        %s of %s, from version %s on\n", size_of(status, "disk_bytes").text,
+            size_of(status, "disk_limit").text, plain(status, "oldest_version").text);
+}
+
+static void write_jobs(const json_t *status, FILE *to) {
+    size_t i;
+    const json_t *b;
+    json_array_foreach(json_object_get(status, "batches"), i, b) {
+        fprintf(to, "batch       %s: %s of %.0f done, %s leased, %s waiting, %s dropped\n",
+                plain(b, "number").text, plain(b, "done").text,
+                number_of(b, "done") + number_of(b, "leased") + number_of(b, "waiting") +
+                    number_of(b, "dropped"),
+                plain(b, "leased").text, plain(b, "waiting").text, plain(b, "dropped").text);
+    }
+    fprintf(to, "results     %s accepted; refused: ", plain(status, "accepted").text);
+    write_counts(json_object_get(status, "refused"), "", 1, to);
+    fputs("; leases lost: ", to);
+    write_counts(json_object_get(status, "lost_leases"), "", 1, to);
+    fputc('\n', to);
+}
+
+static void write_reasons(const json_t *followers, FILE *to) {
+    size_t i, behind = 0;
+    const json_t *f;
+    json_array_foreach(followers, i, f) {
+        const json_t *reason = json_object_get(f, "behind");
+        if (json_is_object(reason) && ++behind <= MOST_EXPLAINED)
+            fprintf(to, "behind      %s: %s\n", plain(f, "name").text, plain(reason, "why").text);
+    }
+    if (behind > MOST_EXPLAINED)
+        fprintf(to, "behind      and %zu more\n", behind - MOST_EXPLAINED);
+}
+
+/* ---- The fleet ------------------------------------------------------------------------------- */
+
+static const struct {
+    const char *title, *key;
+    const char *format; /* NULL for text */
+    double scale;
+} columns[] = {
+    {"follower", "name", NULL, 0},
+    {"region", "region", NULL, 0},
+    {"source", "source", NULL, 0},
+    {"state", "state", NULL, 0},
+    {"active", "active", "%.0f", 1},
+    {"staged", "staged", "%.0f", 1},
+    {"tokens/s", "tokens_per_second", "%.0f", 1},
+    {"Mbit/s", "bytes_per_second", "%.1f", 8e-6},
+    {"rtt", "round_trip_seconds", "%.0f ms", 1e3},
+    {"sync", "sync_seconds", "%.2f s", 1},
+    {"leases", "leases", "%.0f", 1},
+    {"refused", "refused", "%.0f", 1},
+    {"behind", "behind", NULL, 0},
+};
+
+/* With no follower, the title. */
+static cell table_cell(const json_t *follower, size_t column) {
+    const char *key = columns[column].key;
+    if (!follower)
+        return printable(columns[column].title);
+    if (strcmp(key, "source") == 0 && json_is_string(json_object_get(follower, "relay")))
+        return plain(follower, "relay");
+    if (strcmp(key, "behind") == 0)
+        return plain(json_object_get(follower, key), "reason");
+    if (strcmp(key, "refused") == 0) {
+        cell out;
+        snprintf(out.text, sizeof out.text, "%.0f", sum_of(json_object_get(follower, key)));
+        return out;
+    }
+    const char *format = columns[column].format;
+    return format ? cell_of(follower, key, format, columns[column].scale) : plain(follower, key);
+}
+
+static size_t width_of(const cell *c) {
+    wchar_t wide[sizeof c->text];
+    size_t length = mbstowcs(wide, c->text, COUNT_OF(wide));
+    int width = length == (size_t)-1 ? -1 : wcswidth(wide, length);
+    return width < 0 ? strlen(c->text) : (size_t)width;
+}
+
+static void write_row(const json_t *follower, const size_t *widths, FILE *to) {
+    for (size_t column = 0; column < COUNT_OF(columns); column++) {
+        const cell c = table_cell(follower, column);
+        const int gap = (int)(widths[column] - width_of(&c));
+        if (column + 1 == COUNT_OF(columns))
+            fprintf(to, "%s\n", c.text);
+        else if (columns[column].format)
+            fprintf(to, "%*s%s  ", gap, "", c.text);
+        else
+            fprintf(to, "%s%*s  ", c.text, gap, "");
+    }
+}
+
+static void write_fleet(const json_t *followers, FILE *to) {
+    /* Names are UTF-8 whatever the user's locale, and some characters take two columns. */
+    setlocale(LC_CTYPE, "C.UTF-8");
+    size_t widths[COUNT_OF(columns)] = {0};
+    /* One past the last follower is NULL, which measures the titles. */
+    for (size_t i = 0; i <= json_array_size(followers); i++) {
+        for (size_t column = 0; column < COUNT_OF(columns); column++) {
+            const cell c = table_cell(json_array_get(followers, i), column);
+            widths[column] = max_u64(widths[column], width_of(&c));
+        }
+    }
+    fputc('\n', to);
+    write_row(NULL, widths, to);
+    for (size_t i = 0; i < json_array_size(followers); i++)
+        write_row(json_array_get(followers, i), widths, to);
+}
+
+void status_write_text(const json_t *status, FILE *to) {
+    const json_t *followers = json_object_get(status, "followers");
+    write_bottleneck(status, to);
+    write_reasons(followers, to);
+    write_versions(status, to);
+    write_jobs(status, to);
+    fprintf(to, "publisher   %s\npage        %s\n", plain(status, "publisher").text,
+            plain(status, "page").text);
+    if (json_array_size(followers))
+        write_fleet(followers, to);
+}
