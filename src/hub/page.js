@@ -73,7 +73,7 @@ function drawTiles(status) {
   fill("tiles", [
     tile("Version", version ? `${version.number}` : "–", version ? `step ${version.step}${age}` : "none yet"),
     tile("Last delta", version ? bytes(version.bytes) : "–", ratio ?? ""),
-    tile("Tokens a second", count(sum(actors.map((each) => each.tokens_per_second))), `${actors.length} of ${followers.length} followers generate`),
+    tile("Tokens a second", count(sum(actors.map((each) => each.tokens_per_second))), `from ${actors.length} actor${actors.length === 1 ? "" : "s"}`),
     tile("Results", count(status.accepted), `${count(sum(Object.values(status.refused)))} refused`),
     tile("Disk", bytes(status.disk_bytes), version ? `of ${bytes(status.disk_limit)}` : ""),
   ]);
