@@ -6,14 +6,14 @@ import sys
 import traceback
 
 from sparrowrl import _actor_command as actor
-from sparrowrl._console import Log, Parser, UsageError, advice
+from sparrowrl._console import Log, Parser, UsageError, advice, check_flags
 from sparrowrl._demo import command as demo
 from sparrowrl._errors import SparrowError
 from sparrowrl._train import command as train
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    parser = Parser(prog="sparrow")
+    parser: argparse.ArgumentParser = Parser(prog="sparrow")
     commands = parser.add_subparsers(metavar="COMMAND", dest="command", required=True)
     train.register(commands)
     actor.register(commands)
@@ -30,7 +30,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         name = words[0]
         if name not in commands.choices:
             parser.error(f'there is no command "{name}": {advice(name, commands.choices)}')
-        commands.choices[name].check_flags(name, words[1:])
+        check_flags(commands.choices[name], name, words[1:])
     return parser.parse_args(words)
 
 

@@ -30,16 +30,17 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
 
-    def check_flags(self, command: str, words: Iterable[str]) -> None:
-        """argparse would rather tell of the required flag that a slip has left missing."""
-        known = list(self._option_string_actions)
-        for word in words:
-            if word == "--":
-                return
-            # The value is left out: it could be a URL with a token.
-            flag = word.partition("=")[0]
-            if re.fullmatch(r"--?[A-Za-z][\w-]+", flag) and flag not in known:
-                self.error(f"{command} has no flag {flag}: {advice(flag, known, command)}")
+
+def check_flags(parser: argparse.ArgumentParser, command: str, words: Iterable[str]) -> None:
+    """argparse would rather tell of the required flag that a slip has left missing."""
+    known = list(parser._option_string_actions)
+    for word in words:
+        if word == "--":
+            return
+        # The value is left out: it could be a URL with a token.
+        flag = word.partition("=")[0]
+        if re.fullmatch(r"--?[A-Za-z][\w-]+", flag) and flag not in known:
+            parser.error(f"{command} has no flag {flag}: {advice(flag, known, command)}")
 
 
 def advice(typed: str, names: Iterable[str], command: str = "") -> str:

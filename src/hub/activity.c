@@ -101,7 +101,7 @@ static fleet_summary note_followers(hub *h) {
     fleet_summary fleet = {.newest_active = SPW_NO_VERSION};
     for (size_t i = 0; i < h->peer_count; i++) {
         peer *p = h->peers[i];
-        if (p == h->publisher)
+        if (peer_publishes(p))
             continue;
         const ledger_actor_view actor = peer_as_actor(p);
         note_follower(p, &actor);

@@ -15,14 +15,16 @@ from sync_lab import Lab, save_steps
 from toy_run import ToyActor, ToyTrainer
 
 WIDTH = 1200
+# Large enough that followers measure their bandwidth on a delta.
+SPECS = {f"w{i}": ("BF16", (2048, 2048)) for i in range(8)}
 PACE_SECONDS = 0.02
 # Name, region, Mbit/s (or None behind a relay), seconds a job.
 FLEET = [
-    ("oslo-1", "eu-north", 8, 0.35),
+    ("oslo-1", "eu-north", 30, 0.35),
     ("oslo-2", "eu-north", None, 0.37),
-    ("ohio-1", "us-east", 5, 0.45),
+    ("ohio-1", "us-east", 18, 0.45),
     ("ohio-spot", "us-east", None, 0.45),
-    ("sydney-1", "ap-south", 1.5, 0.7),
+    ("sydney-1", "ap-south", 5, 0.7),
 ]
 
 
@@ -42,7 +44,7 @@ def pace(paced, stopped):
 
 
 def photograph(lab):
-    steps = save_steps(lab.folder, {"w": ("BF16", (4096, 2048))}, 6, share=0.01)
+    steps = save_steps(lab.folder, SPECS, 3, share=0.013)
     hub, paced, actors = lab.hub(), [], {}
     for name, region, megabits, seconds in FLEET:
         url = slow_url(lab, hub, "actor", megabits, paced) if megabits else hub.actor_url
@@ -50,8 +52,8 @@ def photograph(lab):
         actors[name] = actor = lab.enter_context(ToyActor(url, name, region=region, **relay))
         actor.keep(lambda actor=actor, seconds=seconds: actor.serve(seconds, 0.1))
         wait_for(lambda name=name: name in hub.followers(), name)
-    trainer = lab.enter_context(ToyTrainer(slow_url(lab, hub, "trainer", 12, paced), lease_ms=2000))
-    trainer.keep(lambda: trainer.train(steps, jobs=24, seconds=1.6))
+    trainer = lab.enter_context(ToyTrainer(slow_url(lab, hub, "trainer", 40, paced), lease_ms=2000))
+    trainer.keep(lambda: trainer.train(steps, jobs=24, seconds=1.1))
     browser = lab.enter_context(Browser(lab.folder / "browser"))
     browser.open(hub.status()["page"], WIDTH)
 
