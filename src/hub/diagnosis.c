@@ -24,15 +24,18 @@ static json_t *explain_transfer(const peer *p) {
     const double seconds = seconds_of(lane_last(&p->track->transfer));
     const uint64_t size = parcel_ready_bytes(d->parcel);
     const uint64_t sent = p->streams.sending.bytes - p->track->sent_before;
+    if (sent >= size && sent)
+        return behind(reason, json_sprintf("fetching %s of version %" PRId64
+                                           " for %.1f s: all %s of it have left the hub",
+                                           what, d->number, seconds, human_bytes(size).text));
     if (relay && !sent)
         return behind(
             reason, json_sprintf("fetching %s of version %" PRId64 " for %.1f s: %s from %s", what,
                                  d->number, seconds, human_bytes(size).text, relay->hello.name));
-    return behind(reason,
-                  json_sprintf("fetching %s of version %" PRId64
-                               " for %.1f s: the hub has sent %s of %s",
-                               what, d->number, seconds, human_bytes(min_u64(sent, size)).text,
-                               human_bytes(size).text));
+    return behind(reason, json_sprintf("fetching %s of version %" PRId64
+                                       " for %.1f s: the hub has sent %s of %s",
+                                       what, d->number, seconds, human_bytes(sent).text,
+                                       human_bytes(size).text));
 }
 
 static json_t *explain_staged(const peer *p, const ledger_actor_view *actor) {

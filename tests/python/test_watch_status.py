@@ -61,7 +61,7 @@ def test_it_follows_the_trainer_through_each_phase(lab, large):
     actor = lab.enter_context(ToyActor(downlink.url(hub.folder / "actor.url"), "a", region="eu"))
     wait_for_status(hub, phase="transfer")
     why = wait_until_behind(hub, "a", "fetching-model")
-    assert re.fullmatch(r"fetching the whole model of version 0 .* has sent .* of [\d.]+ .?B", why)
+    assert re.fullmatch(r"fetching the whole model of version 0 for [\d.]+ s: .* [\d.]+ .?B.*", why)
     downlink.release()
     assert "yet to load it" in wait_until_behind(hub, "a", "activating")
 

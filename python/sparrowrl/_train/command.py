@@ -62,7 +62,11 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     add("--prompts", "SOURCE", "JSON Lines, JSON, CSV, Parquet, or a data set", required=True)
     add("--subset", "NAME", "the data set's configuration")
     add("--split", "NAME", "the data set's split (default: train)")
-    add("--prompt-column", "NAME", f"(default: the first of {', '.join(PROMPT_COLUMNS)})")
+    add(
+        "--prompt-column",
+        "NAME",
+        f"the prompts (default: the first of {', '.join(PROMPT_COLUMNS)})",
+    )
     add("--system", "TEXT", "a system message for the prompts that have none")
     add("--raw", None, "continue text prompts as they are, with no chat template")
     add("--reward", "NAME", "math, or module:function (default: the actors send rewards)")
