@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.initialization import no_init_weights
@@ -19,7 +18,8 @@ from sparrowrl._errors import EngineLostError
 from sparrowrl._follower import Patch, Update
 from sparrowrl._weights.reader import list_names
 from sparrowrl._weights.slots import Slot, Slots
-from sparrowrl.rollouts import Job, Prompt, Rollout, Span
+from sparrowrl.engines._prompts import room_after, tokenize
+from sparrowrl.rollouts import Job, Rollout, Span
 
 
 class TransformersEngine:
@@ -168,40 +168,9 @@ class TransformersEngine:
     def _list_unwritten(self) -> str:
         return list_names(self._slots.missing(self._written_dtypes))
 
-    def _tokenize(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str):
-            encoded = self._tokenizer(prompt)
-        elif tokens := [each for each in prompt if isinstance(each, int)]:
-            # A token out of range would poison a CUDA context.
-            if max(tokens) >= self._vocabulary:
-                raise ValueError(f"token {max(tokens)} is not among the model's {self._vocabulary}")
-            return tokens
-        elif self._tokenizer.chat_template:
-            try:
-                encoded = self._tokenizer.apply_chat_template(
-                    list(prompt), add_generation_prompt=True, return_dict=True
-                )
-            except TemplateError as error:
-                raise ValueError(f"the chat template refused the prompt: {error}") from error
-        else:
-            raise ValueError("this model has no chat template: give its prompts as text")
-        if not encoded["input_ids"]:
-            raise ValueError("the prompt has no tokens")
-        return list(encoded["input_ids"])
-
-    def _room_after(self, prompt: list[int], wanted: int) -> int:
-        if self._context_length is None:
-            return wanted
-        if len(prompt) >= self._context_length:
-            raise ValueError(
-                f"a prompt of {len(prompt)} tokens leaves no room "
-                f"in the model's context of {self._context_length}"
-            )
-        return min(wanted, self._context_length - len(prompt))
-
     @torch.inference_mode()
     def _sample_group(self, job: Job) -> list[Rollout]:
-        prompt = self._tokenize(job.prompt)
+        prompt = tokenize(self._tokenizer, job.prompt, self._vocabulary)
         generator = torch.Generator().manual_seed(job.seed)
         completions: list[list[int]] = [[] for _ in range(job.samples)]
         logprobs: list[list[float]] = [[] for _ in range(job.samples)]
@@ -210,7 +179,7 @@ class TransformersEngine:
         # Samples that agree so far share a row of the batch, so the prompt is computed once.
         row_of = dict.fromkeys(range(job.samples), 0)
         inputs, cache = [prompt], None
-        steps = self._room_after(prompt, job.max_new_tokens)
+        steps = room_after(prompt, job.max_new_tokens, self._context_length)
         for step in range(1, steps + 1):
             with self._exclusive():
                 if self._model is None:

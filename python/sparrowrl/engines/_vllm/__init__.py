@@ -1,0 +1,16 @@
+"""Sparrow as a vLLM plugin. Every vLLM process imports this file, so it imports little.
+
+The process that holds the follower runs an Updater, and each worker runs a Receiver.
+"""
+
+PLUGIN = "sparrow"
+# Two names for one receiver, so that it can tell when a server has nobody to update it.
+SERVER_BACKEND = "sparrow"
+ACTOR_BACKEND = "sparrow-actor"
+
+
+def register() -> None:
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+
+    for backend in (SERVER_BACKEND, ACTOR_BACKEND):
+        WeightTransferEngineFactory.register_engine(backend, f"{__name__}.receiver", "Receiver")

@@ -1,0 +1,78 @@
+"""Passes tensors and messages between the processes of one host.
+
+The files have no name on any file system: they need no room in /dev/shm, and a process that is
+killed leaves none behind.
+"""
+
+import ctypes
+import json
+import mmap
+import os
+import secrets
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# A path, and the name that the file must have there.
+Address = tuple[str, str]
+# Each tensor's dtype, shape and offset.
+Table = Mapping[str, tuple[str, tuple[int, ...], int]]
+
+_ALIGNMENT = 64
+
+
+class MemoryFile:
+    def __init__(self) -> None:
+        name = f"sparrow-{secrets.token_hex(8)}"
+        self._file = os.fdopen(os.memfd_create(name), "r+b")
+        self.address: Address = (f"/proc/{os.getpid()}/fd/{self._file.fileno()}", name)
+
+    def write_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> Table:
+        table = {}
+        for name, tensor in tensors:
+            self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            table[name] = (dtype, tuple(tensor.shape), self._file.tell())
+            dense = tensor.contiguous()
+            if dense.nbytes:
+                self._file.write((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+        self._file.flush()
+        return table
+
+    def read_messages(self) -> list[Any]:
+        return [json.loads(line) for line in self._file]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def map_tensors(address: Address, table: Table) -> dict[str, Tensor]:
+    """The mapping is private, since a loader may write to what it is given."""
+    with _find(address).open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY) if size else b""
+    tensors = {}
+    for name, (dtype_name, shape, offset) in table.items():
+        dtype = getattr(torch, dtype_name)
+        if count := torch.Size(shape).numel():
+            flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=offset)
+            tensors[name] = flat.view(tuple(shape))
+        else:
+            tensors[name] = torch.empty(shape, dtype=dtype, device="cpu")
+    return tensors
+
+
+def append_message(address: Address, message: object) -> None:
+    # In one write, so that those of several processes do not mix.
+    with _find(address).open("ab", buffering=0) as file:
+        file.write(json.dumps(message).encode() + b"\n")
+
+
+def _find(address: Address) -> Path:
+    path, name = Path(address[0]), address[1]
+    if not (path.is_symlink() and name in str(path.readlink())):
+        raise OSError("vLLM's workers must run on the follower's host, and as the same user")
+    return path

@@ -1,0 +1,105 @@
+"""Loads a whole model into a running worker, and knows when less than that will do."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from vllm.config import ModelConfig
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.model_loader.reload import layerwise
+
+from sparrowrl.engines._vllm.placement import NotPatchableError
+
+_MAX_NAMES_LISTED = 10
+_UNQUANTIZED = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod, UnquantizedFusedMoEMethod)
+# Those that compute from the parameters themselves.
+_IN_PLACE_EXPERT_BACKENDS = ("TRITON", "BATCHED_TRITON", "CPU")
+
+
+@torch.no_grad()
+def reload_model(model: nn.Module, config: ModelConfig, tensors: Mapping[str, Tensor]) -> None:
+    for module in model.modules():
+        # vLLM's CPU backend packs experts only when it builds their kernel.
+        if _expert_backend(module) == "CPU":
+            module.quant_method.moe_kernel = None  # type: ignore[union-attr]
+    parameters = [name for name, _ in model.named_parameters()]
+    layerwise.initialize_layerwise_reload(model)
+    try:
+        loaded = model.load_weights(tensors.items())  # type: ignore[operator]
+        missing = _find_missing(model, parameters, loaded, quantized=bool(config.quantization))
+        if missing:
+            unlisted = len(missing) - _MAX_NAMES_LISTED
+            more = f" and {unlisted} more" if unlisted > 0 else ""
+            raise ValueError(f"no tensor for {', '.join(missing[:_MAX_NAMES_LISTED])}{more}")
+    except Exception:
+        # Half-loaded layers then get their old tensors back, and the next reload starts clean.
+        for module in model.modules():
+            info = layerwise.get_layerwise_info(module)
+            info.loaded_weights.clear()
+            info.load_numel = 0
+        raise
+    finally:
+        layerwise.finalize_layerwise_reload(model, config)
+    _repack_tied(model)
+
+
+def require_in_place_weights(model: nn.Module) -> None:
+    """Raises NotPatchableError unless every layer is known to keep no other form of its weights."""
+    for name, module in model.named_modules():
+        if isinstance(module, QuantizeMethodBase):
+            continue
+        method = getattr(module, "quant_method", None)
+        if method is not None and type(method) not in _UNQUANTIZED:
+            raise NotPatchableError(f"{name} uses {type(method).__name__}")
+        if getattr(module, "cpu_linear", nn.functional.linear) is not nn.functional.linear:
+            raise NotPatchableError(f"the CPU backend keeps a packed copy of {name}")
+        if (backend := _expert_backend(module)) not in (None, *_IN_PLACE_EXPERT_BACKENDS):
+            raise NotPatchableError(f"{name} uses the {backend} backend")
+        hook = getattr(type(module), "process_weights_after_loading", None)
+        is_plain = hook in (None, Attention.process_weights_after_loading)
+        if not is_plain or getattr(module, "has_sink", False):
+            raise NotPatchableError(f"{name} derives tensors from its weights")
+
+
+def _expert_backend(module: nn.Module) -> str | None:
+    method = getattr(module, "quant_method", None)
+    is_experts = isinstance(method, UnquantizedFusedMoEMethod)
+    return str(getattr(method, "unquantized_backend").name) if is_experts else None  # noqa: B009
+
+
+def _find_missing(
+    model: nn.Module, parameters: list[str], loaded: set[str] | None, *, quantized: bool
+) -> list[str]:
+    """vLLM would leave these as they were, or fill them with whatever was in memory."""
+    missing = [] if loaded is None else [name for name in parameters if name not in loaded]
+    if quantized:
+        # Scales may be computed, or have defaults: ask only for something of each layer.
+        touched = {name.rpartition(".")[0] for name in loaded or ()}
+        missing = [
+            name
+            for name in missing
+            if (layer := name.rpartition(".")[0]) not in touched
+            and not isinstance(model.get_submodule(layer), Attention)
+        ]
+    for name, module in model.named_modules():
+        info = layerwise.get_layerwise_info(module)
+        method = getattr(module, "quant_method", None)
+        can_be_fused = isinstance(method, UnquantizedLinearMethod | UnquantizedFusedMoEMethod)
+        if can_be_fused and info.can_load() and 0 < info.load_numel < info.load_numel_total:
+            missing.append(f"a part of {name}")
+    return missing
+
+
+def _repack_tied(model: nn.Module) -> None:
+    """vLLM processes a tied weight for one of its layers, which leaves a packed head stale."""
+    seen = set()
+    for module in model.modules():
+        method = getattr(module, "quant_method", None)
+        if isinstance(method, UnquantizedEmbeddingMethod):
+            if id(module.weight) in seen:
+                method.process_weights_after_loading(module)
+            seen.add(id(module.weight))

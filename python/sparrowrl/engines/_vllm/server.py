@@ -1,0 +1,111 @@
+"""Keeps a stock `vllm serve` at the hub's newest version, from a follower in its API server."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.responses import JSONResponse
+from vllm.engine.protocol import EngineClient
+
+from sparrowrl._errors import WaitTimeoutError
+from sparrowrl._follower import Follower
+from sparrowrl._library import logger as package_logger
+from sparrowrl.engines._vllm import PLUGIN, SERVER_BACKEND
+from sparrowrl.engines._vllm.updater import NeedsWholeTensorsError, Updater, require_supported
+
+_App = Callable[[dict[str, Any], object, object], Awaitable[None]]
+
+_POLL_SECONDS = 0.5
+_MAX_RETRY_SECONDS = 60
+_JOIN_SECONDS = 10
+
+_logger = logging.getLogger("vllm.sparrow")
+
+
+class ServerPlugin:
+    name = PLUGIN
+    required_tasks = None
+
+    def __init__(self) -> None:
+        self._outage: str | None = "no version has come from the hub yet"
+        self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def attach_router(self, app: FastAPI) -> None:
+        app.add_middleware(self._gate)
+
+    async def init_state(self, client: EngineClient | None, state: object, args: object) -> None:
+        transfer = client and client.vllm_config.weight_transfer_config
+        if not (client and transfer and transfer.backend == SERVER_BACKEND):
+            raise ValueError(f"""add --weight-transfer-config '{{"backend":"{SERVER_BACKEND}"}}'""")
+        config = client.vllm_config
+        require_supported(config)
+        if (getattr(args, "api_server_count", None) or 1) > 1:
+            raise ValueError("add --api-server-count 1: each API server would follow the hub")
+        if not package_logger.hasHandlers():
+            package_logger.parent = _logger
+        options = config.additional_config.get(PLUGIN, {})
+        follower = await asyncio.to_thread(Follower, None, **options)
+        updater = Updater(client, asyncio.get_running_loop())
+        self._thread = threading.Thread(
+            target=self._follow, args=(follower, updater, client), name="sparrow", daemon=True
+        )
+        self._thread.start()
+
+    def _gate(self, app: _App) -> _App:
+        """vLLM itself would serve the weights that it started on, and call itself healthy."""
+
+        async def gated(scope: dict[str, Any], receive: object, send: object) -> None:
+            outage = self._outage
+            if scope["type"] == "lifespan":
+                try:
+                    await app(scope, receive, self._stopping_first(send))
+                finally:
+                    self._stop.set()
+            elif outage is None or scope["path"] == "/metrics":
+                await app(scope, receive, send)
+            else:
+                error = {"message": outage, "type": "ServiceUnavailableError", "code": 503}
+                await JSONResponse({"error": error}, status_code=503)(scope, receive, send)
+
+        return gated
+
+    def _stopping_first(self, send: Any) -> object:  # noqa: ANN401
+        async def relay(message: dict[str, Any]) -> None:
+            if message["type"].startswith("lifespan.shutdown") and self._thread:
+                self._stop.set()
+                await asyncio.to_thread(self._thread.join, _JOIN_SECONDS)
+            await send(message)
+
+        return relay
+
+    def _follow(self, follower: Follower, updater: Updater, client: EngineClient) -> None:
+        delay = 1
+        with follower:
+            while not self._stop.is_set():
+                try:
+                    self._take_update(follower, updater)
+                except Exception as error:
+                    self._outage = "an update failed; the server's log says why"
+                    _logger.error("Out of service until the model is reloaded: %s", error)
+                    # Or those that came in during the pause would wait for as long.
+                    with suppress(Exception):
+                        updater.call(client.pause_generation(mode="abort"))
+                    self._stop.wait(delay)
+                    delay = min(2 * delay, _MAX_RETRY_SECONDS)
+                if self._outage is None:
+                    delay = 1
+
+    def _take_update(self, follower: Follower, updater: Updater) -> None:
+        # Leaving the block by an exception makes the next update whole.
+        with (
+            suppress(WaitTimeoutError, NeedsWholeTensorsError),
+            follower.update(timeout=_POLL_SECONDS) as update,
+        ):
+            updater.stage(update)
+            updater.activate("wait")
+            self._outage = None

@@ -1,0 +1,182 @@
+"""An engine that runs vLLM."""
+
+import asyncio
+import os
+import random
+import threading
+import uuid
+from collections.abc import Sequence
+from concurrent.futures import Future
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from vllm import AsyncEngineArgs, CompletionOutput, SamplingParams, envs
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from sparrowrl._errors import EngineLostError, SparrowError
+from sparrowrl._follower import Update
+from sparrowrl.engines import Engine
+from sparrowrl.engines._prompts import room_after, tokenize
+from sparrowrl.engines._vllm import ACTOR_BACKEND, PLUGIN
+from sparrowrl.engines._vllm.updater import Updater, require_supported
+from sparrowrl.rollouts import Job, Rollout, Span
+
+__all__ = ["VllmEngine"]
+
+# Sparrow supplies the weights, runs no code that it is sent, and reports what was sampled from.
+_FIXED_OPTIONS = {
+    "load_format": "dummy",
+    "trust_remote_code": False,
+    "logprobs_mode": "processed_logprobs",
+    "weight_transfer_config": {"backend": ACTOR_BACKEND},
+}
+# vLLM would quietly raise a lower one to this.
+_MIN_TEMPERATURE = 0.01
+_USUAL_GROUP = 8
+_MAX_CAPACITY = 1024
+_CLOSE_SECONDS = 10
+
+
+class VllmEngine(Engine):
+    """Built from a folder of config and tokenizer files; the weights come with the first update.
+
+    `options` are vLLM's engine arguments, such as tensor_parallel_size. `capacity` is how many jobs
+    to hold at once: by default, as many groups of 8 as fit vLLM's max_num_seqs.
+    """
+
+    in_flight = True
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        capacity: int | None = None,
+        **options: Any,  # noqa: ANN401
+    ) -> None:
+        # vLLM would take a missing folder for a name and ask the Hugging Face Hub.
+        if not Path(folder, "config.json").is_file():
+            raise FileNotFoundError(f"{folder} has no config.json")
+        if fixed := options.keys() & {"model", *_FIXED_OPTIONS}:
+            raise ValueError(f"Sparrow sets vLLM's {', '.join(sorted(fixed))} itself")
+        _require_plugin()
+        # A forked worker would inherit the follower's sockets and memory, but not its threads.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        options = {"disable_log_stats": True, **options, **_FIXED_OPTIONS}
+        config = AsyncEngineArgs(model=os.fspath(folder), **options).create_engine_config()
+        require_supported(config)
+        sequences = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
+        usual = min(max(2, sequences // _USUAL_GROUP), _MAX_CAPACITY)
+        self.capacity = usual if capacity is None else capacity
+
+        self._client = AsyncLLM.from_vllm_config(
+            config, disable_log_stats=options["disable_log_stats"]
+        )
+        self._tokenizer = self._client.get_tokenizer()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True)
+        self._thread.start()
+        self._updater = Updater(self._client, self._loop)
+        # Fast tokenizers are not thread-safe, and no job may slip in behind an outage.
+        self._lock = threading.Lock()
+        self._outage: str | None = "vLLM has no weights yet"
+        self._running: set[Future[list[CompletionOutput]]] = set()
+
+    def stage(self, update: Update) -> None:
+        self._updater.stage(update)
+
+    def activate(self, update: Update) -> None:
+        try:
+            self._updater.activate("keep")
+        except BaseException:
+            self._leave_service("vLLM's last update failed")
+            raise
+        self._outage = None
+
+    def generate(self, job: Job) -> Sequence[Rollout]:
+        if job.temperature < _MIN_TEMPERATURE:
+            raise ValueError(f"vLLM cannot sample at a temperature below {_MIN_TEMPERATURE}")
+        config = self._client.model_config
+        with self._lock:
+            if self._outage:
+                raise EngineLostError(self._outage)
+            prompt = tokenize(self._tokenizer, job.prompt, config.get_vocab_size())
+            sampling = SamplingParams(
+                n=job.samples,
+                temperature=job.temperature,
+                max_tokens=room_after(prompt, job.max_new_tokens, config.max_model_len),
+                # vLLM adds each sample's index, so jobs with close seeds would share samples.
+                seed=random.Random(job.seed).getrandbits(62),
+                logprobs=0,
+                detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            future = asyncio.run_coroutine_threadsafe(self._sample(prompt, sampling), self._loop)
+            self._running.add(future)
+        try:
+            outputs = future.result()
+        except Exception as error:
+            if future.cancelled() or self._client.errored:
+                raise EngineLostError(self._outage or "vLLM has died") from error
+            raise
+        finally:
+            with self._lock:
+                self._running.discard(future)
+        with self._lock:
+            return [self._rollout(prompt, output) for output in outputs]
+
+    def close(self) -> None:
+        if self._loop.is_closed():
+            return
+        self._leave_service("vLLM was closed")
+        self._updater.discard()
+        self._client.shutdown()
+        asyncio.run_coroutine_threadsafe(_end_tasks(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _leave_service(self, reason: str) -> None:
+        with self._lock:
+            self._outage = reason
+            for future in self._running:
+                future.cancel()
+
+    async def _sample(self, prompt: list[int], sampling: SamplingParams) -> list[CompletionOutput]:
+        [rendered] = await self._client.renderer.render_cmpl_async([{"prompt_token_ids": prompt}])
+        results = self._client.generate(rendered, sampling, uuid.uuid4().hex)
+        outputs = [output async for result in results for output in result.outputs]
+        return sorted(outputs, key=lambda output: output.index)
+
+    def _rollout(self, prompt: list[int], output: CompletionOutput) -> Rollout:
+        if output.finish_reason not in ("stop", "length"):
+            raise SparrowError(f"vLLM ended a sample with {output.finish_reason!r}")
+        tokens = list(output.token_ids)
+        spoken = tokens[:-1] if output.finish_reason == "stop" else tokens
+        return Rollout(
+            prompt_tokens=prompt,
+            completion_tokens=tokens,
+            logprobs=[
+                each[token].logprob for token, each in zip(tokens, output.logprobs, strict=True)
+            ],
+            text=self._tokenizer.decode(spoken, skip_special_tokens=True),
+            finish_reason=output.finish_reason,
+            spans=[
+                Span(int(each.version), each.start, each.end) for each in output.weight_versions
+            ],
+        )
+
+
+async def _end_tasks() -> None:
+    if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=_CLOSE_SECONDS)
+
+
+def _require_plugin() -> None:
+    if not entry_points(group="vllm.general_plugins", name=PLUGIN):
+        raise SparrowError('vLLM finds Sparrow only once it is installed: pip install ".[vllm]"')
+    if envs.VLLM_PLUGINS is not None and PLUGIN not in envs.VLLM_PLUGINS:
+        raise SparrowError(f"VLLM_PLUGINS is set, so it must name {PLUGIN}")
