@@ -122,6 +122,7 @@ static json_t *measure(pair *versions, workspace *work, const options *chosen) {
     json_t *extras = json_object();
     set(extras, "anchor", trip_as_json(&sparrow_anchor, &best.anchor));
     set(extras, "patch_build_seconds", json_real(best.patch.build_seconds));
+    set(extras, "patch_finish_seconds", json_real(best.patch.finish_seconds));
     set(extras, "patch_write_seconds", json_real(best.patch.write_seconds));
     set(extras, "scatter_seconds", json_real(best.patch.scatter_seconds));
     set(extras, "random_bits_size", unrelated_bytes(versions, work, RANDOM_BITS));

@@ -24,6 +24,7 @@ class Trip:
 class Extras:
     anchor: Trip
     patch_build_seconds: float
+    patch_finish_seconds: float
     patch_write_seconds: float
     scatter_seconds: float
     random_bits_size: int

@@ -88,6 +88,7 @@ def speed_tables(steps: list[Step], patch_from: dict[str, Trip]) -> list[str]:
 def patch_cells(extras: Extras) -> dict[str, str]:
     return {
         "Build the staged patch": f"{extras.patch_build_seconds * 1e3:.2f}",
+        "The same from drafts": f"{extras.patch_finish_seconds * 1e3:.2f}",
         "Write it into weights": f"{extras.patch_write_seconds * 1e3:.2f}",
         "int32 + value scatter": f"{extras.scatter_seconds * 1e3:.2f}",
     }

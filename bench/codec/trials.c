@@ -107,22 +107,30 @@ static void write_patch(const patch *staged, const replica *source, replica *eng
     }
 }
 
+static void time_staging(workspace *work, replica *follower, patch *staged, double *best) {
+    patch_mark_written(staged, manifest_of(follower));
+    sparrow_stage(work, follower);
+    double started = seconds_now();
+    patch_add_step(staged, follower);
+    keep_best(best, started);
+    replica_commit(follower);
+}
+
 void trial_patch(pair *versions, workspace *work, patch_times *best) {
     replica *follower = &versions->followers[0];
     patch staged = {0};
-    patch_mark_written(&staged, manifest_of(follower));
     encode(versions, work, &sparrow_adaptive, follower);
-    sparrow_stage(work, follower);
-    double started = seconds_now();
-    patch_add_step(&staged, follower);
-    keep_best(&best->build_seconds, started);
-    replica_commit(follower);
+    time_staging(work, follower, &staged, &best->build_seconds);
+    pair_rewind(versions, follower);
+    follower->drafts_patches = true;
+    time_staging(work, follower, &staged, &best->finish_seconds);
+    follower->drafts_patches = false;
     encode(versions, work, &peer_int32, follower);
 
     /* The follower's memory now stands for an engine's. Both writes come straight after a rewind,
      * so that they find the caches in the same state. */
     pair_rewind(versions, follower);
-    started = seconds_now();
+    double started = seconds_now();
     write_patch(&staged, &versions->next, follower);
     keep_best(&best->write_seconds, started);
     pair_verify(versions, follower, "the staged patch");

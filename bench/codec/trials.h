@@ -10,7 +10,7 @@ typedef struct {
 } round_trip;
 
 typedef struct {
-    double build_seconds, write_seconds, scatter_seconds;
+    double build_seconds, finish_seconds, write_seconds, scatter_seconds;
 } patch_times;
 
 void workspace_open(workspace *work);

@@ -8,8 +8,10 @@ void journal_open(journal *j, uint64_t ram_budget, const char *scratch_folder) {
 }
 
 void journal_close(journal *j) {
-    for (size_t i = 0; i < j->count; i++)
+    for (size_t i = 0; i < j->count; i++) {
         free(j->entries[i].data);
+        free(j->entries[i].draft);
+    }
     free(j->entries);
     file_close(&j->scratch);
     pthread_mutex_destroy(&j->lock);
@@ -22,10 +24,58 @@ static void restore(uint8_t *data, const uint8_t *positions, const uint8_t *old_
         memcpy(data + element_load(positions, i, 4) * width, old_values + i * width, width);
 }
 
-static spw_status keep(journal *j, const block *b, const block_coder *coder, spw_error *err) {
+static size_t draft_bytes(const block *b, const block_coder *coder) {
+    return (coder->changed + POSITION_SLACK) * sizeof(uint32_t) +
+           coder->changed * b->tensor->type->width;
+}
+
+static bool take_draft_room(journal *j, size_t bytes) {
+    pthread_mutex_lock(&j->lock);
+    bool fits = bytes <= j->draft_room;
+    j->draft_room -= fits ? bytes : 0;
+    pthread_mutex_unlock(&j->lock);
+    return fits;
+}
+
+ALWAYS_INLINE void gather(uint32_t *indices, size_t count, const uint8_t *data, uint32_t first,
+                          unsigned width) {
+    for (size_t i = 0; i < count; i++) {
+        element_store((uint8_t *)(indices + count), i, width,
+                      element_load(data, indices[i], width));
+        indices[i] += first;
+    }
+}
+
+/* Now the block is in the cache, and the rest of the delta is still on its way. Later, the same
+ * work would take longer, and an engine might be waiting for it. */
+static uint8_t *make_draft(journal *j, const block *b, const block_coder *coder,
+                           const uint8_t *data) {
+    const size_t size = draft_bytes(b, coder), words = (b->length + 63) / 64;
+    uint32_t *indices = take_draft_room(j, size) ? malloc(size) : NULL;
+    uint64_t *bitmap = indices ? calloc(words, sizeof *bitmap) : NULL;
+    if (!bitmap) {
+        free(indices);
+        return NULL;
+    }
+    for (size_t i = 0; i < coder->changed; i++)
+        bitmap[coder->positions[i] / 64] |= (uint64_t)1 << coder->positions[i] % 64;
+    size_t count = kernel_active()->list_set_bits(bitmap, words, indices);
+    free(bitmap);
+    /* A delta may name an element twice. */
+    if (count != coder->changed) {
+        free(indices);
+        return NULL;
+    }
+    WITH_CONSTANT_WIDTH(b->tensor->type->width,
+                        gather(indices, count, data, (uint32_t)b->first, WIDTH));
+    return (uint8_t *)indices;
+}
+
+static spw_status keep(journal *j, const block *b, const block_coder *coder, uint8_t *draft,
+                       spw_error *err) {
     if (!ARRAY_RESERVE(j->entries, j->capacity, j->count))
         return FAIL_MEMORY(err);
-    journal_entry entry = {b->tensor, b->first, coder->changed, NULL, j->scratch.size};
+    journal_entry entry = {b->tensor, b->first, coder->changed, NULL, j->scratch.size, draft};
     size_t positions_size = coder->changed * sizeof(uint32_t);
     size_t values_size = coder->changed * b->tensor->type->width;
     if (positions_size + values_size <= j->ram_left &&
@@ -47,12 +97,15 @@ spw_status journal_add(journal *j, const block *b, const block_coder *coder, uin
                        spw_error *err) {
     if (coder->changed == 0)
         return SPW_OK;
+    uint8_t *draft = make_draft(j, b, coder, data);
     pthread_mutex_lock(&j->lock);
-    spw_status status = keep(j, b, coder, err);
+    spw_status status = keep(j, b, coder, draft, err);
     pthread_mutex_unlock(&j->lock);
-    if (status != SPW_OK)
+    if (status != SPW_OK) {
+        free(draft);
         restore(data, (const uint8_t *)coder->positions, coder->old_values, coder->changed,
                 b->tensor->type->width);
+    }
     return status;
 }
 

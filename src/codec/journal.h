@@ -12,6 +12,8 @@ typedef struct {
     size_t changed;
     uint8_t *data; /* NULL if it lies at `offset` in the scratch file */
     uint64_t offset;
+    /* NULL, or its part of a patch: ascending 32-bit indices in the tensor, then new values. */
+    uint8_t *draft;
 } journal_entry;
 
 typedef struct {
@@ -19,6 +21,7 @@ typedef struct {
     journal_entry *entries;
     size_t count, capacity;
     uint64_t ram_left;
+    uint64_t draft_room; /* zero at first; entries get drafts until it is used up */
     const char *scratch_folder;
     file scratch;
 } journal;
@@ -26,6 +29,11 @@ typedef struct {
 /* The RAM that a journal, or a patch, may take: enough for 4% of a BF16 model's elements. */
 static inline uint64_t change_budget(const manifest *m) {
     return m->tensor_bytes / 8 + 16 * MIB;
+}
+
+/* The same for drafts: enough for 1%. */
+static inline uint64_t draft_budget(const manifest *m) {
+    return m->tensor_bytes * 3 / 100 + 16 * MIB;
 }
 
 /* Entries beyond `ram_budget` go to a file in `scratch_folder`; see file_create_scratch(). */

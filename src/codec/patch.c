@@ -5,9 +5,10 @@
 /* One tensor's changes: those that the engine was owed before the step, and the step's. */
 typedef struct {
     tensor_patch *owed;
-    const journal_entry *entries;
+    journal_entry *entries;
     size_t entry_count;
-    uint64_t most; /* changes, if none coincide */
+    uint64_t most;    /* changes, if none coincide */
+    uint64_t drafted; /* of those */
 } sources;
 
 typedef struct {
@@ -44,6 +45,29 @@ static size_t list_indices(const sources *from, uint64_t *bitmap, size_t words, 
     return kernel_active()->list_set_bits(bitmap, words, (uint32_t *)indices);
 }
 
+static bool sort_and_gather(tensor_patch *out, const sources *from, const tensor_info *tensor,
+                            const uint8_t *data) {
+    size_t words = (tensor_length(tensor) + 63) / 64;
+    uint64_t *bitmap = calloc(words, sizeof *bitmap);
+    if (!bitmap)
+        return false;
+    out->count = list_indices(from, bitmap, words, out->indices);
+    WITH_CONSTANT_WIDTH(tensor->type->width, gather(out, data, WIDTH));
+    free(bitmap);
+    return true;
+}
+
+static void join_drafts(tensor_patch *out, const sources *from, unsigned width) {
+    for (journal_entry *e = from->entries; e < from->entries + from->entry_count; e++) {
+        const size_t index_bytes = e->changed * sizeof *out->indices;
+        memcpy(out->indices + out->count, e->draft, index_bytes);
+        memcpy(out->values + out->count * width, e->draft + index_bytes, e->changed * width);
+        out->count += e->changed;
+        free(e->draft);
+        e->draft = NULL;
+    }
+}
+
 static spw_status merge_tensor(void *context, size_t index, unsigned worker, spw_error *err) {
     (void)worker, (void)err;
     const merging *m = context;
@@ -53,18 +77,17 @@ static spw_status merge_tensor(void *context, size_t index, unsigned worker, spw
         return SPW_OK;
     const tensor_info *tensor = &m->weights->manifest.tensors[index];
     const unsigned width = tensor->type->width;
-    size_t words = (tensor_length(tensor) + 63) / 64;
     /* An even number of indices keeps the values aligned. */
     size_t slots = (from->most + POSITION_SLACK) & ~(size_t)1;
-    uint64_t *bitmap = calloc(words, sizeof *bitmap);
-    out->indices = bitmap ? malloc(slots * (sizeof(int32_t) + width)) : NULL;
-    out->whole = !out->indices;
-    if (out->indices) {
-        out->values = (uint8_t *)(out->indices + slots);
-        out->count = list_indices(from, bitmap, words, out->indices);
-        WITH_CONSTANT_WIDTH(width, gather(out, m->weights->places[index].memory, WIDTH));
+    out->indices = malloc(slots * (sizeof(int32_t) + width));
+    out->values = out->indices ? (uint8_t *)(out->indices + slots) : NULL;
+    if (out->indices && from->drafted == from->most) {
+        join_drafts(out, from, width);
+    } else if (!out->indices ||
+               !sort_and_gather(out, from, tensor, m->weights->places[index].memory)) {
+        free(out->indices);
+        *out = (tensor_patch){.whole = true};
     }
-    free(bitmap);
     free(from->owed->indices);
     *from->owed = (tensor_patch){0};
     return SPW_OK;
@@ -88,9 +111,10 @@ static void plan(patch *p, replica *r, const merging *m) {
         bool whole = from->owed->whole;
         for (; next_entry < undo->count && undo->entries[next_entry].tensor == tensor;
              next_entry++) {
-            const journal_entry *entry = &undo->entries[next_entry];
+            journal_entry *entry = &undo->entries[next_entry];
             from->entries = from->entry_count++ ? from->entries : entry;
             from->most += entry->changed;
+            from->drafted += entry->draft ? entry->changed : 0;
             whole |= !entry->data;
         }
         uint64_t bytes = from->most * (sizeof(int32_t) + tensor->type->width);

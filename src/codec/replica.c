@@ -93,6 +93,8 @@ spw_status replica_begin_applying(replica *r, slice record, spw_error *err) {
                     r->holds_weights ? digest_hex(&r->digest).text : "an empty model");
     }
     TRY(begin_step(r, &header.manifest, header.has_base, err));
+    if (r->drafts_patches)
+        r->undo.draft_room = draft_budget(&r->next.manifest);
     applier_config config = {.codec = &r->codec,
                              .base = header.has_base ? &r->weights : NULL,
                              .target = &r->next,

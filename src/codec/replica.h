@@ -16,6 +16,9 @@ typedef struct {
      * put. Its header names no base, it knows no digest, and an aborted step empties it. */
     bool partial;
     coverage held;
+    /* Set it after opening, for one whose steps are added to a patch: most of that work is then
+     * done while they are applied. */
+    bool drafts_patches;
 
     /* The step under way. Until it ends, `weights` are partly the next version's. */
     bool stepping;

@@ -123,6 +123,7 @@ spw_status client_open(client *c, const spw_client_options *options, const clien
     TRY(source_open(&c->source, &c->link, role->find, owner, err));
     TRY(introduce(c, aim, err));
     TRY(replica_open(&c->replica, c->options.threads, c->scratch, err));
+    c->replica.drafts_patches = aim == FOR_FOLLOWER && !c->options.whole_tensors;
     TRY(take_part(c, aim, err));
     TRY(thread_start(&c->catch_up_thread, catch_up_run, c, err));
     c->catch_up_started = true;

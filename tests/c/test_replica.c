@@ -27,6 +27,13 @@ static int open_scene(void **state) {
     return 0;
 }
 
+static int open_drafting_scene(void **state) {
+    int failed = open_scene(state);
+    if (!failed)
+        ((scene *)*state)->follower.drafts_patches = true;
+    return failed;
+}
+
 static int close_scene(void **state) {
     scene *s = *state;
     patch_free(&s->owed);
@@ -251,6 +258,39 @@ static void a_patch_holds_exactly_one_steps_changes(void **state) {
     }
 }
 
+static size_t count_drafts(const journal *j) {
+    size_t drafts = 0;
+    for (size_t i = 0; i < j->count; i++)
+        drafts += j->entries[i].draft != NULL;
+    return drafts;
+}
+
+static void drafts_are_used_as_far_as_there_is_room(void **state) {
+    scene *s = *state;
+    replica *r = &s->follower;
+    /* Three blocks, of which none, one and all have room. */
+    synthetic_close(&s->trainer);
+    synthetic_open_bf16(&s->trainer, 3 * BLOCK_MAX_LENGTH, 2);
+    assert_ok(replica_load(r, &s->trainer.weights, &test_error));
+    patch_free(&s->owed);
+    catch_up(s);
+    const uint64_t rooms[] = {0, BLOCK_MAX_LENGTH * 6 / 100 * 3 / 2, UINT64_MAX};
+    const size_t made[] = {0, 1, 3}, left_unused[] = {0, 1, 0};
+    for (size_t i = 0; i < COUNT_OF(rooms); i++) {
+        train(s, 0.01, SPW_ADAPTIVE);
+        assert_ok(replica_begin_applying(r, buffer_slice(&s->delta.records[0]), &test_error));
+        r->undo.draft_room = rooms[i];
+        slice segment = buffer_slice(&s->delta.records[1]);
+        assert_ok(applier_feed(r->applier, &segment, 1, &test_error));
+        assert_ok(replica_check_applied(r, NULL, &test_error));
+        assert_int_equal(count_drafts(&r->undo), made[i]);
+        patch_add_step(&s->owed, r);
+        assert_int_equal(count_drafts(&r->undo), left_unused[i]);
+        replica_commit(r);
+        assert_int_equal(catch_up(s).elements, r->stats.changed);
+    }
+}
+
 static void a_patch_merges_the_steps_that_an_engine_missed(void **state) {
     scene *s = *state;
     uint64_t changes = 0;
@@ -303,6 +343,7 @@ static void a_patch_follows_tensors_that_appear_vanish_and_move(void **state) {
 }
 
 #define IN_SCENE(test) cmocka_unit_test_setup_teardown(test, open_scene, close_scene)
+#define DRAFTING(test) {#test ", with drafts", test, open_drafting_scene, close_scene, NULL}
 
 int main(void) {
     const struct CMUnitTest tests[] = {
@@ -318,6 +359,13 @@ int main(void) {
         IN_SCENE(a_patch_merges_the_steps_that_an_engine_missed),
         IN_SCENE(what_is_dense_spilled_or_unknown_goes_whole_and_stays_so),
         IN_SCENE(a_patch_follows_tensors_that_appear_vanish_and_move),
+        IN_SCENE(drafts_are_used_as_far_as_there_is_room),
+        DRAFTING(abort_restores_after_a_damaged_block),
+        DRAFTING(a_journal_that_cannot_spill_fails_the_step_and_keeps_the_weights),
+        DRAFTING(a_patch_holds_exactly_one_steps_changes),
+        DRAFTING(a_patch_merges_the_steps_that_an_engine_missed),
+        DRAFTING(what_is_dense_spilled_or_unknown_goes_whole_and_stays_so),
+        DRAFTING(a_patch_follows_tensors_that_appear_vanish_and_move),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -91,6 +91,7 @@ void fuzz_set_up(void) {
     clone_model(&base, &s.weights);
     assert_ok(checkpoint_save(&base, fuzz_path("base").text, &test_error));
     assert_ok(replica_open(&follower, 1, NULL, &test_error));
+    follower.drafts_patches = true;
     assert_ok(replica_load(&follower, &base, &test_error));
     const double shares[] = {0, 0.002, 0.02, 0.1};
     for (size_t i = 0; i < COUNT_OF(shares); i++) {
