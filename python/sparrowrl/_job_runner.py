@@ -142,6 +142,7 @@ class _RunningJob:
             result = rollouts_to_bytes(with_spans(made, self._first_version, "a rollout function"))
         # sys.exit() in a user's tool would end this thread alone, and keep the lease.
         except BaseException as error:
+            self._await_withdrawal()
             if self.fail(describe(error)):
                 where = traceback.extract_tb(error.__traceback__)[-1]
                 place = f"{where.filename}:{where.lineno}"
@@ -155,6 +156,7 @@ class _RunningJob:
             lease, self._lease, self._may_generate = self._lease, None, False
             if lease is not None:
                 self._handle.call("fail_job", lease, why.encode(errors="replace"))
+            self._changed.notify_all()
         return lease is not None
 
     def check_lease(self) -> None:
@@ -193,6 +195,12 @@ class _RunningJob:
         with self._changed:
             self._may_generate = False
             self._changed.wait_for(lambda: self._calls == 0)
+
+    def _await_withdrawal(self) -> None:
+        """Until the hub knows that an engine is lost, it would send a failed job straight back."""
+        if self._engine.is_lost:
+            with self._changed:
+                self._changed.wait_for(lambda: self._lease is None, _HUNG_SECONDS)
 
     def _finish(self, result: bytes) -> None:
         with self._changed:

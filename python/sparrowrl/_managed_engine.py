@@ -64,6 +64,10 @@ class ManagedEngine:
     def has_staged(self) -> bool:
         return self._staged is not None
 
+    @property
+    def is_lost(self) -> bool:
+        return self._lost is not None
+
     def stage(self, update: Update) -> None:
         if update.version != self._staged:
             with _loading(update.version.number):

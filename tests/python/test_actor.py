@@ -148,7 +148,7 @@ def test_a_failed_update_takes_the_actor_out_of_service_until_it_heals(
 
 
 def test_an_engine_that_loses_its_weights_is_replaced_with_no_new_version(
-    run, clock, add_actor, caplog
+    open_run, clock, add_actor, caplog
 ):
     engines = []
 
@@ -159,10 +159,12 @@ def test_an_engine_that_loses_its_weights_is_replaced_with_no_new_version(
                 raise sparrowrl.EngineLostError("its worker restarted")
             return super().generate(job)
 
-    clock.publish(run)
-    add_actor(lambda folder: engines.append(Restarting(folder)) or engines[-1])
-    batch = one_batch(run, 4, max_lag=0)
-    assert (len(batch), true_versions(batch), len(engines)) == (4, {1}, 2)
+    # The loss may cost a job one attempt, and no more.
+    with open_run(max_attempts=2) as run:
+        clock.publish(run)
+        add_actor(lambda folder: engines.append(Restarting(folder)) or engines[-1])
+        batch = one_batch(run, 1, max_lag=0)
+    assert (len(batch), true_versions(batch), len(engines)) == (1, {1}, 2)
     assert "its worker restarted; out of service" in caplog.text
 
 

@@ -16,7 +16,6 @@ from clocks import make_clock, prompts, true_versions
 from cluster import Hub, wait_for
 from command import ROOT
 
-ISOLATED = [name for _, name in socket.if_nameindex()] == ["lo"]
 ON_THE_CPU = {"num_cpus": 1}
 
 ENGINE = """
@@ -45,6 +44,8 @@ class Engine(ClockEngine):
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
+    interfaces = [name for _, name in socket.if_nameindex()]
+    assert interfaces == ["lo"], "Ray has no authentication: run this under tools/loopback-only"
     home = tmp_path_factory.mktemp("home")
     (home / "marked.py").write_text(ENGINE)
     # Without this file Ray asks clouds' metadata services where it is, even with usage stats off.
@@ -81,76 +82,69 @@ def holder(marks, prompt):
     return int(link.readlink().name)
 
 
-if not ISOLATED:
-
-    def test_this_file_in_a_network_namespace():
-        script = 'ip link set lo up && exec "$@"'
-        line = ["unshare", "--map-root-user", "--net", "sh", "-c", script, "sh", sys.executable]
-        subprocess.run([*line, "-m", "pytest", "-q", __file__], check=True, timeout=1200)
-
-else:
-
-    def test_bad_arguments_are_refused_and_start_no_cluster(monkeypatch):
-        script = """if True:
-            import pytest, ray
-            from sparrowrl import InvalidError
-            from sparrowrl.integrations.ray import Fleet
-            for options, words in [
-                ({"size": 0}, "size is an integer"),
-                ({"size": 1, "regoin": "x"}, "no option regoin"),
-                ({"size": 1, "rollout": print}, "by name"),
-                ({"size": 1}, "call ray.init"),
-            ]:
-                with pytest.raises(InvalidError, match=words):
-                    Fleet("@absent", **options)
-            assert not ray.is_initialized()
-        """
-        monkeypatch.setenv("PYTHONPATH", str(ROOT / "python"))
-        subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
-
-    def test_a_killed_worker_is_replaced_and_closing_is_clean(cluster, own_hub, tmp_path, caplog):
+def test_bad_arguments_are_refused_and_start_no_cluster(monkeypatch):
+    script = """if True:
+        import pytest, ray
+        from sparrowrl import InvalidError
         from sparrowrl.integrations.ray import Fleet
+        for options, words in [
+            ({"size": 0}, "size is an integer"),
+            ({"size": 1, "regoin": "x"}, "no option regoin"),
+            ({"size": 1, "rollout": print}, "by name"),
+            ({"size": 1}, "call ray.init"),
+        ]:
+            with pytest.raises(InvalidError, match=words):
+                Fleet("@absent", **options)
+        assert not ray.is_initialized()
+    """
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "python"))
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
 
-        clock = make_clock()
-        engine = {"engine": "marked:Engine", "engine_options": {"marks": str(tmp_path)}}
-        with (
-            sparrowrl.Trainer(own_hub.trainer_url, clock, files={}, timeout=300, lease=2) as run,
-            Fleet(own_hub.actor_url, size=2, ray_options=ON_THE_CPU, **engine) as fleet,
-            ThreadPoolExecutor(1) as pool,
-        ):
 
-            def all_at(version):
-                active = {name: each["active"] for name, each in own_hub.followers().items()}
-                return active == {"ray-0": version, "ray-1": version}
+def test_a_killed_worker_is_replaced_and_closing_is_clean(cluster, own_hub, tmp_path, caplog):
+    from sparrowrl.integrations.ray import Fleet
 
-            wait_for(lambda: all_at(0), "both actors", 300)
-            rows = [{"prompt": "doomed", "hold": True}]
-            batch = pool.submit(next, run.batches(rows, size=1, group=1))
-            killed = holder(tmp_path, "doomed")
-            os.kill(killed, signal.SIGKILL)
-            [group] = batch.result()
-            assert group.rollouts[0].fields["process"] != killed
+    clock = make_clock()
+    engine = {"engine": "marked:Engine", "engine_options": {"marks": str(tmp_path)}}
+    with (
+        sparrowrl.Trainer(own_hub.trainer_url, clock, files={}, timeout=300, lease=2) as run,
+        Fleet(own_hub.actor_url, size=2, ray_options=ON_THE_CPU, **engine) as fleet,
+        ThreadPoolExecutor(1) as pool,
+    ):
 
-            clock.publish(run)
-            wait_for(lambda: all_at(1), "the replacement", 300)
-            assert true_versions(next(run.batches(prompts(8), size=8, group=1, max_lag=0))) == {1}
-            assert caplog.text.count("replacing it") == 1
-            with pytest.raises(sparrowrl.WaitTimeoutError):
-                fleet.wait(0)
+        def all_at(version):
+            active = {name: each["active"] for name, each in own_hub.followers().items()}
+            return active == {"ray-0": version, "ray-1": version}
 
-            fleet.close()
+        wait_for(lambda: all_at(0), "both actors", 300)
+        rows = [{"prompt": "doomed", "hold": True}]
+        batch = pool.submit(next, run.batches(rows, size=1, group=1))
+        killed = holder(tmp_path, "doomed")
+        os.kill(killed, signal.SIGKILL)
+        [group] = batch.result()
+        assert group.rollouts[0].fields["process"] != killed
+
+        clock.publish(run)
+        wait_for(lambda: all_at(1), "the replacement", 300)
+        assert true_versions(next(run.batches(prompts(8), size=8, group=1, max_lag=0))) == {1}
+        assert caplog.text.count("replacing it") == 1
+        with pytest.raises(sparrowrl.WaitTimeoutError):
             fleet.wait(0)
-            assert len(processes(tmp_path, "built")) == 3
-            assert processes(tmp_path, "closed") == processes(tmp_path, "built") - {killed}
-            wait_for(lambda: not own_hub.followers(), "the actors to be gone")
 
-    def test_a_wrong_token_ends_the_fleet(cluster, own_hub):
-        from sparrowrl.integrations.ray import Fleet
+        fleet.close()
+        fleet.wait(0)
+        assert len(processes(tmp_path, "built")) == 3
+        assert processes(tmp_path, "closed") == processes(tmp_path, "built") - {killed}
+        wait_for(lambda: not own_hub.followers(), "the actors to be gone")
 
-        rest = Path(own_hub.actor_url[1:]).read_text().strip().partition("@")[2]
-        url = f"sparrow://{'0' * 32}@{rest}"
-        with (
-            Fleet(url, size=1, engine="clocks:ClockEngine", ray_options=ON_THE_CPU) as fleet,
-            pytest.raises(sparrowrl.DeniedError, match="token"),
-        ):
-            fleet.wait(300)
+
+def test_a_wrong_token_ends_the_fleet(cluster, own_hub):
+    from sparrowrl.integrations.ray import Fleet
+
+    rest = Path(own_hub.actor_url[1:]).read_text().strip().partition("@")[2]
+    url = f"sparrow://{'0' * 32}@{rest}"
+    with (
+        Fleet(url, size=1, engine="clocks:ClockEngine", ray_options=ON_THE_CPU) as fleet,
+        pytest.raises(sparrowrl.DeniedError, match="token"),
+    ):
+        fleet.wait(300)
