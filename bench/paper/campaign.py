@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import sys
 import tempfile
 import threading
@@ -9,13 +10,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from emulation import MEMORY_FOLDER, Scale, Weights, emulate, write_weights
+from emulation import MEMORY_FOLDER, WINDOW_BYTES, Scale, Weights, emulate, write_weights
 from lab import PATIENCE
 from outcome import Outcome, summarise
 from setups import Case
 
 # A wave's cases start over about one step, so that their codecs do not all run at once.
-SPREAD_SECONDS = 4.6
+SPREAD_SECONDS = 7.5
+ROUGH_SHARE = {"adaptive": 0.004, "varint": 0.016, "dense": 0.67}
 
 
 class Campaign:
@@ -31,9 +33,9 @@ class Campaign:
 
     def run(self, cases: list[Case], at_once: int) -> None:
         dense = [case for case in cases if case.system.encoding == "dense"]
-        sparse = sorted((case for case in cases if case not in dense), key=_rough_length)
-        # Dense cases are smaller and slower, and too busy to run beside the others.
-        waves = _split(sparse, at_once) + _split(dense, 2 * at_once)
+        sparse = [case for case in cases if case not in dense]
+        # Dense cases are too busy to run beside the others.
+        waves = _waves(sparse, at_once) + _waves(dense, at_once)
         for number, wave in enumerate(waves, start=1):
             print(f"emulating {len(wave)} cases: wave {number} of {len(waves)}", file=sys.stderr)
             with tempfile.TemporaryDirectory(dir=MEMORY_FOLDER) as folder:
@@ -63,10 +65,20 @@ class Campaign:
             raise min(failures, key=lambda f: isinstance(f, threading.BrokenBarrierError))
 
 
-def _rough_length(case: Case) -> tuple[int, bool, bool]:
-    engines = {engine for region in case.regions for engine in region.engines}
-    return case.steps, len(engines) > 1, not case.system.relays
+def _rough_seconds(case: Case) -> float:
+    """How long it runs, so that a wave's cases end at about the same time."""
+    work, system, region = case.work, case.system, case.regions[-1]
+    speeds = [engine.tokens_per_s for each in case.regions for engine in each.engines]
+    rollout = work.prompts * work.group * work.median_tokens / len(speeds) / min(speeds)
+    if region.mbit_per_s is None:
+        return case.batches * rollout
+    size = work.model_bytes * ROUGH_SHARE[system.encoding]
+    size *= 1 if system.relays else len(region.engines)
+    windows = size / WINDOW_BYTES / system.streams
+    transfer = max(size * 8e-6 / region.mbit_per_s, windows * region.round_trip_ms / 1000)
+    return case.batches * max(rollout + transfer / 2, transfer)
 
 
-def _split(cases: list[Case], size: int) -> list[list[Case]]:
-    return [cases[at : at + size] for at in range(0, len(cases), size)]
+def _waves(cases: list[Case], at_once: int) -> list[list[Case]]:
+    cases, count = sorted(cases, key=_rough_seconds), math.ceil(len(cases) / at_once)
+    return [cases[len(cases) * n // count : len(cases) * (n + 1) // count] for n in range(count)]

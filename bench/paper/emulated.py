@@ -28,7 +28,7 @@ def write_page(tables: dict[str, str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
-    parser.add_argument("--at-once", type=int, default=8, help="cases; each takes up to 1 GB")
+    parser.add_argument("--at-once", type=int, default=10, help="cases; each takes up to 1 GB")
     parser.add_argument("--reuse", action="store_true", help="keep the cases of an earlier run")
     parser.add_argument("--write", action="store_true", help="update the docs' tables and plot")
     arguments = parser.parse_args()

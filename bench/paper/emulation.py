@@ -5,6 +5,7 @@ import json
 import math
 import sqlite3
 import tempfile
+from bisect import bisect
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -28,19 +29,26 @@ CONGESTION = "cubic"
 POLICIES = ["default", "paper", "paper-code", "even"]
 # The longest silence of a trainer, in seconds at full size.
 PATIENCE = 3600
+# For models of up to 10 GB, up to 20 GB, and beyond.
+SIZE_CLASSES = (10e9, 20e9)
+SHRINK = {"adaptive": (240, 240, 480), "varint": (480, 480, 800), "dense": (800, 1200, 2400)}
 
 
 @dataclass(frozen=True)
 class Scale:
     shrink: int  # bytes are divided by this
-    speedup: int = 10  # and times by this
+    speedup: int  # and times by this
 
     @staticmethod
     def fitting(case: Case) -> "Scale":
-        """Each leaves a TCP window a whole number of packets: 3, 5 or 10."""
-        if case.system.encoding == "dense":
-            return Scale(800)
-        return Scale(480 if case.work.model_bytes > 20e9 else 240)
+        """As small as leaves a delta several pieces, a model more than one segment, and a TCP
+        window a whole number of packets: 10 at a factor of 240."""
+        size = bisect(SIZE_CLASSES, case.work.model_bytes)
+        shrink = SHRINK[case.system.encoding][size]
+        if case.system.encoding != "dense":
+            return Scale(shrink, 6)
+        is_fast = any((region.mbit_per_s or 0) > 1000 for region in case.regions)
+        return Scale(shrink, 3 if is_fast else 10)
 
     def shape(self, region: Region) -> Shape:
         if region.mbit_per_s is None:

@@ -149,7 +149,7 @@ def tails(run: Run) -> str:
     work = replace(NEAR.work, median_tokens=1100, sigma=0.8, max_tokens=4096)
     (region,) = NEAR.regions
     engines = tuple(replace(engine, sequence_tokens_per_s=80) for engine in region.engines)
-    setup = Case(work, (replace(region, engines=engines),), steps=16)
+    setup = Case(work, (replace(region, engines=engines),), steps=12)
     rows = [
         [f"{rate} Mbit/s", f"{run(setup.ideal()).step_s:.1f} s"]
         + [step_and_gap(run, setup.at(rate).using(system)) for system in (PAPER, SPARROW)]

@@ -15,9 +15,10 @@ LEAST_S = 0.001
 # Assumed.
 PAUSE_S = 1
 COPY_BYTES_A_SECOND = 25e9
-# Measured: the case late-1 of docs/benchmarks.md, with two threads to encode.
+# Measured: the case late-1 of docs/benchmarks.md, with two threads to encode, and drafts that are
+# joined into fresh memory.
 ENCODE_BYTES_A_SECOND = {"adaptive": 7.21e9, "varint": 7.21e9, "dense": 2 * 0.69e9}
-STAGE_BYTES_A_SECOND = 269e6 / 0.01915
+STAGE_BYTES_A_SECOND = 268e6 / 0.0045
 # The paper's 5 s for an 8B model.
 PAPER_EXTRACT_BYTES_A_SECOND = 16.38e9 / 5
 
@@ -101,14 +102,15 @@ class Case:
 
     def using(self, system: System) -> "Case":
         # A dense step takes minutes, and they are all alike.
-        return replace(self, system=system, steps=4 if system.encoding == "dense" else self.steps)
+        return replace(self, system=system, steps=2 if system.encoding == "dense" else self.steps)
 
     def at(self, mbit_per_s: float) -> "Case":
         return replace(self, regions=tuple(replace(r, mbit_per_s=mbit_per_s) for r in self.regions))
 
     def ideal(self) -> "Case":
         engines = tuple(engine for region in self.regions for engine in region.engines)
-        return replace(self, regions=(Region(engines, None, 0),), system=System(codec="none"))
+        regions, steps = (Region(engines, None, 0),), max(self.steps, Case.steps)
+        return replace(self, regions=regions, system=System(codec="none"), steps=steps)
 
     def wire_alone(self) -> "Case":
         """One actor does the fleet's work, and no time is charged for the codec."""
@@ -134,6 +136,7 @@ class Case:
                 {
                     "mbit_per_s": region.mbit_per_s or NO_LIMIT,
                     "round_trip_ms": region.round_trip_ms,
+                    "lan_mbit_per_s": NO_LIMIT,
                     "actors": [asdict(engine) for engine in region.engines],
                 }
                 for region in self.regions
