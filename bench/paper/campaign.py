@@ -11,13 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from emulation import MEMORY_FOLDER, WINDOW_BYTES, Scale, Weights, emulate, write_weights
-from lab import PATIENCE
+from lab import PATIENCE, check_machine
 from outcome import Outcome, summarise
 from setups import Case
 
 # A wave's cases start over about one step, so that their codecs do not all run at once.
 SPREAD_SECONDS = 7.5
 ROUGH_SHARE = {"adaptive": 0.004, "varint": 0.016, "dense": 0.67}
+
+Failures = dict[Case, BaseException]
 
 
 class Campaign:
@@ -32,16 +34,28 @@ class Campaign:
         return summarise(json.loads(self.path(case).read_text()))
 
     def run(self, cases: list[Case], at_once: int) -> None:
+        """A case that fails is tried once more, since a busy machine can be the cause."""
+        if cases:
+            check_machine()
+        failures = self._run_all(cases, at_once)
+        for case, failure in failures.items():
+            print(f"to be tried again: {case}\n{failure!r}", file=sys.stderr)
+        if again := self._run_all(list(failures), at_once).values():
+            raise min(again, key=lambda failure: isinstance(failure, threading.BrokenBarrierError))
+
+    def _run_all(self, cases: list[Case], at_once: int) -> Failures:
         dense = [case for case in cases if case.system.encoding == "dense"]
         sparse = [case for case in cases if case not in dense]
         # Dense cases are too busy to run beside the others.
         waves = _waves(sparse, at_once) + _waves(dense, at_once)
+        failures: Failures = {}
         for number, wave in enumerate(waves, start=1):
             print(f"emulating {len(wave)} cases: wave {number} of {len(waves)}", file=sys.stderr)
             with tempfile.TemporaryDirectory(dir=MEMORY_FOLDER) as folder:
-                self._run_wave(wave, Path(folder))
+                failures |= self._run_wave(wave, Path(folder))
+        return failures
 
-    def _run_wave(self, wave: list[Case], folder: Path) -> None:
+    def _run_wave(self, wave: list[Case], folder: Path) -> Failures:
         weights: dict[object, Weights] = {}
         for case in wave:
             if (key := (case.work, Scale.fitting(case))) not in weights:
@@ -59,10 +73,8 @@ class Campaign:
             self.path(case).write_text(json.dumps({"case": repr(case), **record}))
 
         with ThreadPoolExecutor(len(wave)) as pool:
-            runs = [pool.submit(run_case, *placed) for placed in enumerate(wave)]
-        failures = [failure for run in runs if (failure := run.exception())]
-        if failures:
-            raise min(failures, key=lambda f: isinstance(f, threading.BrokenBarrierError))
+            runs = {case: pool.submit(run_case, place, case) for place, case in enumerate(wave)}
+        return {case: failure for case, run in runs.items() if (failure := run.exception())}
 
 
 def _rough_seconds(case: Case) -> float:

@@ -168,6 +168,8 @@ class Emulation:
             events += _await(trainer, "batch", PATIENCE / self._scale.speedup)
         for number, actor in enumerate(self._actors):
             actor.check_alive()
+            if "leaving the relay" in actor.log.read_text():
+                raise actor.failure("left its relay, so the case is not the one that was meant")
             events += [{**event, "actor": number} for event in actor.reports()]
         record = {
             "events": events,

@@ -29,8 +29,12 @@ ABLATIONS = {
     "`varint`": VARINT,
     "The paper's configuration": PAPER,
 }
-SWEPT_MBIT = [100, 125, 250, 350, 500, 1000, 10_000]
-DENSE_SWEPT_MBIT = [250, 1000, 10_000]
+# Closer together where a system's gap passes 2%.
+SWEPT_MBIT = {
+    DENSE: [250, 10_000],
+    PAPER: [100, 250, 350, 500, 1000, 10_000],
+    SPARROW: [80, 100, 250, 500, 1000, 10_000],
+}
 SMALL_GAP = 0.02
 # The paper's dollars an hour: its fleet's, and the RDMA cluster's.
 PRICES = {"8B": (15.88, 19.92), "14B": (23.82, 39.84)}
@@ -68,7 +72,9 @@ def least_bandwidth(gaps: dict[float, float]) -> float | None:
 
 def _bandwidth_row(run: Run) -> list[str]:
     ours, theirs = (
-        least_bandwidth({rate: gap(run, NEAR.at(rate).using(system)) for rate in SWEPT_MBIT})
+        least_bandwidth(
+            {rate: gap(run, NEAR.at(rate).using(system)) for rate in SWEPT_MBIT[system]}
+        )
         for system in (SPARROW, PAPER)
     )
     known = ours and theirs
@@ -134,13 +140,14 @@ def ablations(run: Run) -> str:
 
 def sweep(run: Run) -> str:
     def cell(rate: float, system: System) -> str:
-        if system == DENSE and rate not in DENSE_SWEPT_MBIT:
+        if rate not in SWEPT_MBIT[system]:
             return ""
         case = NEAR.at(rate).using(system)
         return f"{run(case).transfer_s:.1f} s ({gap(run, case):.1%})"
 
-    names = {system: name for name, system in SYSTEMS.items() if system in (DENSE, PAPER, SPARROW)}
-    rows = [[f"{rate:,} Mbit/s", *(cell(rate, system) for system in names)] for rate in SWEPT_MBIT]
+    names = {system: name for name, system in SYSTEMS.items() if system in SWEPT_MBIT}
+    rates = sorted(set().union(*SWEPT_MBIT.values()))
+    rows = [[f"{rate:,} Mbit/s", *(cell(rate, system) for system in names)] for rate in rates]
     return table(["Emulated transfer (gap to ideal), 8B", *names.values()], rows)
 
 

@@ -12,7 +12,9 @@ class Outcome:
     step_s: float
     tokens_per_s: float
     delta_bytes: float
-    transfer_s: float  # from the end of training until the last actor has decoded the version
+    # Until the last actor has decoded a version, from the end of training or, if that is later,
+    # from the arrival of the version before.
+    transfer_s: float
     egress_bytes: float  # for each version, with the packets' headers
 
     def gap_to(self, ideal: "Outcome") -> float:
@@ -39,11 +41,12 @@ def summarise(record: Report) -> Outcome:
     step = steady_step(taken_at, equal_work=len(set(tokens)) == 1)
     began = {event["version"]: event["began"] for event in events("extraction")}
     actors = len({event["actor"] for event in events("arrival")})
-    transfers = []
+    transfers, last_arrival = [], 0.0
     for version in events("version"):
         arrivals = [a["at"] for a in events("arrival") if a["digest"] == version["digest"]]
         if len(arrivals) == actors:
-            transfers.append(max(arrivals) - began[version["version"]])
+            transfers.append(max(arrivals) - max(last_arrival, began[version["version"]]))
+            last_arrival = max(arrivals)
     return Outcome(
         step_s=step,
         tokens_per_s=statistics.mean(tokens) / step,
