@@ -2,11 +2,13 @@ cmake_minimum_required(VERSION 3.20)
 
 file(STRINGS pyproject.toml version_line REGEX "^version = ")
 string(REGEX MATCH "[0-9.]+" release "${version_line}")
-project(sparrow VERSION ${release} LANGUAGES C)
+project(sparrow VERSION ${release} LANGUAGES NONE)
+include(packaging/dependencies.cmake)
 
 option(SPARROW_TESTS "Build the C tests" OFF)
 option(SPARROW_BENCH "Build the benchmarks" OFF)
 option(SPARROW_FUZZ "Build the libFuzzer targets (needs clang)" OFF)
+option(SPARROW_BUNDLE "Bundle the libraries into the wheel, as make wheel does" OFF)
 option(SPARROW_WERROR "Treat warnings as errors" OFF)
 set(SPARROW_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -31,11 +33,6 @@ endif()
 if(SPARROW_FUZZ)
     add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
-
-find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(CORE REQUIRED IMPORTED_TARGET openssl>=3 libzstd>=1.4.8 jansson libxxhash>=0.8)
-pkg_check_modules(HUB REQUIRED IMPORTED_TARGET sqlite3)
 
 # Lists the sources of folders under src/.
 function(sources_of variable)
@@ -87,8 +84,9 @@ set_target_properties(sparrow_cli PROPERTIES OUTPUT_NAME sparrow)
 target_link_libraries(sparrow_cli PRIVATE sparrow_command)
 
 if(SKBUILD)
-    install(TARGETS sparrow DESTINATION sparrowrl)
-    install(TARGETS sparrow_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})
+    include(packaging/wheel.cmake)
+else()
+    include(packaging/system.cmake)
 endif()
 
 if(SPARROW_TESTS)

@@ -2,10 +2,28 @@
 #include "base/file.h"
 #include "cli/commands.h"
 
+#include <errno.h>
+#include <spawn.h>
 #include <stdlib.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
-/* The Python that this program was installed with, or else that of its checkout. */
+static bool has_package(const char *python) {
+    const char *const line[] = {
+        python, "-c", "import importlib.util as u, sys; sys.exit(not u.find_spec('sparrowrl'))",
+        NULL};
+    pid_t child;
+    int outcome = 0;
+    if (posix_spawnp(&child, python, NULL, NULL, (char *const *)line, environ) != 0)
+        return false;
+    /* If SIGCHLD is ignored there is no outcome, and Python itself will say what is missing. */
+    while (waitpid(child, &outcome, 0) < 0 && errno == EINTR)
+        continue;
+    return outcome == 0;
+}
+
+/* The first that has the package: the Python that this program was installed with, that of its
+ * checkout, or that on PATH. */
 static const char *find_python(char found[PATH_MAX]) {
     static const char *const candidates[] = {"python3", "../.venv/bin/python"};
     char folder[PATH_MAX] = {0};
@@ -13,10 +31,10 @@ static const char *find_python(char found[PATH_MAX]) {
         readlink("/proc/self/exe", folder, sizeof folder - 1) > 0 ? strrchr(folder, '/') : NULL;
     for (size_t i = 0; slash && i < COUNT_OF(candidates); i++) {
         *slash = '\0';
-        if (path_join(found, folder, candidates[i], NULL) == SPW_OK && access(found, X_OK) == 0)
+        if (path_join(found, folder, candidates[i], NULL) == SPW_OK && has_package(found))
             return found;
     }
-    return "python3";
+    return has_package("python3") ? "python3" : NULL;
 }
 
 spw_status hand_to_python(int argc, char **argv, spw_error *err) {
@@ -24,6 +42,11 @@ spw_status hand_to_python(int argc, char **argv, spw_error *err) {
     const char *python = getenv("SPARROW_PYTHON");
     if (!python || !*python)
         python = find_python(found);
+    if (!python)
+        return FAIL(err, SPW_IO,
+                    "%s needs the Python package sparrowrl: run pip install '.[train]' in a "
+                    "checkout, or set $SPARROW_PYTHON to a Python that has it",
+                    argv[0]);
     const char **line = calloc((size_t)argc + 4, sizeof *line);
     if (!line)
         return FAIL_MEMORY(err);

@@ -9,7 +9,12 @@
 
 /* OpenSSL's exit handler would free what our threads may still be using. */
 static void initialise(void) {
-    OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, NULL);
+    uint64_t options = OPENSSL_INIT_NO_ATEXIT;
+#ifdef SPARROW_BUNDLE
+    /* The host's settings are for its own OpenSSL, and may name providers that this one lacks. */
+    options |= OPENSSL_INIT_NO_LOAD_CONFIG;
+#endif
+    OPENSSL_init_ssl(options, NULL);
 }
 
 const char *tls_take_reason(void) {
@@ -19,6 +24,7 @@ const char *tls_take_reason(void) {
 }
 
 sha256 sha256_of(slice data) {
+    initialise();
     sha256 hash = {0};
     SHA256(data.data, data.size, hash.bytes);
     return hash;
