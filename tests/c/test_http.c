@@ -10,7 +10,8 @@
 
 static int ask(const endpoint *server, const char *path) {
     int fd = socket(server->socket.ss_family, SOCK_STREAM, 0);
-    assert_int_equal(connect(fd, (const struct sockaddr *)&server->socket, server->size), 0);
+    assert_true(fd >= 0 &&
+                connect(fd, (const struct sockaddr *)&server->socket, server->size) == 0);
     assert_true(dprintf(fd, "GET %s HTTP/1.1\r\nHost: localhost\r\n\r\n", path) > 0);
     return fd;
 }

@@ -36,7 +36,7 @@ def test_each_command_has_help_with_an_example_and_suggests(name):
     entries = re.findall(r"^  (-.*(?:\n   .*)*)", options, re.M)
     assert all(re.search(r"\s\s\w", entry) for entry in entries), "a flag has no description"
     flags = re.findall(r"^  (?:-\w, )?(--?[\w-]+)", options, re.M)
-    example = shlex.split(examples.replace("\\\n", "").partition(f"sparrow {name} ")[2])
+    example = shlex.split(re.search(f"sparrow {name} (.*)", examples.replace("\\\n", ""))[1])
     used = {word for word in example if re.fullmatch(r"--?[a-z-]+", word)}
     assert example and used <= set(flags) and "--log" in flags
 
