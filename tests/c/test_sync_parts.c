@@ -370,7 +370,9 @@ static void break_connection(size_t part) {
     monitor_lock(&h->loop.lock);
     const peer *p = peers_find(h, h->publisher_client + part);
     const uint64_t connection = p->number;
-    conn_deny(p->control, SPW_UNREACHABLE, "as if the link had failed");
+    /* The part hangs up on reading this, and dials again. */
+    reason_put(conn_begin(p->control, MSG_DENY), &(spw_error){SPW_UNREACHABLE, "a broken link"});
+    conn_end(p->control);
     monitor_unlock(&h->loop.lock);
     AWAIT(&h->loop, (p = peers_find(h, h->publisher_client + part)) && p->number != connection &&
                         p->streams.receiving.parcel);
