@@ -15,7 +15,7 @@ import counting
 
 ROOT = Path(__file__).resolve().parents[2]
 SPARROW = ROOT / "build" / "sparrow"
-PROMPTS, SAMPLES = 8, 8
+PROMPTS, SAMPLES = 4, 8
 # Without these instructions, bf16 is slower than fp32.
 PRECISION = "bf16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
 
@@ -79,4 +79,6 @@ def open_lab(parent: Path) -> Iterator[Lab]:
 def _environment() -> dict[str, str]:
     # The trainer and its actors would otherwise each start a thread for every core.
     threads = max(1, len(os.sched_getaffinity(0)) // 3)
-    return {"OMP_NUM_THREADS": str(threads), **os.environ, "SPARROW_PYTHON": sys.executable}
+    # With small pages, faulting in new gradients is a good part of a step.
+    defaults = {"OMP_NUM_THREADS": str(threads), "THP_MEM_ALLOC_ENABLE": "1"}
+    return {**defaults, **os.environ, "SPARROW_PYTHON": sys.executable}

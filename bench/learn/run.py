@@ -16,7 +16,7 @@ from lab import PRECISION, ROOT, Lab, open_lab
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RATE = 3e-6
 LEARNING_STEPS, SCORE_EVERY = 60, 10
-SHARE_STEPS = 10
+SHARE_STEPS = 8
 EXACT_STEPS = 4
 
 Result = dict[str, Any]
@@ -25,7 +25,7 @@ Result = dict[str, Any]
 def learn(lab: Lab) -> Result:
     import held_out
 
-    log = lab.train(actors=2, model=SMOLLM2, lr=RATE, steps=LEARNING_STEPS)
+    log = lab.train(actors=2, model=SMOLLM2, lr=RATE, steps=LEARNING_STEPS, batch=8)
     versions = range(0, LEARNING_STEPS + 1, SCORE_EVERY)
     return {"log": log, "held_out": [held_out.score(lab, version) for version in versions]}
 
