@@ -71,6 +71,7 @@ def test_every_way_of_saving_gives_the_same_rows(tmp_path, name):
     ("name", "contents", "prompts"),
     [
         ("one-column.csv", 'prompt\n1, 2, 3,\n"4, 5"\n', ["1, 2, 3,", "4, 5"]),
+        ("typed.csv", 'id, prompt\n1, "4, 5"\n2, six\n', ["4, 5", "six"]),
         ("texts.json", '["a", "b"]', ["a", "b"]),
         ("separator.jsonl", '{"prompt": "a\u2028b"}', ["a\u2028b"]),
         ("chat.jsonl", as_lines([{"prompt": CHAT}]), [CHAT]),
@@ -117,6 +118,13 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, name, contents, complaint)
     with pytest.raises(InvalidError, match=complaint) as raised:
         load(tmp_path, name, contents, answer_column="answer")
     assert name in str(raised.value)
+
+
+def test_an_answer_that_may_be_misread_gets_a_warning(tmp_path, caplog):
+    load(tmp_path, "a.csv", "prompt;answer\na;1,250\nb;2,5\nc;(3)\n", answer_column="answer")
+    [warning] = caplog.messages
+    assert "line 3: the answer '2,5'" in warning
+    assert "2 like it" in warning
 
 
 def test_a_missing_file_is_not_taken_for_a_data_set(tmp_path):
@@ -166,6 +174,9 @@ def test_text_becomes_a_users_message_where_the_model_chats(tmp_path):
         (r"Half of $1$ is $\boxed{\frac{1}{2}}$.", r"\boxed{0.5}", r"\boxed{1}"),
         (r"\sqrt{8}", r"$2\sqrt{2}$", r"\boxed{8}"),
         ("$18.50", "It costs $18.5", "It costs $18"),
+        ("1.25E+03", r"\boxed{1250}", r"\boxed{1.25}"),
+        ("\N{MINUS SIGN}1\xa0250.0", r"\boxed{-1250}", r"\boxed{1250}"),
+        ("\N{FULLWIDTH DIGIT SEVEN}", "7", "8"),
         (-3, r"\boxed{-3}", r"\boxed{3}"),
         (2e-05, r"\boxed{0.00002}", ""),
         ("7", r"<think>\boxed{6}?</think> It is 7", r"<think>so it is \boxed{7}"),

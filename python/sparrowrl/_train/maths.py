@@ -1,12 +1,17 @@
 """The built-in reward: 1 if the final answer equals the right one, as math-verify judges it."""
 
 import functools
+import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
 from math_verify import parse, verify
 
 from sparrowrl import Group, Rollout
+
+# As Python or a spreadsheet writes one. LaTeX would read the e of 1e3 as Euler's number.
+_NUMBER = re.compile(r"-?\d+( \d{3})*(\.\d+)?([eE][-+]?\d{1,3})?")
 
 
 def reward(column: str, group: Group, rollout: Rollout) -> float:
@@ -21,8 +26,10 @@ def is_right(completion: str, answer: str | float) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _parse_answer(answer: str | float) -> Any:  # noqa: ANN401
-    if not isinstance(answer, str):
-        answer = f"{Decimal(str(answer)):f}"
     # GSM8K puts its working first, and MATH boxes the result within it.
-    answer = answer.rpartition("####")[2].strip()
-    return parse(answer if "\\boxed" in answer else f"\\boxed{{{answer}}}")
+    text = str(answer).rpartition("####")[2].strip()
+    number = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
+    # NFKC also makes 2 squared into 22, so it is used only on what was plain digits.
+    if _NUMBER.fullmatch(number) and not any(c.isdigit() != c.isdecimal() for c in text):
+        text = f"{Decimal(number.replace(' ', '')):f}"
+    return parse(text if "\\boxed" in text else f"\\boxed{{{text}}}")

@@ -4,6 +4,7 @@ import ast
 import hashlib
 import itertools
 import json
+import logging
 import random
 import re
 import reprlib
@@ -12,11 +13,15 @@ from contextlib import suppress
 from typing import Any
 
 from sparrowrl import InvalidError, Job
-from sparrowrl._train.tables import Row, fold, read_table
+from sparrowrl._train.tables import Row, Table, fold, read_table
 
 PROMPT_COLUMNS = ("prompt", "question", "problem")
 # How a spreadsheet's cell holds chat messages: as JSON, or as pandas prints them.
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+# A decimal comma or a list? An accountant's negative number or a bracket?
+_AMBIGUOUS_NUMBER = re.compile(r"-?[\d.]+,(\d{1,2}|\d{4,})|\([\d.]+\)|[\d.]+-")
+
+logger = logging.getLogger("sparrowrl.train")
 
 
 class Prompts:
@@ -55,6 +60,8 @@ class Prompts:
             except ValueError as error:
                 raise InvalidError(f"{source}, {place}: {error}") from None
             hashed.update(json.dumps(self.rows[-1]["prompt"], sort_keys=True).encode())
+        if self.answer_column:
+            _warn_of_ambiguous_answers(source, table, self.answer_column)
         # Answers are left out, so that a wrong one can be mended in the middle of a run.
         self.fingerprint = hashed.hexdigest()
 
@@ -102,6 +109,18 @@ def _find_column(source: str, columns: list[str], wanted: tuple[str, ...], flag:
     raise InvalidError(
         f"{source} has no column {' or '.join(wanted)}: name one of {columns[:20]} with {flag}"
     )
+
+
+def _warn_of_ambiguous_answers(source: str, table: Table, column: str) -> None:
+    answers = ((place, str(row[column]).strip()) for place, row in table.items())
+    if found := [each for each in answers if _AMBIGUOUS_NUMBER.fullmatch(each[1])]:
+        logger.warning(
+            "%s, %s: the answer %r is read as LaTeX; if it is one number, write it in the form "
+            "-1234.5 (%d like it)",
+            source,
+            *found[0],
+            len(found),
+        )
 
 
 def _read_prompt(value: Any, column: str) -> Any:  # noqa: ANN401

@@ -65,6 +65,8 @@ def read_table(
         return _read_json(text, wanted) if is_json and not is_csv else _read_csv(text, wanted)
     except OSError as error:
         raise InvalidError(f"cannot read {source}: {error.strerror or error}") from None
+    except json.JSONDecodeError as error:
+        raise InvalidError(f"{source} is not valid JSON: {error}") from None
     except (ValueError, EOFError, RecursionError, zlib.error) as error:
         raise InvalidError(f"cannot read {source}: {error}") from None
 
@@ -87,7 +89,7 @@ def _decode(data: bytearray, source: str) -> str:
         if data.startswith(mark):
             return data.decode(encoding)
     if b"\0" in data:
-        raise ValueError("it is neither Parquet nor text: save it as UTF-8")
+        raise ValueError("it has NUL bytes, and is not Parquet: save it as UTF-8")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -163,7 +165,10 @@ def _read_csv(text: str, wanted: Sequence[str]) -> Table:
     if len(set(named)) < len(named):
         raise ValueError(f"its header repeats a name: {named}")
     csv.field_size_limit(_MAX_TEXT_BYTES - 1)
-    reader = csv.reader(lines[above + 1 :], delimiter=delimiter, strict=True)
+    spaced = lines and lines[above].count(f"{delimiter} ") == len(header) - 1 > 0
+    reader = csv.reader(
+        lines[above + 1 :], delimiter=delimiter, skipinitialspace=bool(spaced), strict=True
+    )
     table, place = {}, f"line {above + 2}"
     try:
         for cells in reader:
@@ -212,6 +217,7 @@ def _read_data_set(name: str, subset: str | None, split: str) -> Table:
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    datasets.disable_progress_bars()
     try:
         if any(Path(name, each).exists() for each in ("state.json", "dataset_dict.json")):
             found = datasets.load_from_disk(name)
