@@ -12,7 +12,8 @@ from sparrowrl._errors import InvalidError, WaitTimeoutError
 from sparrowrl._groups import Dropped, Group, read_result
 from sparrowrl._handle import Handle
 from sparrowrl._library import address_of, logger, wait_in_slices
-from sparrowrl.rollouts import Job, job_to_bytes
+from sparrowrl._payloads import job_to_bytes
+from sparrowrl.rollouts import Job
 
 _FIRST_NOTICE_SECONDS = 2.0
 _NOTICE_EVERY_SECONDS = 30.0

@@ -1,19 +1,17 @@
-"""What a trainer asks of an actor, what comes back, and the bytes that carry both.
+"""What a trainer asks of an actor, and what comes back.
 
-The bytes come from another machine, so every field is checked. Bad input raises ValueError.
+They come from another machine, so every field is checked. Bad input raises ValueError.
 """
 
-import json
 import reprlib
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 FinishReason = Literal["stop", "length"]
 
-_FORMAT = 1
 _MAX_INT32 = 2**31 - 1
 _MAX_INT63 = 2**63 - 1
 _MAX_NESTING = 32
@@ -101,63 +99,6 @@ class Rollout:
         _require(
             self.reward is None or _is_finite(self.reward), "reward", "a finite number", self.reward
         )
-
-
-def job_to_bytes(job: Job) -> bytes:
-    return _pack("job", vars(job))
-
-
-def job_from_bytes(data: bytes) -> Job:
-    try:
-        return _build(Job, _unpack("job", data))
-    except ValueError as error:
-        raise ValueError(f"malformed job: {error}") from None
-
-
-def rollouts_to_bytes(rollouts: Sequence[Rollout]) -> bytes:
-    """Encodes one job's rollouts. Logprobs come back bit for bit."""
-    return _pack("rollouts", [vars(rollout) for rollout in rollouts])
-
-
-def rollouts_from_bytes(data: bytes) -> list[Rollout]:
-    try:
-        records = _unpack("rollouts", data)
-        _require(_is_list(records) and len(records) > 0, "rollouts", "a non-empty list", records)
-        return [_build(Rollout, record) for record in records]
-    except ValueError as error:
-        raise ValueError(f"malformed rollouts: {error}") from None
-
-
-def _pack(key: str, body: object) -> bytes:
-    return json.dumps({"format": _FORMAT, key: body}, separators=(",", ":")).encode()
-
-
-def _unpack(key: str, data: bytes) -> Any:  # noqa: ANN401
-    try:
-        envelope = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"not JSON ({error})") from None
-    if not isinstance(envelope, dict) or "format" not in envelope:
-        raise ValueError("no format number")
-    if envelope["format"] != _FORMAT:
-        found = reprlib.repr(envelope["format"])
-        raise ValueError(f"format {found}, but this release of sparrowrl reads format {_FORMAT}")
-    if key not in envelope:
-        raise ValueError(f"missing {key}")
-    return envelope[key]
-
-
-_Record = TypeVar("_Record", Job, Rollout)
-
-
-def _build(kind: type[_Record], record: Any) -> _Record:  # noqa: ANN401
-    """Ignores unknown fields, so that a later release can add some within one format."""
-    _require(isinstance(record, dict), f"a {kind.__name__.lower()}", "an object", record)
-    known = fields(kind)
-    required = (f.name for f in known if f.default is MISSING and f.default_factory is MISSING)
-    if missing := [name for name in required if name not in record]:
-        raise ValueError(f"missing {', '.join(missing)}")
-    return kind(**{each.name: record[each.name] for each in known if each.name in record})
 
 
 def _checked_prompt(prompt: Any) -> Prompt:  # noqa: ANN401

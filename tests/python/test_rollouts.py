@@ -1,22 +1,20 @@
 import json
 import math
+import random
+import struct
 import subprocess
 import sys
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from sparrowrl import rollouts
-from sparrowrl.rollouts import (
-    Job,
-    Rollout,
-    job_from_bytes,
-    job_to_bytes,
-    rollouts_from_bytes,
-    rollouts_to_bytes,
-)
+from sparrowrl._payloads import job_from_bytes, job_to_bytes, rollouts_from_bytes, rollouts_to_bytes
+from sparrowrl.rollouts import Job, Rollout
 
+GOLDEN = Path(__file__).parents[1] / "golden" / "payloads-1"
 JOB = Job(prompt="naïve 🐦\n", samples=8, max_new_tokens=16, temperature=0.7, seed=2**63 - 1)
 ROLLOUT = Rollout(
     prompt_tokens=[1, 2], completion_tokens=[3], logprobs=[-0.5], text="é", finish_reason="stop"
@@ -58,8 +56,9 @@ def test_fields_that_json_cannot_carry_are_named():
             replace(JOB, fields=fields)
 
 
-def test_logprobs_round_trip_bit_for_bit():
-    logprobs = [-0.0, -5e-324, -math.pi, -1 / 3, -sys.float_info.max]
+@pytest.mark.parametrize("last", [-2.0, -5e-324, -math.pi, -1 / 3, -sys.float_info.max])
+def test_logprobs_round_trip_bit_for_bit(last):
+    logprobs = [-0.0, 0.0, -(2.0**-149), -1.5, last]
     group = [replace(ROLLOUT, completion_tokens=[7] * 5, logprobs=logprobs), ROLLOUT]
     decoded = rollouts_from_bytes(rollouts_to_bytes(group))
     assert decoded == group
@@ -76,24 +75,111 @@ def test_format_1_is_read_and_unknown_fields_are_ignored():
     )
 
 
+RECORD = {"prompt_tokens": 2, "completion_tokens": 1, "text": "é", "finish_reason": "stop"}
+# The tokens 1, 2 and 3, then -0.5, each as four planes.
+NUMBERS = bytes([1, 2, 3] + [0] * 9 + [0, 0, 0, 0xBF])
+
+
+def result(records=(RECORD,), numbers=NUMBERS, width=4):
+    """Written from docs/protocol.md."""
+    text = json.dumps({"logprob_bytes": width, "rollouts": records}).encode()
+    return b"\x01" + zlib.compress(text + b"\n" + numbers)
+
+
+def test_a_result_that_follows_the_protocol_is_read():
+    assert rollouts_from_bytes(result([RECORD | {"added_later": 1}])) == [ROLLOUT]
+
+
+def test_the_golden_files_are_read():
+    assert job_from_bytes((GOLDEN / "job").read_bytes()) == replace(JOB, fields={"answer": 42})
+    turns = Rollout(
+        prompt_tokens=[151643, 0],
+        completion_tokens=[2**31 - 1, 256, 5],
+        logprobs=[-0.25, 0.0, -3.0],
+        text="a\nb",
+        finish_reason="length",
+        loss_mask=[1, 0, 1],
+        spans=[(7, 0, 2), (8, 2, 3)],
+        reward=0.5,
+        fields={"calls": ["add"]},
+    )
+    assert rollouts_from_bytes((GOLDEN / "result-fp32").read_bytes()) == [turns, ROLLOUT]
+    assert rollouts_from_bytes((GOLDEN / "result-fp64").read_bytes()) == [
+        replace(ROLLOUT, logprobs=[-0.1])
+    ]
+
+
+def test_a_token_and_its_logprob_take_six_bytes():
+    draws = random.Random(1)
+    prompt = [draws.randrange(150_000) for _ in range(200)]
+    group = [
+        replace(
+            ROLLOUT,
+            prompt_tokens=prompt,
+            completion_tokens=[int(150_000 ** draws.random()) for _ in range(1440)],
+            logprobs=struct.unpack(
+                "1440f", struct.pack("1440f", *(-draws.expovariate(2) for _ in range(1440)))
+            ),
+            loss_mask=[1] * 1440,
+        )
+        for _ in range(8)
+    ]
+    data = rollouts_to_bytes(group)
+    assert rollouts_from_bytes(data) == group
+    assert len(data) < 6 * 8 * 1440
+
+
+def test_a_result_above_the_limit_is_neither_written_nor_inflated():
+    with pytest.raises(ValueError, match="limit of 32 MiB"):
+        rollouts_to_bytes([replace(ROLLOUT, text="a" * 2**25)])
+    with pytest.raises(ValueError, match="limit of 32 MiB"):
+        rollouts_from_bytes(result(numbers=bytes(2**25)))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "no format number"),
+        (b"\x02", "format 2, but this release"),
+        (b"\x01\xff\xff\xff", "not a zlib stream"),
+        (result()[:-3], "cut short"),
+        (result() + b"x", "followed by more"),
+        (b"\x01" + zlib.compress(b"\xff"), "not JSON"),
+        (b"\x01" + zlib.compress(b"[" * 200_000), "not JSON"),
+        (b"\x01" + zlib.compress(b"[]"), "must be an object"),
+        (result([]), "non-empty list"),
+        (result([3]), "must be an object"),
+        (result([{"text": ""}]), "prompt_tokens must be an integer"),
+        (result([RECORD | {"completion_tokens": -1}]), "completion_tokens must be an integer"),
+        (result([RECORD | {"completion_tokens": 2**20}]), "call for 8388616 bytes .* not 16"),
+        (result([{"prompt_tokens": 2, "completion_tokens": 1}]), "missing text, finish_reason"),
+        (result([RECORD | {"spans": [[0, 0, 2]]}]), "cover 1 completion"),
+        (result(width=2), "logprob_bytes must be 4 or 8"),
+        (result(width=4.0), "logprob_bytes must be 4 or 8"),
+        (result(numbers=NUMBERS + b"x"), "call for 16 bytes"),
+        (result(numbers=NUMBERS[:-2] + b"\xc0\x7f"), "finite"),
+        (result(numbers=b"\xff" * 12 + NUMBERS[12:]), "a token"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_malformed_result_is_refused(data, message):
+    with pytest.raises(ValueError, match=f"malformed rollouts: .*{message}"):
+        rollouts_from_bytes(data)
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         (b"", "not JSON"),
-        (b"\xff\xff\xff", "not JSON"),
-        (rollouts_to_bytes([ROLLOUT])[:-3], "not JSON"),
-        pytest.param(b"[" * 200_000, "not JSON", id="deep"),
         (b"[]", "no format number"),
-        (b'{"format":2,"rollouts":[]}', "format 2, but this release"),
-        (job_to_bytes(JOB), "missing rollouts"),
-        (b'{"format":1,"rollouts":[]}', "non-empty list"),
-        (b'{"format":1,"rollouts":[3]}', "must be an object"),
-        (b'{"format":1,"rollouts":[{"text":""}]}', "missing prompt_tokens, completion_tokens"),
+        (b'{"format":2,"job":{}}', "format 2, but this release"),
+        (b'{"format":1}', "must be an object"),
+        (b'{"format":1,"job":{"prompt":"a"}}', "missing samples"),
     ],
 )
-def test_malformed_bytes_are_refused(data, message):
-    with pytest.raises(ValueError, match=f"malformed rollouts: .*{message}"):
-        rollouts_from_bytes(data)
+def test_a_malformed_job_is_refused(data, message):
+    with pytest.raises(ValueError, match=f"malformed job: .*{message}"):
+        job_from_bytes(data)
 
 
 @pytest.mark.parametrize(
@@ -123,9 +209,8 @@ def test_malformed_bytes_are_refused(data, message):
     ],
 )
 def test_a_bad_rollout_field_is_named(field, value, message):
-    data = json.dumps({"format": 1, "rollouts": [vars(ROLLOUT) | {field: value}]}).encode()
     with pytest.raises(ValueError, match=message):
-        rollouts_from_bytes(data)
+        replace(ROLLOUT, **{field: value})
 
 
 @pytest.mark.parametrize(
