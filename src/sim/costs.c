@@ -9,13 +9,19 @@
 #define ANCHOR_SHARE 0.667
 
 /* Seconds for a GB of model: a line through the cases with 0.2%, 1% and 5% changed, and at most
- * what an anchor takes. Encoding and decoding are on two threads, and the rest on one. */
+ * what an anchor takes. Steps are on two threads. */
 typedef struct {
     double scan, per_share, most;
 } codec_pace;
 
-static const codec_pace encoding_pace = {0.112, 2.75, 1.45}, decoding_pace = {0.058, 4.2, 0.62},
-                        staging_pace = {0.04, 2.9, 0.62};
+static const codec_pace encoding_pace = {0.112, 2.75, 1.45}, decoding_pace = {0.058, 4.2, 0.62};
+
+/* A follower drafts its patch while it decodes, for changes up to a share of the elements. These
+ * are seconds for a GB of model if all of it changed, on one thread. */
+#define DRAFTED_SHARE 0.01
+#define DRAFTING_PACE 3.17
+#define DRAFTED_STAGING_PACE 1.68
+#define STAGING_PACE 2.9
 
 static double seconds_at(codec_pace pace, const plan_model *weights) {
     return fmin(pace.most, pace.scan + pace.per_share * weights->share_changed) * weights->bytes /
@@ -43,11 +49,14 @@ plan_costs plan_costs_of(const plan_model *weights, plan_encoding encoding) {
     if (encoding == PLAN_RAW)
         return (plan_costs){.delta_bytes = weights->bytes, .anchor_bytes = weights->bytes};
     double bits = encoding == PLAN_VARINT ? varint_bits(weights) : adaptive_bits(weights);
-    return (plan_costs){.delta_bytes =
-                            fmax(1, weights->parameters * weights->share_changed * bits / 8),
-                        .anchor_bytes = ANCHOR_SHARE * weights->bytes,
-                        .encode_s = seconds_at(encoding_pace, weights),
-                        .decode_s = seconds_at(decoding_pace, weights),
-                        .stage_s = seconds_at(staging_pace, weights),
-                        .anchor_decode_s = decoding_pace.most * weights->bytes / 1e9};
+    double drafted = fmin(weights->share_changed, DRAFTED_SHARE), gb = weights->bytes / 1e9;
+    double staging =
+        DRAFTED_STAGING_PACE * drafted + STAGING_PACE * (weights->share_changed - drafted);
+    return (plan_costs){
+        .delta_bytes = fmax(1, weights->parameters * weights->share_changed * bits / 8),
+        .anchor_bytes = ANCHOR_SHARE * weights->bytes,
+        .encode_s = seconds_at(encoding_pace, weights),
+        .decode_s = seconds_at(decoding_pace, weights) + DRAFTING_PACE * drafted * gb,
+        .stage_s = fmin(staging, decoding_pace.most) * gb,
+        .anchor_decode_s = decoding_pace.most * gb};
 }

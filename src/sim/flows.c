@@ -104,9 +104,22 @@ static void share(world *w, host *first, const host *end, bool relayed, double b
             hold_to(&h->transfer, level, limit);
 }
 
+static bool is_live(const world *w, const host *h) {
+    const transfer *t = &h->transfer;
+    return is_flowing(h) && !t->relay && !t->is_anchor && t->version >= w->hub.head;
+}
+
+static bool cold_joins_yield(const world *w) {
+    for (size_t i = 0; w->now < w->wan.cold_yields_until && i < w->scenario->host_count; i++)
+        if (is_live(w, &w->hosts[i]))
+            return true;
+    return false;
+}
+
 /* Sets the rates of the flows from the hub, or of those from relays, region by region. */
 static void set_rates(world *w, bool relayed, uint32_t streams) {
     host *end = w->hosts + w->scenario->host_count;
+    bool yields = !relayed && cold_joins_yield(w);
     for (host *first = w->hosts, *h = first; first < end; first = h) {
         const wan_region *region = region_of(w, first);
         double most = relayed ? WAN_UNLIMITED : streams * link_stream_limit(region) / 1000;
@@ -114,8 +127,9 @@ static void set_rates(world *w, bool relayed, uint32_t streams) {
             transfer *t = &h->transfer;
             if (!is_flowing(h) || (t->relay != NULL) != relayed)
                 continue;
-            t->rate = most;
-            t->limit = WAN_STREAMS;
+            bool waits = yields && !is_live(w, h);
+            t->rate = waits ? 0 : most;
+            t->limit = waits ? WAN_LINK : WAN_STREAMS;
             supply source = supply_of(w, t);
             if (has_reached(t, source.bytes))
                 hold_to(t, source.rate, source.limit);
@@ -125,9 +139,9 @@ static void set_rates(world *w, bool relayed, uint32_t streams) {
     }
 }
 
-/* Until a flow ends, or catches up with its source. */
+/* Until a flow ends, catches up with its source, or stops yielding. */
 static int64_t next_change_ms(const world *w) {
-    double soonest = INFINITY;
+    double soonest = cold_joins_yield(w) ? (double)(w->wan.cold_yields_until - w->now) : INFINITY;
     for (const host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++) {
         const transfer *t = &h->transfer;
         if (!is_flowing(h) || t->rate <= 0)

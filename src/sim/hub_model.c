@@ -1,6 +1,20 @@
 /* The hub: it drives the ledger, commits rows in groups, and only then sends messages. */
 #include "sim/world.h"
 
+/* Each pass of the scheduler looks at every actor. So that planning a large fleet takes seconds,
+ * its hub acts only so many times in a step, or up to twice as many. */
+#define LARGE_FLEET 256
+#define TURNS_A_STEP 250
+
+int64_t hub_model_turn(const world *w, int64_t due) {
+    if (!w->scenario->wan || w->scenario->host_count < LARGE_FLEET)
+        return due;
+    int64_t step_ms = w->now / (w->trainer.step + 1), turn_ms = 1;
+    while (2 * turn_ms * TURNS_A_STEP <= step_ms)
+        turn_ms *= 2;
+    return (due + turn_ms - 1) / turn_ms * turn_ms;
+}
+
 static void store_row(world *w, const pending *p) {
     const ledger_action *action = &p->action;
     if (action->kind == LEDGER_SAVE_RUN) {
@@ -88,7 +102,8 @@ spw_status hub_model_step(world *w, const ledger_event *event, const rollout *ou
     if (deadline < w->now)
         world_fail(w, SPW_MISMATCH, "the ledger asks for a tick in the past");
     else
-        wake_after(w, &hub->tick, deadline == LEDGER_NEVER ? SIM_FOREVER : deadline - w->now);
+        wake_after(w, &hub->tick,
+                   deadline == LEDGER_NEVER ? SIM_FOREVER : hub_model_turn(w, deadline) - w->now);
     return status;
 }
 

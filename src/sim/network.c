@@ -40,10 +40,17 @@ static void post(world *w, const message *contents, int64_t delay) {
         free(m);
 }
 
+static int64_t upstream_ms(world *w, host *h, uint64_t tokens) {
+    if (!w->scenario->wan)
+        return h->spec->latency_ms;
+    int64_t at = hub_model_turn(w, w->now + flows_upstream_ms(w, h, tokens) + h->spec->latency_ms);
+    h->heard_at = at > h->heard_at ? at : h->heard_at;
+    return h->heard_at - w->now;
+}
+
 static void post_and_repeat(world *w, const message *m, bool may_repeat) {
-    int64_t latency = m->host->spec->latency_ms;
-    if (w->scenario->wan && m->kind == TO_HUB)
-        latency += flows_upstream_ms(w, m->host, m->output.tokens);
+    int64_t latency =
+        m->kind == TO_HUB ? upstream_ms(w, m->host, m->output.tokens) : m->host->spec->latency_ms;
     post(w, m, latency);
     if (may_repeat && random_chance(&w->noise, w->scenario->repeat_share))
         post(w, m, latency + random_between(&w->noise, 0, LATEST_REPEAT_MS));
@@ -71,8 +78,7 @@ void connection_break(world *w, host *h) {
                  .host = h,
                  .connection = h->connection,
                  .event = {.kind = LEDGER_DISCONNECT, .actor = h->id}};
-    int64_t queued = w->scenario->wan ? flows_upstream_ms(w, h, 0) : 0;
-    post(w, &m, queued + h->spec->latency_ms + random_between(&w->noise, 0, LATEST_NOTICE_MS));
+    post(w, &m, upstream_ms(w, h, 0) + random_between(&w->noise, 0, LATEST_NOTICE_MS));
     h->connection = 0;
     wake_cancel(w, &h->fetch);
 }

@@ -11,7 +11,7 @@
 #define LEAST_LEASE_MS 10000
 #define FIRST_LEASES 12
 #define BUSY_TRAINER 0.99
-#define SEARCH_STRIDE 4
+#define SEARCH_STRIDE 16
 /* A search ends when its bounds are this close. Each try is a whole run, so large ones end early.
  */
 #define FINE_SEARCH 1.01

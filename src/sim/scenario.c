@@ -16,7 +16,8 @@
 #define MOST_LAG 8
 #define MOST_STEPS 10000
 #define MOST_MEASURED_JOBS 500000
-#define USUAL_STEPS 100
+#define USUAL_STEPS 24
+#define USUAL_RANDOM_STEPS 200
 #define USUAL_MEASURED_JOBS 16384
 
 /* Assumptions, for what a scenario does not give. */
@@ -120,15 +121,23 @@ static void read_work(plan_scenario *p, const fields *root) {
     work->sigma = field_number(&f, "sigma", 0, 3, 0);
     work->most_tokens = field_count(&f, "max_tokens", (uint32_t)ceil(work->median_tokens),
                                     (uint32_t)MOST_TOKENS, MOST_TOKENS);
-    p->result_bytes_per_token = field_number(&f, "bytes_per_token", 0, 1e4, 26);
+    p->result_bytes_per_token = field_number(&f, "bytes_per_token", 0, 1e4, 8);
     p->lag = field_count(&f, "max_lag", 0, MOST_LAG, 1);
     p->in_flight = field_switch(&f, "in_flight", false);
-    p->seed = field_count(root, "seed", 0, UINT32_MAX, 0);
+}
+
+static void read_steps(plan_scenario *p, const fields *root) {
+    sim_workload *work = &p->work;
+    bool is_random = work->sigma > 0;
+    for (size_t i = 0; i < p->host_count; i++)
+        is_random |= p->places[i].preemptions_per_hour > 0;
     uint32_t most = (uint32_t)min_u64(MOST_STEPS, MOST_MEASURED_JOBS / work->groups);
-    uint32_t usual = (uint32_t)min_u64(USUAL_STEPS, max_u64(4, USUAL_MEASURED_JOBS / work->groups));
+    uint32_t usual = (uint32_t)min_u64(is_random ? USUAL_RANDOM_STEPS : USUAL_STEPS,
+                                       max_u64(4, USUAL_MEASURED_JOBS / work->groups));
     /* The lag makes steps come in cycles of this length. */
     uint32_t cycle = p->lag + 1;
     work->steps = (field_count(root, "steps", 1, most, usual) + p->lag) / cycle * cycle;
+    p->seed = field_count(root, "seed", 0, UINT32_MAX, 0);
 }
 
 static void read_actors(const reading *r, const fields *f) {
@@ -235,6 +244,7 @@ static void read_scenario(reading *r, json_t *json, const char *path, spw_error 
             "name, mbit_per_s, round_trip_ms, loss, tcp, lan_mbit_per_s, usd_per_gb, actors");
         read_region(r, &f);
     }
+    read_steps(r->plan, &root);
     if (!field_is_given(&root, "systems")) {
         add_usual_systems(r);
         return;

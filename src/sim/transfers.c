@@ -1,6 +1,9 @@
 /* A version's way over a WAN, from the end of training until each actor has staged it. */
 #include "sim/world.h"
 
+/* As in the hub, anchors and old deltas give way to a new version for this long, or half a step. */
+#define MAX_YIELD_MS 10000
+
 /* ---- At an actor ---- */
 
 static void finish(world *w, void *owner) {
@@ -110,6 +113,8 @@ void transfer_publish(world *w) {
         return;
     flows_change(w);
     m->newest++;
+    m->cold_yields_until =
+        w->now + (int64_t)min_u64((uint64_t)(w->now - m->began_at) / 2, MAX_YIELD_MS);
     m->began_at = w->now;
     m->extracted_at = w->now + sync->extract_ms;
     m->committed.ring = committed;

@@ -84,6 +84,7 @@ struct host {
     const wan_place *place;
     transfer transfer;
     double sending_until;
+    int64_t heard_at; /* when its last message reaches the hub */
     rng fate;
     wakeup preemption;
 };
@@ -159,7 +160,7 @@ typedef struct {
 
 typedef struct {
     uint64_t newest; /* the hub's head, or the version after it while that is being published */
-    int64_t began_at, extracted_at;
+    int64_t began_at, extracted_at, cold_yields_until;
     bool trainer_waits;
     wakeup extracted, committed, rebalance;
     int64_t advanced_at;
@@ -261,6 +262,8 @@ void hub_model_stop(world *w);
 /* Adds the counters of this hub process to the result. */
 void hub_model_tally(const world *w);
 spw_status hub_model_step(world *w, const ledger_event *event, const rollout *output);
+/* When the hub attends to what is due at a time. */
+int64_t hub_model_turn(const world *w, int64_t due);
 void hub_model_receive(world *w, message *m);
 void hub_model_publish(world *w);
 
