@@ -1,0 +1,152 @@
+"""The paper's evaluation at full size, simulated by `sparrow plan`. Prints Markdown tables."""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from simulated_rows import Figures, Row, all_rows
+from simulated_runs import ROOT, Json, Planner, at_rate, load, papers_system
+
+PAGE = ROOT / "docs" / "benchmarks-paper.md"
+IMAGES = ROOT / "docs" / "images"
+LARGE_DIFFERENCE = 0.2
+Cells = Sequence[str]
+
+# Lengths with the same mean, and an engine that is slower for each of a few sequences.
+SPREAD = {
+    "batch": {"median_tokens": 1100, "sigma": 0.8, "max_tokens": 4096},
+    "actors": {"sequence_tokens_per_s": 80},
+}
+VARIATIONS: dict[str, Json] = {
+    "As above": {},
+    "Round trip of 150 ms": {"round_trip_ms": 150},
+    "Cubic, with 0.1% loss": {"tcp": "cubic", "loss": 0.001},
+    "A pause of 0.1 s": {"actors": {"pause_s": 0.1}},
+    "A pause of 4 s": {"actors": {"pause_s": 4}},
+    "No lag": {"batch": {"max_lag": 0}},
+    "Uneven lengths": SPREAD,
+    "Each actor preempted every 2 hours": {"actors": {"preemptions_per_hour": 0.5}},
+}
+
+
+def table(header: Cells, rows: Iterable[Cells]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
+
+
+def show(style: str, figures: Figures) -> str:
+    ends = (min(figures), max(figures)) if figures else ()
+    texts = [re.sub(r"^-(?=0\.0+%)", "+" if "+" in style else "", style.format(e)) for e in ends]
+    return " to ".join(dict.fromkeys(texts))
+
+
+def is_far(row: Row) -> bool:
+    return bool(row.published) and abs(row.difference) > LARGE_DIFFERENCE
+
+
+def result_cells(row: Row) -> Cells:
+    difference = f"{row.difference:+.0%}" if row.published else ""
+    if row.published and row.difference == 0:
+        difference = "within"
+    elif is_far(row):
+        difference += f" ({row.note or '**unexplained**'})"
+    published, simulated = show(row.style, row.published), show(row.style, row.simulated)
+    return row.what, published, simulated, difference, show(row.style, row.sparrow)
+
+
+def percent(share: float) -> str:
+    return show("{:.2%}", (share,))
+
+
+def least(system: Json) -> str:
+    rate = system["least_mbit_per_s"]
+    return f"{rate:,.0f} Mbit/s" if rate else "none"
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "**missed**"
+
+
+def target_cells(planner: Planner) -> Iterator[Cells]:
+    for rate, most in ((1000, 0.01), (500, 0.01), (100, 0.02)):
+        run = planner.compare(at_rate(rate))
+        ours, theirs = run["sparrow"]["gap"], run["paper"]["gap"]
+        what = f"Gap to ideal, 8B, {rate:,} Mbit/s"
+        yield what, f"under {most:.0%}", percent(ours), percent(theirs), verdict(ours < most)
+
+    scenario = load("8b")
+    run = planner.compare(scenario, small=papers_system(scenario, delta_bytes=202e6))
+    ours = run["sparrow"]
+    for what, theirs in (
+        ("Bandwidth for a 2% gap", run["paper"]),
+        ("The same, if its delta is the published 202 MB", run["small"]),
+    ):
+        share = ours["least_mbit_per_s"] / theirs["least_mbit_per_s"]
+        yield what, "a third", f"{least(ours)}: {share:.2f}", least(theirs), verdict(share <= 1 / 3)
+
+    one, four = (planner.compare(load(name)) for name in ("4b", "four-regions"))
+    lost = [1 - four[n]["tokens_per_s"] / one[n]["tokens_per_s"] for n in ("sparrow", "paper")]
+    yield (
+        "Lost from one region to four, 4B",
+        "under 3%",
+        *map(percent, lost),
+        verdict(lost[0] < 0.03),
+    )
+
+
+def variation_cells(planner: Planner) -> Iterator[Cells]:
+    for what, changes in VARIATIONS.items():
+        fast, slow = (planner.compare(at_rate(rate, **changes)) for rate in (750, 100))
+        gaps = [f"{r['sparrow']['gap']:.1%} / {r['paper']['gap']:.1%}" for r in (fast, slow)]
+        rates = f"{least(fast['sparrow'])} / {least(fast['paper'])}"
+        yield what, f"{fast['ideal']['step_s']:.1f} s", *gaps, rates
+
+
+def make_tables(planner: Planner, rows: list[Row]) -> dict[str, str]:
+    theirs = "The paper's configuration"
+    return {
+        "targets": table(("", "Target", "Sparrow", theirs, ""), target_cells(planner)),
+        "variations": table(
+            ("", "Ideal step", "Gap, 750 Mbit/s", "Gap, 100 Mbit/s", "Link for a 2% gap"),
+            variation_cells(planner),
+        ),
+        "results": table(
+            ("", "The paper's figure", "Simulated", "Difference", "Sparrow, simulated"),
+            map(result_cells, rows),
+        ),
+    }
+
+
+def write_page(tables: dict[str, str]) -> None:
+    page = PAGE.read_text()
+    for name, text in tables.items():
+        before, mark, rest = page.partition(f"<!-- simulated {name} -->\n")
+        if not mark:
+            sys.exit(f"{PAGE} has no place for the table of {name}")
+        page = before + mark + text + re.sub(r"\A(\|.*\n)*", "", rest)
+    PAGE.write_text(page)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sparrow", type=Path, default=ROOT / "build" / "sparrow")
+    parser.add_argument("--write", action="store_true", help="update the docs' tables and plots")
+    arguments = parser.parse_args()
+    planner = Planner(arguments.sparrow.resolve())
+    rows = all_rows(planner)
+    tables = make_tables(planner, rows)
+    for name, text in tables.items():
+        print(f"Simulated {name}\n\n{text}")
+    if arguments.write:
+        from simulated_plots import draw_bandwidth, draw_timeline
+
+        draw_bandwidth(planner, IMAGES / "paper-bandwidth.png")
+        draw_timeline(planner, IMAGES / "paper-timeline.png")
+        write_page(tables)
+    if unexplained := [row.what for row in rows if is_far(row) and not row.note]:
+        sys.exit(f"Over {LARGE_DIFFERENCE:.0%} from the paper, with no explanation: {unexplained}")
+
+
+if __name__ == "__main__":
+    main()
