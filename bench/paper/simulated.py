@@ -98,7 +98,10 @@ def target_cells(planner: Planner) -> Iterator[Cells]:
 def variation_cells(planner: Planner) -> Iterator[Cells]:
     for what, changes in VARIATIONS.items():
         fast, slow = (planner.compare(at_rate(rate, **changes)) for rate in (750, 100))
-        gaps = [f"{r['sparrow']['gap']:.1%} / {r['paper']['gap']:.1%}" for r in (fast, slow)]
+        gaps = [
+            " / ".join(show("{:.1%}", (run[name]["gap"],)) for name in ("sparrow", "paper"))
+            for run in (fast, slow)
+        ]
         rates = f"{least(fast['sparrow'])} / {least(fast['paper'])}"
         yield what, f"{fast['ideal']['step_s']:.1f} s", *gaps, rates
 

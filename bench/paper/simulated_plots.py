@@ -20,7 +20,7 @@ PHASES = {
     "pause": (2, "#000000"),
     "generate": (2, "#009e73"),
 }
-RATES = (25, 35, 50, 70, 100, 140, 200, 300, 500, 700, 1000, 2000, 3000, 5000, 10_000)
+RATES = (50, 70, 100, 140, 200, 300, 500, 700, 1000, 2000, 3000, 5000, 10_000)
 TIMELINE_RATE = 100
 DPI = 90
 
@@ -34,11 +34,11 @@ def draw_bandwidth(planner: Planner, path: Path) -> None:
         axes.plot(RATES, paces, ".-", color=colour, label=label)
     axes.axhline(runs[0]["ideal"]["tokens_per_s"], color="black", lw=0.8, ls=":", label="Ideal")
     axes.set(xscale="log", xlabel="The link, Mbit/s", ylabel="Tokens a second", ylim=(0, None))
-    ticks = (30, 100, 300, 1000, 3000, 10_000)
+    ticks = (50, 100, 300, 1000, 3000, 10_000)
     axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
     axes.set_title("Simulated: the 8B profile's throughput", loc="left")
     axes.grid(alpha=0.25)
-    axes.legend(loc="center", bbox_to_anchor=(0.49, 0.55), frameon=False)
+    axes.legend(loc="center", bbox_to_anchor=(0.45, 0.6), frameon=False)
     figure.savefig(path, dpi=DPI, metadata={"Software": None})
 
 
