@@ -10,12 +10,12 @@ import pip
 ROOT = Path(__file__).resolve().parents[2]
 HERE = Path(__file__).resolve().parent
 LIBRARIES = ["ssl", "crypto", "zstd", "xxhash", "jansson", "sqlite3"]
-_FROM_THE_CHECKOUT = ("PYTHONPATH", "SPARROW_PYTHON", "LD_LIBRARY_PATH")
+_NOT_INHERITED = ("PYTHONPATH", "SPARROW_PYTHON", "LD_LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE")
 
 
 def run(*line, cwd="/", status=0, **variables):
     """Returns both outputs as one."""
-    inherited = {key: value for key, value in os.environ.items() if key not in _FROM_THE_CHECKOUT}
+    inherited = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
     done = subprocess.run(
         list(map(str, line)),
         cwd=cwd,

@@ -68,3 +68,10 @@ def test_the_advice_is_enough_to_install_and_use_the_c_files(bare, advised):
             """
         )
     assert '"from-pkg-config"' in status
+
+
+def test_a_library_that_is_too_old_gets_no_useless_command(tmp_path):
+    (tmp_path / "openssl.pc").write_text("Name: OpenSSL\nDescription: old\nVersion: 1.1.1f\n")
+    output = run("cmake", "-S", ROOT, "-B", tmp_path, status=1, PKG_CONFIG_PATH=tmp_path)
+    assert "needs openssl>=3, and this system has 1.1.1f" in output
+    assert "apt-get" not in output
