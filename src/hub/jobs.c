@@ -87,10 +87,10 @@ spw_status jobs_on_frame(peer *p, unsigned type, reader *body, spw_error *err) {
 }
 
 void jobs_on_gone(peer *p) {
-    if (p->hello.purpose == FOR_PUBLISHER)
-        trainer_on_gone(p->hub);
-    else
+    if (!peer_publishes(p))
         actors_on_gone(p);
+    else if (p->hello.part == 0) /* no other part has to do with jobs, or will ask for them again */
+        trainer_on_gone(p->hub);
 }
 
 void jobs_tell_versions(hub *h) {

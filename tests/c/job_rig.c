@@ -92,6 +92,20 @@ spw_follower *rig_actor(rig *r, const char *name, uint32_t capacity) {
     return r->actors[at];
 }
 
+spw_publisher *rig_parts(rig *r) {
+    spw_publisher *first =
+        rig_trainer(r, (spw_client_options){.name = "part-0", .parts = 2, .session = 7});
+    rig_trainer(r, (spw_client_options){.name = "part-1", .part = 1, .parts = 2, .session = 7});
+    return first;
+}
+
+void rig_close_trainer(rig *r, spw_publisher *trainer) {
+    size_t at;
+    FIND_SLOT(r->trainers, trainer, at);
+    spw_publisher_close(trainer);
+    r->trainers[at] = NULL;
+}
+
 void rig_close_actor(rig *r, spw_follower *actor) {
     size_t at;
     FIND_SLOT(r->actors, actor, at);

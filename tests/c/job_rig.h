@@ -41,7 +41,10 @@ int rig_end_child(rig *r, pid_t child, int signal_number);
 /* Zero fields of `options` mean the rig's hub and small defaults. */
 spw_publisher *rig_trainer(rig *r, spw_client_options options);
 spw_follower *rig_actor(rig *r, const char *name, uint32_t capacity);
-/* As a crash would: it does not leave first. */
+/* A trainer in two parts, which take the first free slots. Returns part 0. */
+spw_publisher *rig_parts(rig *r);
+/* As a crash would: they do not leave first. */
+void rig_close_trainer(rig *r, spw_publisher *trainer);
 void rig_close_actor(rig *r, spw_follower *actor);
 
 /* Every byte of the weights is `fill`. */

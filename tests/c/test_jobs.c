@@ -1,5 +1,6 @@
 /* Scheduling, leases and results, through a real hub and the public API. */
 #include "job_rig.h"
+#include "sync/publisher.h"
 #include "wire/messages.h"
 
 #define DEFAULTS ((spw_client_options){0})
@@ -383,8 +384,31 @@ static void a_full_ledger_takes_results_again_after_a_release(void **state) {
     }
 }
 
+static void outcomes_that_wait_for_part_0_survive_the_loss_of_another_part(void **state) {
+    rig *r = *state;
+    rig_start_hub(r);
+    publish_fill(rig_trainer(r, (spw_client_options){0}), 0);
+    spw_publisher *first = rig_parts(r);
+    spw_follower *actor = rig_actor(r, "a", 3);
+    activate(actor, 0);
+    SUBMIT(first, 0, 0, "a", "b", "c");
+    const spw_job *jobs[] = {take(actor), take(actor), take(actor)};
+
+    /* Part 0 reads nothing meanwhile, and the last result fits no buffer on the way. */
+    static uint8_t large[12 * MIB];
+    client_lock(&first->client);
+    for (size_t i = 0; i < COUNT_OF(jobs); i++)
+        spw_follower_finish_job(actor, jobs[i], (spw_bytes){large, sizeof large}, 1, NULL);
+    AWAIT(jobs_in(r, 0, "done") == 3);
+    rig_close_trainer(r, r->trainers[2]);
+    rig_status(r); /* by its answer, the hub has seen that */
+    client_unlock(&first->client, SPW_OK);
+    assert_int_equal(collect_all(first, 0, 3)[2].payload.size, sizeof large);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        RIG_TEST(outcomes_that_wait_for_part_0_survive_the_loss_of_another_part),
         RIG_TEST(results_come_in_the_order_of_their_jobs),
         RIG_TEST(pacing_keeps_a_lag_of_0),
         RIG_TEST(pacing_keeps_a_lag_of_1),
