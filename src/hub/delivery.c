@@ -172,8 +172,7 @@ static void pin(hub *h) {
 }
 
 spw_status delivery_make_room(hub *h, bool urgent, spw_error *err) {
-    const parcel *upload = h->intake.kept ? NULL : h->intake.parcel;
-    uint64_t incoming = !upload ? 0 : upload->sealed ? upload->size : upload->hashed * PIECE_BYTES;
     pin(h);
-    return store_make_room(&h->store, incoming + h->keeper.anchor_bytes, urgent, err);
+    return store_make_room(&h->store, intake_bytes(&h->intake) + h->keeper.anchor_bytes, urgent,
+                           err);
 }

@@ -19,6 +19,14 @@ void intake_on_publisher_gone(hub *h) {
         fail_upload(&h->intake, &why);
 }
 
+uint64_t intake_bytes(const intake *in) {
+    if (!in->parcel || in->kept)
+        return 0;
+    if (in->portions)
+        return in->merged_bytes;
+    return in->parcel->sealed ? in->parcel->size : in->parcel->hashed * PIECE_BYTES;
+}
+
 upload_offer intake_read_offer(reader *body) {
     upload_offer offer = {.id = read_u64(body)};
     offer.parent = holding_read(body);

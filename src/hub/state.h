@@ -211,6 +211,8 @@ void shelf_close(hub *h);
 spw_status intake_on_frame(peer *p, unsigned type, reader *body, spw_error *err);
 void intake_on_publisher_gone(hub *h);
 void intake_settle(hub *h);
+/* What the upload under way is known to take in the store. */
+uint64_t intake_bytes(const intake *in);
 upload_offer intake_read_offer(reader *body);
 /* Makes the offer the upload under way. A `merged` one's file is begun, for the keeper to fill. */
 spw_status intake_open_upload(hub *h, const upload_offer *offer, bool merged, spw_error *err);

@@ -456,6 +456,17 @@ static void parts_that_do_not_fit_together_are_refused(void **state) {
     assert_follows_to(follower, &trained.weights, publish_step(0.01).number);
 }
 
+static void the_disk_limit_holds_for_parts_too(void **state) {
+    (void)state;
+    const spw_tensor four = {"w", "U8", (uint64_t[]){4}, 1};
+    loopback_stop(&run);
+    run.max_disk = 4 * KIB + 20; /* a version's record takes the 4 KiB */
+    loopback_start(&run);
+    open_trainer(2);
+    assert_all_refused((const spw_tensor *[]){&four, &four}, (const uint64_t[]){0, 0},
+                       (const uint64_t[]){0, 2}, "--max-disk");
+}
+
 static void a_part_whose_copy_has_changed_is_refused_and_heals(void **state) {
     (void)state;
     synthetic_close(&trained);
@@ -507,6 +518,7 @@ int main(void) {
         TEST(a_part_that_reconnects_goes_on_where_it_was),
         TEST(a_version_outlasts_a_restart_of_the_hub),
         TEST(parts_that_do_not_fit_together_are_refused),
+        TEST(the_disk_limit_holds_for_parts_too),
         TEST(a_part_whose_copy_has_changed_is_refused_and_heals),
         TEST(misuse_is_named),
     };
