@@ -5,14 +5,16 @@
 #include "wire/url.h"
 
 #include <inttypes.h>
+#include <limits.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
 
-#define MAX_LINE_BYTES 1024
+#define MAX_LINE_BYTES 1024 /* JSON's escapes can triple it */
+#define LOG_PATIENCE_MS 1000
 #define PROGRESS_AFTER_MS 500
 #define PROGRESS_EVERY_MS 100
 
@@ -78,25 +80,51 @@ static time_text utc_now(void) {
     return out;
 }
 
-static void write_event(const char *message, bool is_failure) {
-    console_clear_progress();
-    char shown[MAX_LINE_BYTES];
-    snprintf(shown, sizeof shown, "%s", message);
-    text_make_printable(shown);
-    url_hide_tokens(shown);
-    if (!logs_json) {
-        fprintf(stderr, "%s %s\n", is_failure ? "sparrow:" : utc_now().text, shown);
-        return;
+/* One write, which a pipe with any room takes whole. */
+static void write_line(const char *message, bool is_failure) {
+    char line[PIPE_BUF];
+    size_t length;
+    if (logs_json) {
+        json_t *event = json_pack("{s:s,s:s,s:s,s:s}", "time", utc_now().text, "level",
+                                  is_failure ? "error" : "info", "command", json_log_command,
+                                  "message", message);
+        length = json_dumpb(event, line, sizeof line - 1, JSON_ENSURE_ASCII);
+        json_decref(event);
+    } else {
+        length = (size_t)snprintf(line, sizeof line, "%s %s",
+                                  is_failure ? "sparrow:" : utc_now().text, message);
     }
-    json_t *event =
-        json_pack("{s:s,s:s,s:s,s:s}", "time", utc_now().text, "level",
-                  is_failure ? "error" : "info", "command", json_log_command, "message", shown);
-    /* One write, so that the lines of several threads do not mix. */
-    char *line = json_dumps(event, JSON_ENSURE_ASCII);
-    if (line)
-        fprintf(stderr, "%s\n", line);
-    free(line);
-    json_decref(event);
+    if (length == 0 || length >= sizeof line)
+        return;
+    line[length++] = '\n';
+    fwrite(line, 1, length, stderr);
+}
+
+static bool log_has_room(int wait_ms) {
+    return poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, wait_ms) != 0;
+}
+
+/* A hub logs from its loop, so a reader that has stopped must not stop the run. */
+static void write_event(const char *message, bool is_failure) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static uint64_t dropped;
+    char text[MAX_LINE_BYTES];
+    pthread_mutex_lock(&lock);
+    if (dropped && log_has_room(is_failure ? LOG_PATIENCE_MS : 0)) {
+        snprintf(text, sizeof text, "lines dropped while the log was not read: %" PRIu64, dropped);
+        write_line(text, false);
+        dropped = 0;
+    }
+    if (!dropped && log_has_room(LOG_PATIENCE_MS)) {
+        snprintf(text, sizeof text, "%s", message);
+        text_make_printable(text);
+        url_hide_tokens(text);
+        console_clear_progress();
+        write_line(text, is_failure);
+    } else {
+        dropped++;
+    }
+    pthread_mutex_unlock(&lock);
 }
 
 void console_log(void *unused, const char *line) {
