@@ -1,7 +1,11 @@
 /* The hub's own checks, met by a client that says what the library never would. */
 #include "job_rig.h"
 
+#include "cli/status_text.h"
+#include "hub/web.h"
 #include "sync/link.h"
+
+#include <stdlib.h>
 
 typedef struct {
     loop loop;
@@ -151,6 +155,26 @@ static void expect_verdict(uint64_t lease, const holding *used, size_t count, co
     assert_string_equal(text, refusal);
 }
 
+static void assert_refusals_are_shown(const json_t *status) {
+    char *text;
+    size_t size;
+    FILE *memory = open_memstream(&text, &size);
+    assert_non_null(memory);
+    status_write_text(status, memory);
+    assert_int_equal(fclose(memory), 0);
+    assert_non_null(strstr(text, "1 accepted; refused: 1 no-lease, 1 stale-version, 1 unknown-"));
+    assert_non_null(strstr(text, "  5  ")); /* in the actor's row */
+    free(text);
+
+    buffer metrics = {0};
+    metrics_write(status, &metrics);
+    buffer_put_u8(&metrics, 0);
+    text = (char *)metrics.data;
+    assert_non_null(strstr(text, "\nsparrow_results_refused_total{reason=\"no-lease\"} 1\n"));
+    assert_non_null(strstr(text, ",region=\"\",reason=\"wrong-digest\"} 1\n"));
+    buffer_free(&metrics);
+}
+
 static void refusals_are_counted_by_reason(void **state) {
     rig *r = *state;
     rig_start_hub(r);
@@ -183,6 +207,7 @@ static void refusals_are_counted_by_reason(void **state) {
     assert_true(json_equal(json_object_get(actor, "refused"), wanted));
     assert_int_equal(json_integer_value(json_object_get(status, "accepted_tokens")), 10);
     assert_int_equal(json_integer_value(json_object_get(status, "wasted_tokens")), 40);
+    assert_refusals_are_shown(status);
     json_decref(wanted);
 }
 
