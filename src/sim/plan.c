@@ -136,7 +136,7 @@ static spw_status gap_at(const study *s, const plan_system *system, double mbit_
     return SPW_OK;
 }
 
-static spw_status find_least_bandwidth(const study *s, double *least, spw_error *err) {
+static spw_status find_least_bandwidth(const study *s, plan_outcome *o, spw_error *err) {
     const plan_scenario *p = s->scenario;
     /* A link has to carry a version for each step, or one in lag + 1 if they can be skipped. */
     double low = (double)s->system->delta_bytes / s->ideal->step_s / PLAN_MEGABIT;
@@ -144,15 +144,21 @@ static spw_status find_least_bandwidth(const study *s, double *least, spw_error 
     double high = PLAN_MOST_MBIT, gap;
     double close = p->work.groups < LARGE_BATCH ? FINE_SEARCH : COARSE_SEARCH;
     TRY(gap_at(s, s->system, high, &gap, err));
-    *least = NAN;
-    if (gap >= PLAN_SMALL_GAP)
-        return SPW_OK;
+    o->least_mbit_per_s = NAN;
+    if (gap >= PLAN_SMALL_GAP) {
+        if (o->gap >= PLAN_SMALL_GAP)
+            return SPW_OK;
+        /* By chance, the links as given did better than the fastest. */
+        high = 0;
+        for (size_t i = 0; i < p->region_count; i++)
+            high = fmax(high, p->regions[i].bandwidth / PLAN_MEGABIT);
+    }
     while (high > close * low) {
         double middle = fmin(SEARCH_STRIDE * low, sqrt(low * high));
         TRY(gap_at(s, s->system, middle, &gap, err));
         *(gap < PLAN_SMALL_GAP ? &high : &low) = middle;
     }
-    *least = high;
+    o->least_mbit_per_s = high;
     return SPW_OK;
 }
 
@@ -200,7 +206,7 @@ static spw_status study_system(void *context, size_t index, unsigned worker, spw
     summarise(s.scenario, o, true);
     o->gap = 1 - o->tokens_per_s / s.ideal->tokens_per_s;
     TRY(find_bottleneck(&s, o, err));
-    return find_least_bandwidth(&s, &o->least_mbit_per_s, err);
+    return find_least_bandwidth(&s, o, err);
 }
 
 spw_status plan_run(const plan_scenario *scenario, plan_report *report, spw_error *err) {

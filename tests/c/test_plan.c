@@ -270,6 +270,7 @@ static void random_fleets_end_and_respect_their_links(void **state) {
                  encodings[draw[8] % 3], draw[9] % 4 ? "true" : "false", draw[10] % 30);
         plan((sketch){.steps = 18, .batch = batch, .regions = regions, .system = system});
         assert_true(outcome->tokens_per_s > 0 && outcome->sync_s >= 20);
+        assert_true(outcome->gap >= PLAN_SMALL_GAP || isfinite(outcome->least_mbit_per_s));
         /* 11.5 MB/s one way, and results the other. */
         assert_true(outcome->egress_bytes / outcome->step_s < 11.5e6 + 1e5);
     }
