@@ -54,7 +54,8 @@ class Pipeline:
     def _enough_for(self, places: int) -> int:
         """One standard deviation more than is likely needed, as a second round costs a rollout."""
         spare = math.sqrt(places * (1 - self._share_kept))
-        return math.ceil((places + spare) / max(self._share_kept, 1 / _MOST_PROMPTS_PER_PLACE))
+        likely = (places + spare) / max(self._share_kept, 1 / _MOST_PROMPTS_PER_PLACE)
+        return min(math.ceil(likely), _MOST_PROMPTS_PER_PLACE * self.size)
 
     def _fill(self, order: Order, *, oldest: int) -> Batch:
         groups: list[Group] = []

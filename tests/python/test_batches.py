@@ -87,10 +87,18 @@ def test_rejected_groups_are_replaced_and_each_prompt_is_judged_once(
 def test_rejecting_everything_gives_a_short_batch_rather_than_no_end(run, add_actor, caplog):
     add_actor()
     batches = run.batches(itertools.repeat("p"), size=2, group=1, max_lag=0, keep=lambda _: False)
-    assert [(len(each), len(each.rejected)) for each in itertools.islice(batches, 2)] == [
-        (0, 32)
-    ] * 2
+    sizes = [(len(each), len(each.rejected)) for each in itertools.islice(batches, 3)]
+    assert sizes == [(0, 32)] * 3
     assert "a short batch" in caplog.text
+
+
+def test_a_batch_ends_when_groups_are_kept_again_after_a_long_drought(run, add_actor):
+    add_actor()
+    batches = run.batches(
+        itertools.repeat("p"), size=1, group=1, max_lag=0, keep=lambda group: group.index >= 67
+    )
+    sizes = [(len(each), len(each.rejected)) for each in itertools.islice(batches, 5)]
+    assert sizes == [(0, 16)] * 4 + [(1, 3)]
 
 
 @pytest.mark.parametrize("keep", [None, lambda group: group.index % 2])
