@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from sparrowrl._gaps import Scored
     from sparrowrl._weights import Tensors
 
+# The hub's defaults.
+_MAX_ATTEMPTS = 3
+_JOB_DEADLINE = 3600.0
+
 
 class Trainer(PublisherBase):
     """Publishes `model` as it is now, then trades prompts for rollouts.
@@ -37,7 +41,8 @@ class Trainer(PublisherBase):
     Each job's seed follows from `seed`. A job is dropped after `max_attempts` failures (3). A
     silent actor keeps its jobs for at least `lease` seconds (10), and a live one for at most
     `job_deadline` (an hour). With `in_flight`, actors activate a version without draining, so a
-    rollout may have several spans. The rest is as for Publisher.
+    rollout may have several spans. `timeout` is by default an hour, and for a batch an hour more
+    than all of a job's attempts can take. The rest is as for Publisher.
 
     In a distributed trainer, every rank makes every call, and gets the same batches. The ranks are
     those of `process_group`: by default the world for an FSDP2 model, and a DDP model's own group.
@@ -63,7 +68,7 @@ class Trainer(PublisherBase):
         streams: int | None = None,
         scratch: StrPath | None = None,
         connect_timeout: float | None = None,
-        timeout: float = DEFAULT_TIMEOUT,
+        timeout: float | None = None,
     ) -> None:
         # First, since connecting locks out the trainer before this one.
         if files is None:
@@ -82,13 +87,17 @@ class Trainer(PublisherBase):
             streams=streams,
             scratch=scratch,
             connect_timeout=connect_timeout,
-            timeout=timeout,
+            timeout=DEFAULT_TIMEOUT if timeout is None else timeout,
             process_group=group_of(model) if process_group is None else process_group,
             in_flight=bool(in_flight),
             max_attempts=to_unsigned("max_attempts", max_attempts),
             lease_ms=to_milliseconds("lease", lease),
             job_deadline_ms=to_milliseconds("job_deadline", job_deadline),
         )
+        if timeout is None:
+            # Or a job that hangs would end the run before it was dropped, and every resume too.
+            attempts = (max_attempts or _MAX_ATTEMPTS) * (job_deadline or _JOB_DEADLINE)
+            timeout = DEFAULT_TIMEOUT + attempts
         self._orders = Orders(self._handle, timeout)
         try:
             self._publish(model, step=step, dtype=dtype, files=files, allow_removal=False)

@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -98,6 +99,21 @@ def test_it_says_so_while_no_actor_is_there(run, add_actor, caplog):
         wait_for(lambda: "no actor is ready" in caplog.text, "the warning")
         add_actor()
         assert len(waiting.result()[0]) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "seconds"),
+    [({}, 14400), ({"max_attempts": 5, "job_deadline": 7200}, 39600), ({"timeout": 90}, 90)],
+)
+def test_by_default_a_batch_is_awaited_until_a_job_that_hangs_is_dropped(
+    hub, clock, monkeypatch, options, seconds
+):
+    with sparrowrl.Trainer(hub.trainer_url, clock, files={}, **options) as run:
+        run.wait()
+        hurried = SimpleNamespace(monotonic=itertools.count(step=3600).__next__)
+        monkeypatch.setattr("sparrowrl._library.time", hurried)
+        with pytest.raises(sparrowrl.WaitTimeoutError, match=f"after {seconds} seconds"):
+            next(run.batches(prompts(1), size=1, group=1))
 
 
 def test_leaving_a_loop_early_releases_its_batches(run, add_actor):
