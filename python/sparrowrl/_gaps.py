@@ -34,7 +34,8 @@ class _Tally(NamedTuple):
 
 
 def logprob_gaps(scored: Iterable[Scored], ranks: Ranks) -> dict[str, float]:
-    own = json.dumps([_tally(*each) for each in scored]).encode()
+    with ranks.together():
+        own = json.dumps([_tally(*each) for each in scored]).encode()
     by_actor = defaultdict(list)
     for part in ranks.all_gather(own):
         for tally in map(_Tally._make, json.loads(part)):

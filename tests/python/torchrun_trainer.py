@@ -8,6 +8,7 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import distributed
@@ -34,6 +35,15 @@ def describe_version(run, model):
     return vars(version)
 
 
+def fail_on_one_rank(run, group):
+    """Every rank must hear of it, and stay in step with the others."""
+    is_last = distributed.get_rank() == distributed.get_world_size() - 1
+    with pytest.raises(sparrowrl.InvalidError, match="0 logprobs for"):
+        run.logprob_gaps([(group, group.rollouts[0], [])] if is_last else [])
+    with pytest.raises(sparrowrl.InvalidError, match="not a finite number"):
+        next(run.batches(["held out"], size=1, group=1, reward=lambda *_: None))
+
+
 def main():
     model, saved = make_model(), OUT / "checkpoint"
     for module in (*model.model.layers, model):
@@ -50,6 +60,7 @@ def main():
         prompts = [f"p{index}" for index in range(20)]
         for batch in itertools.islice(run.batches(prompts, size=2, group=3, max_lag=0), 2):
             batches.append([[group.prompt, group.rollouts[0].text] for group in batch])
+            fail_on_one_rank(run, batch.groups[0])
             tokens = torch.tensor(
                 [batch.groups[0].rollouts[distributed.get_rank()].completion_tokens]
             )
