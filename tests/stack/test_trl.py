@@ -1,5 +1,6 @@
 """The real AsyncGRPOTrainer, with a real hub and actor. Only its GPU calls are replaced."""
 
+import asyncio
 import json
 import sys
 import threading
@@ -73,7 +74,7 @@ def make_config(folder, **settings):
 
 
 def make_trainer(hub, model, config, reward, **more):
-    remote = {"hub": hub.trainer_url, "size": 4, "hub_options": {"timeout": 120}}
+    remote = {"hub": hub.trainer_url, "batch_size": 4, "hub_options": {"timeout": 120}}
     return RemoteGRPOTrainer(str(model), reward, config, Dataset.from_list(ROWS), **remote, **more)
 
 
@@ -111,12 +112,13 @@ def test_trl_trains_on_remote_rollouts_and_the_hub_has_its_weights(served_hub, t
 
 
 def test_a_resume_goes_on_with_the_next_prompt(served_hub, tmp_path):
-    seen = []
+    seen, loops = [], set()
 
     async def noting(prompts, completions, number, **rest):
         assert prompts[0] == ROWS[number[0]]["prompt"]
         assert completions[0][0]["role"] == "assistant"
         seen.append(number[0])
+        loops.add(asyncio.get_running_loop())
         return token_sum(**rest) if number[0] % 2 else [1.0] * len(prompts)
 
     model = tiny.make_folder(tmp_path / "model")
@@ -128,6 +130,7 @@ def test_a_resume_goes_on_with_the_next_prompt(served_hub, tmp_path):
     resumed.train(resume_from_checkpoint=str(checkpoint))
     assert seen[0] == consumed > 0
     assert resumed.state.global_step == 4
+    assert len(loops) == 2
 
 
 def test_an_adapter_is_sent_merged(served_hub, tmp_path):
@@ -139,10 +142,21 @@ def test_an_adapter_is_sent_merged(served_hub, tmp_path):
     assert newest_digest(served_hub) == merged != sparrowrl.digest(model)
 
 
-def test_a_failing_reward_ends_the_training(served_hub, tmp_path):
+@pytest.mark.parametrize(
+    ("reward", "rows", "error", "words"),
+    [
+        (lambda **_: [1.0], ROWS, sparrowrl.InvalidError, "1 rewards for 4 completions"),
+        (lambda **_: sys.exit("the tool quit"), ROWS, SystemExit, "the tool quit"),
+        (token_sum, [], sparrowrl.InvalidError, "train_dataset is empty"),
+    ],
+)
+def test_a_failing_reward_or_data_set_ends_the_training(
+    served_hub, tmp_path, reward, rows, error, words
+):
     model = tiny.make_folder(tmp_path / "model")
-    trainer = make_trainer(served_hub, model, make_config(tmp_path), lambda **_: [1.0])
-    with pytest.raises(sparrowrl.InvalidError, match="1 rewards for 4 completions"):
+    trainer = make_trainer(served_hub, model, make_config(tmp_path), reward)
+    trainer.train_dataset = Dataset.from_list(rows)
+    with pytest.raises(error, match=words):
         trainer.train()
 
 

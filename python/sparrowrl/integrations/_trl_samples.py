@@ -20,11 +20,15 @@ _SPREAD_FLOOR = 1e-8
 
 
 def samples_of(
-    group: Group, row: Mapping[str, Any], reward_funcs: Sequence[Callable[..., Any]], version: int
+    group: Group,
+    row: Mapping[str, Any],
+    reward_funcs: Sequence[Callable[..., Any]],
+    version: int,
+    loop: asyncio.AbstractEventLoop,
 ) -> tuple[list[object], dict[str, object]]:
     """The samples, none if all rewards are equal, and metrics as (numerator, denominator)."""
     completions = [_completion(row["prompt"], each) for each in group.rollouts]
-    columns = [_call(function, group, row, completions) for function in reward_funcs]
+    columns = [_call(function, group, row, completions, loop) for function in reward_funcs]
     columns.append([each.reward for each in group.rollouts])
     rewards = [_total(parts) for parts in zip(*columns, strict=True)]
     scored = [each for each in rewards if not math.isnan(each)]
@@ -57,7 +61,11 @@ def _completion(prompt: object, rollout: Rollout) -> object:
 
 
 def _call(
-    function: Callable[..., Any], group: Group, row: Mapping[str, Any], completions: list[object]
+    function: Callable[..., Any],
+    group: Group,
+    row: Mapping[str, Any],
+    completions: list[object],
+    loop: asyncio.AbstractEventLoop,
 ) -> list[float | None]:
     count = len(completions)
     arguments = {name: [value] * count for name, value in row.items() if name != "prompt"}
@@ -67,7 +75,7 @@ def _call(
         "completion_ids": [list(each.completion_tokens) for each in group.rollouts],
     }
     result = function(**arguments)
-    rewards = list(asyncio.run(result) if inspect.iscoroutine(result) else result)
+    rewards = list(loop.run_until_complete(result) if inspect.iscoroutine(result) else result)
     if len(rewards) != count:
         raise InvalidError(f"{function} gave {len(rewards)} rewards for {count} completions")
     return rewards

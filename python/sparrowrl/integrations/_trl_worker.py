@@ -1,11 +1,13 @@
 """The two protocols through which TRL's AsyncGRPOTrainer sends weights and gets rollouts."""
 
+import asyncio
 import inspect
 import itertools
 import queue
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -42,7 +44,7 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
         self._run: Trainer | None = None
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
-        self._failure: Exception | None = None
+        self._failure: BaseException | None = None
         self._trl_version = 0
         # What TRL itself reads and writes.
         self.rollout_buffer: queue.Queue[object] = queue.Queue()
@@ -99,12 +101,17 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
 
     def _produce(self, run: Trainer, version_offset: int) -> None:
         try:
-            self._fill_buffer(run, version_offset)
-        except Exception as error:
+            # One loop for all calls: an async reward's client belongs to the first that it ran on.
+            with closing(asyncio.new_event_loop()) as loop:
+                self._fill_buffer(run, version_offset, loop)
+        # TRL would wait for good if sys.exit() in a reward ended this thread alone.
+        except BaseException as error:
             if not self._stopping.is_set():
                 self._failure = error
 
-    def _fill_buffer(self, run: Trainer, version_offset: int) -> None:
+    def _fill_buffer(
+        self, run: Trainer, version_offset: int, loop: asyncio.AbstractEventLoop
+    ) -> None:
         rows: dict[int, Mapping[str, Any]] = {}
         args, useless = self._owner.args, 0
         for batch in run.batches(
@@ -122,7 +129,7 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
                 useless += 1
             for group in batch:
                 row, version = rows.pop(group.index), group.version + version_offset
-                samples, metrics = samples_of(group, row, self._reward_funcs, version)
+                samples, metrics = samples_of(group, row, self._reward_funcs, version, loop)
                 self.metrics_queue.put(metrics)
                 for sample in samples or [group.index]:
                     self.rollout_buffer.put(sample)
@@ -136,7 +143,7 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
 
     def _prompts(self, rows: dict[int, Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
         template_options = self._owner.args.chat_template_kwargs
-        endless = itertools.chain.from_iterable(itertools.repeat(self._owner.train_dataset))
+        endless = _over_and_over(self._owner.train_dataset)
         start = self._loop_kwargs["dataset_start_index"]
         for index, row in enumerate(itertools.islice(endless, start, None)):
             rows[index] = row
@@ -146,6 +153,15 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
                 )
                 row = {**row, "prompt": tokens}
             yield row
+
+
+def _over_and_over(dataset: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    while True:
+        rows = iter(dataset)
+        if (first := next(rows, None)) is None:
+            raise InvalidError("train_dataset is empty, or can be read only once")
+        yield first
+        yield from rows
 
 
 def _skeleton(model: torch.nn.Module) -> torch.nn.Module:

@@ -25,7 +25,7 @@ _REQUIRED_SETTINGS = {
 class RemoteGRPOTrainer(AsyncGRPOTrainer):  # type: ignore[misc]
     """Takes all that AsyncGRPOTrainer does, and samples on the hub's actors instead of a server.
 
-    `size` is the prompts in a batch: about as many as one step trains on. `hub_options` go to
+    `batch_size` is the prompts in a batch: about as many as one step trains on. `hub_options` go to
     sparrowrl.Trainer. Only the main process connects, when training begins.
     """
 
@@ -33,14 +33,15 @@ class RemoteGRPOTrainer(AsyncGRPOTrainer):  # type: ignore[misc]
         self,
         *arguments: Any,  # noqa: ANN401
         hub: str | None,
-        size: int,
+        batch_size: int,
         hub_options: Mapping[str, Any] | None = None,
         **keywords: Any,  # noqa: ANN401
     ) -> None:
         signature = inspect.signature(AsyncGRPOTrainer)
         given = signature.bind(*arguments, **keywords).arguments
         _require_supported(given)
-        remote = RemoteActors(self, hub, size, given.get("reward_funcs") or [], hub_options or {})
+        reward_funcs = given.get("reward_funcs") or []
+        remote = RemoteActors(self, hub, batch_size, reward_funcs, hub_options or {})
         if "rollout_worker" in signature.parameters:
             super().__init__(**given, rollout_worker=remote, weight_transfer=remote)
         else:
