@@ -73,7 +73,7 @@ class Run:
     def step(self) -> float:
         """Trains on one batch and returns its mean reward."""
         for name, tensor in self.served.items():
-            self.engine.write_tensor(name, tensor)
+            self.engine._write_tensor(name, tensor)
         jobs = list(islice(self.jobs, GROUPS))
         groups = [self.engine.generate(job) for job in jobs]
         rewards = [

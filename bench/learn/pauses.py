@@ -51,7 +51,7 @@ def measure(lab: Lab, model: str, rate: float) -> dict[str, Any]:
             with timed("reload"):
                 AutoModelForCausalLM.from_pretrained(folders[turn % 2], dtype=torch.float32)
 
-    ours, theirs = (dict(engine.read_tensors()) for engine in engines.values())
+    ours, theirs = (dict(engine._read_tensors()) for engine in engines.values())
     if not all(torch.equal(ours[name], theirs[name]) for name in theirs):
         raise MismatchError("the patched engine and the rewritten one hold different weights")
     medians = {name: statistics.median(each[1:]) for name, each in seconds.items()}

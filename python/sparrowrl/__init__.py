@@ -6,6 +6,7 @@ Importing this needs no PyTorch: only the calls that take or give tensors do.
 import os as _os
 
 from sparrowrl._actor import run_actor
+from sparrowrl._engine import Engine
 from sparrowrl._errors import (
     CancelledError,
     DeniedError,
@@ -24,12 +25,11 @@ from sparrowrl._files import DeltaStats, apply, diff, digest
 from sparrowrl._follower import Follower, Patch, Update
 from sparrowrl._groups import Batch, Dropped, Group
 from sparrowrl._publisher import Publisher
+from sparrowrl._rollouts import Job, Rollout, Span
 from sparrowrl._sampler import Sampler
 from sparrowrl._side_files import side_files
 from sparrowrl._trainer import Trainer
 from sparrowrl._version import Version
-from sparrowrl.engines import Engine
-from sparrowrl.rollouts import Job, Rollout, Span
 
 # Sparrow calls transformers, which would otherwise report its use to Hugging Face.
 _os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from sparrowrl._engine import Engine
 from sparrowrl._errors import SparrowError, WaitTimeoutError
 from sparrowrl._follower import Follower, Update
 from sparrowrl._job_runner import JobRunner
 from sparrowrl._library import SLICE_MS, StrPath, logger
 from sparrowrl._managed_engine import EngineFailure, Layout, ManagedEngine, layout_of
+from sparrowrl._rollouts import Job, Rollout
 from sparrowrl._sampler import Sampler
-from sparrowrl.engines import Engine
-from sparrowrl.rollouts import Job, Rollout
 
 _MAX_FAILURES_IN_A_ROW = 3
 _LEAVE_MS = 2000

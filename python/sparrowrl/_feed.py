@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sparrowrl._errors import InvalidError
-from sparrowrl.rollouts import Job, Prompt
+from sparrowrl._rollouts import Job, Prompt
 
 Row = Prompt | Mapping[str, Any]
 

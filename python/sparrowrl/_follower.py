@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from sparrowrl import _abi
-from sparrowrl._errors import WaitTimeoutError
+from sparrowrl._errors import InvalidError, WaitTimeoutError
 from sparrowrl._handle import Handle
 from sparrowrl._library import (
     DEFAULT_TIMEOUT,
@@ -91,6 +91,8 @@ class Follower:
         connect_timeout: float | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
+        if isinstance(seed, int):
+            raise InvalidError("seed is a checkpoint's path here: random seeds come with the jobs")
         self._timeout = timeout
         self._handle = Handle(
             self,

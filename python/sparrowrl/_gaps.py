@@ -12,7 +12,7 @@ from sparrowrl._errors import InvalidError
 from sparrowrl._groups import Group
 from sparrowrl._library import logger
 from sparrowrl._ranks import Ranks
-from sparrowrl.rollouts import Rollout
+from sparrowrl._rollouts import Rollout
 
 if TYPE_CHECKING:
     import torch

@@ -9,7 +9,7 @@ from typing import Any
 from sparrowrl import _abi
 from sparrowrl._library import from_text
 from sparrowrl._payloads import rollouts_from_bytes
-from sparrowrl.rollouts import Job, Prompt, Rollout, Span
+from sparrowrl._rollouts import Job, Prompt, Rollout, Span
 
 
 @dataclass(frozen=True, kw_only=True)

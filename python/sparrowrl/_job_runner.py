@@ -22,8 +22,8 @@ from sparrowrl._handle import Handle
 from sparrowrl._library import SLICE_MS, address_of, logger
 from sparrowrl._managed_engine import ManagedEngine, describe, with_spans
 from sparrowrl._payloads import job_from_bytes, rollouts_to_bytes
+from sparrowrl._rollouts import Job, Rollout
 from sparrowrl._sampler import Sampler
-from sparrowrl.rollouts import Job, Rollout
 
 if TYPE_CHECKING:
     _Lease = ctypes._Pointer[_abi.spw_job]

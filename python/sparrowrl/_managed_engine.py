@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sparrowrl._engine import Engine
 from sparrowrl._errors import EngineLostError
 from sparrowrl._follower import Update
 from sparrowrl._library import logger
+from sparrowrl._rollouts import Job, Rollout, Span
 from sparrowrl._version import Version
-from sparrowrl.engines import Engine
-from sparrowrl.rollouts import Job, Rollout, Span
 
 _MAX_CAPACITY = 1024
 

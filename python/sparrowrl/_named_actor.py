@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from sparrowrl._actor import run_actor
+from sparrowrl._engine import Engine
 from sparrowrl._errors import InvalidError
 from sparrowrl._loading import load_function
-from sparrowrl.engines import Engine
 
 # Each name's class, and the package's extra that installs what it needs.
 _BUILT_IN = {"transformers": ("TransformersEngine", "train"), "vllm": ("VllmEngine", "vllm")}

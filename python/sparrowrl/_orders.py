@@ -13,7 +13,7 @@ from sparrowrl._groups import Dropped, Group, read_result
 from sparrowrl._handle import Handle
 from sparrowrl._library import address_of, logger, wait_in_slices
 from sparrowrl._payloads import job_to_bytes
-from sparrowrl.rollouts import Job
+from sparrowrl._rollouts import Job
 
 _FIRST_NOTICE_SECONDS = 2.0
 _NOTICE_EVERY_SECONDS = 30.0

@@ -9,7 +9,7 @@ from dataclasses import MISSING, fields
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from sparrowrl.rollouts import Job, Rollout, _require, _require_integer
+from sparrowrl._rollouts import Job, Rollout, _require, _require_integer
 
 _FORMAT = 1
 _MAX_INFLATED = 32 * 2**20

@@ -10,7 +10,7 @@ from sparrowrl._feed import Feed
 from sparrowrl._groups import Batch, Dropped, Group
 from sparrowrl._library import logger
 from sparrowrl._orders import Order, Orders
-from sparrowrl.rollouts import Rollout
+from sparrowrl._rollouts import Rollout
 
 # A batch gives up on replacements after this many times its size.
 _MOST_PROMPTS_PER_PLACE = 16

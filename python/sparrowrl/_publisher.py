@@ -291,7 +291,7 @@ def _config_files(weights: object, dtype: torch.dtype | None) -> dict[str, bytes
     from sparrowrl._weights import unwrap
 
     if isinstance(weights, torch.nn.Module) and hasattr(unwrap(weights), "save_pretrained"):
-        return side_files(weights, None, dtype or torch.bfloat16)
+        return side_files(weights, dtype=dtype)
     return None
 
 

@@ -7,11 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from sparrowrl._errors import InvalidError
-from sparrowrl.rollouts import Job, Rollout, Span
+from sparrowrl._rollouts import Job, Rollout, Span
 
 
 class Sampler:
-    """The actor's engine, for the length of one job. It may be used from several threads."""
+    """The actor's engine, for the length of one job. It may be used from several threads.
+
+    Only the actor makes one: the constructor is not part of the API.
+    """
 
     def __init__(
         self, generate: Callable[[Job], list[Rollout]], tokenizer: Callable[[], Any]

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 def side_files(
     model: torch.nn.Module,
     tokenizer: PreTrainedTokenizerBase | None = None,
+    *,
     dtype: torch.dtype | None = None,
 ) -> dict[str, bytes]:
     """The config, generation config and tokenizer files of a transformers model, by path.

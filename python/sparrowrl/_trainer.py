@@ -18,7 +18,7 @@ from sparrowrl._pipeline import Pipeline
 from sparrowrl._progress import Progress, progress_from_dict
 from sparrowrl._publisher import PublisherBase
 from sparrowrl._ranks import group_of
-from sparrowrl.rollouts import Job, Rollout
+from sparrowrl._rollouts import Job, Rollout
 
 if TYPE_CHECKING:
     import torch
@@ -255,7 +255,7 @@ def _engine_files(
         )
     if tokenizer is None:
         tokenizer = _load_tokenizer(str(getattr(bare, "name_or_path", "")))
-    return side_files(model, tokenizer, dtype or torch.bfloat16)
+    return side_files(model, tokenizer, dtype=dtype)
 
 
 def _load_tokenizer(source: str) -> PreTrainedTokenizerBase:

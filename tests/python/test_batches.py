@@ -95,10 +95,10 @@ def test_rejecting_everything_gives_a_short_batch_rather_than_no_end(run, add_ac
 def test_a_batch_ends_when_groups_are_kept_again_after_a_long_drought(run, add_actor):
     add_actor()
     batches = run.batches(
-        itertools.repeat("p"), size=1, group=1, max_lag=0, keep=lambda group: group.index >= 67
+        itertools.repeat("p"), size=1, group=1, max_lag=0, keep=lambda group: group.index >= 81
     )
-    sizes = [(len(each), len(each.rejected)) for each in itertools.islice(batches, 5)]
-    assert sizes == [(0, 16)] * 4 + [(1, 3)]
+    sizes = [(len(each), len(each.rejected)) for each in itertools.islice(batches, 6)]
+    assert sizes == [(0, 16)] * 5 + [(1, 1)]
 
 
 @pytest.mark.parametrize("keep", [None, lambda group: group.index % 2])

@@ -149,6 +149,11 @@ def test_ctrl_c_cancels_the_reading_of_a_checkpoint(python, hub, steps):
     assert python(script, hub.trainer_url, steps[0]).communicate(timeout=90) == ("None 0\n", "")
 
 
+def test_a_followers_seed_is_not_taken_for_a_random_one(hub):
+    with pytest.raises(sparrowrl.InvalidError, match="checkpoint's path"):
+        sparrowrl.run_actor(hub.actor_url, seed=0)
+
+
 def test_a_wait_is_bounded(hub):
     with (
         sparrowrl.Follower(hub.actor_url) as follower,

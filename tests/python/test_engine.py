@@ -9,11 +9,10 @@ import torch
 
 import tiny
 from cluster import wait_for
-from sparrowrl import EngineLostError, Patch, Update, Version
+from sparrowrl import EngineLostError, Job, Patch, Update, Version
 from sparrowrl._train.losses import completion_logprobs
 from sparrowrl._weights import serving_tensors
 from sparrowrl.engines.transformers import TransformersEngine
-from sparrowrl.rollouts import Job
 
 JOB = Job(prompt="1, 2, 3,", samples=4, max_new_tokens=6, seed=1)
 EMBEDDING = "model.embed_tokens.weight"
@@ -114,7 +113,7 @@ def test_chat_messages_need_a_template(tmp_path, model):
     (tiny.write_side_files(tmp_path, model) / "chat_template.jinja").unlink()
     engine = TransformersEngine(tmp_path)
     for each in serving_tensors(model):
-        engine.write_tensor(each.name, each.cast())
+        engine._write_tensor(each.name, each.cast())
     with pytest.raises(ValueError, match="no chat template"):
         engine.generate(replace(JOB, prompt=[{"role": "user", "content": "Hi"}]))
 
@@ -146,7 +145,7 @@ def test_patches_equal_a_cold_load(tmp_path, family):
         apply(patched, make_update(patches=patches))
 
     assert samples(patched) == samples(tiny.make_engine(tmp_path, model)) != before
-    held = dict(patched.read_tensors())
+    held = dict(patched._read_tensors())
     for each in serving_tensors(model):
         assert torch.equal(bits(held.pop(each.name)), bits(each.cast()))
     assert not held
@@ -156,28 +155,28 @@ def test_every_bf16_pattern_reads_back(engine, model):
     shape = model.get_input_embeddings().weight.shape
     for start in range(0, 2**16, shape.numel()):
         patterns = torch.arange(start, start + shape.numel()).short().view(shape)
-        engine.write_tensor(EMBEDDING, patterns.view(torch.bfloat16))
-        assert torch.equal(bits(dict(engine.read_tensors())[EMBEDDING]), patterns)
+        engine._write_tensor(EMBEDDING, patterns.view(torch.bfloat16))
+        assert torch.equal(bits(dict(engine._read_tensors())[EMBEDDING]), patterns)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_tensor_is_copied_in_and_reads_back_in_its_own_dtype(engine, dtype):
     expected = torch.linspace(0.1, 1, 64).to(dtype)
     borrowed = expected.clone()
-    engine.write_tensor(NORM, borrowed)
+    engine._write_tensor(NORM, borrowed)
     borrowed.zero_()
-    torch.testing.assert_close(dict(engine.read_tensors())[NORM], expected, rtol=0, atol=0)
+    torch.testing.assert_close(dict(engine._read_tensors())[NORM], expected, rtol=0, atol=0)
 
 
 def test_reading_notices_damage_that_rounding_would_hide(engine):
     engine._model.model.norm.weight[5] += 1e-6
     with pytest.raises(ValueError, match=f"{NORM} holds values that are not exactly"):
-        dict(engine.read_tensors())
+        dict(engine._read_tensors())
 
 
 def test_a_tied_head_may_be_written_too(engine, model):
     before = engine.generate(JOB)
-    engine.write_tensor("lm_head.weight", model.lm_head.weight.bfloat16())
+    engine._write_tensor("lm_head.weight", model.lm_head.weight.bfloat16())
     assert engine.generate(JOB) == before
 
 
@@ -186,12 +185,12 @@ def test_unwritten_and_unknown_tensors_are_listed(tmp_path):
     engine = TransformersEngine(tiny.write_side_files(tmp_path, model))
     for each in serving_tensors(model):
         if each.name not in (NORM, "lm_head.weight"):
-            engine.write_tensor(each.name, each.cast())
-    for use in (lambda: engine.generate(JOB), lambda: dict(engine.read_tensors())):
+            engine._write_tensor(each.name, each.cast())
+    for use in (lambda: engine.generate(JOB), lambda: dict(engine._read_tensors())):
         with pytest.raises(ValueError, match=f"never written: {NORM}, lm_head.weight$"):
             use()
     with pytest.raises(ValueError, match=f"named module.{NORM}; it still needs {NORM}"):
-        engine.write_tensor(f"module.{NORM}", torch.ones(64))
+        engine._write_tensor(f"module.{NORM}", torch.ones(64))
     with pytest.raises(ValueError, match="cannot patch"):
         engine.stage(patch_of_norm(torch.tensor([0]), torch.ones(1)))
 
@@ -213,12 +212,12 @@ def test_a_bad_write_changes_nothing(engine):
         (torch.zeros(64).double(), "cannot hold exactly"),
     ]:
         with pytest.raises(ValueError, match=message):
-            engine.write_tensor(NORM, tensor)
+            engine._write_tensor(NORM, tensor)
     assert engine.generate(JOB) == before
 
 
 def test_nan_weights_are_an_error_not_a_sample(engine):
-    engine.write_tensor(NORM, torch.full([64], torch.nan))
+    engine._write_tensor(NORM, torch.full([64], torch.nan))
     with pytest.raises(ValueError, match="logits are not finite"):
         engine.generate(JOB)
 
@@ -261,7 +260,7 @@ def test_staging_changes_nothing_and_a_newer_update_replaces_it(engine):
     engine.stage(newer)
     borrowed.zero_()
     engine.activate(newer)
-    assert dict(engine.read_tensors())[NORM].tolist() == [1] * 63 + [3]
+    assert dict(engine._read_tensors())[NORM].tolist() == [1] * 63 + [3]
 
 
 def test_in_flight_each_token_names_the_version_that_made_it(engine):

@@ -2,7 +2,6 @@ import json
 import math
 import random
 import struct
-import subprocess
 import sys
 import zlib
 from dataclasses import replace
@@ -10,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from sparrowrl import rollouts
+from sparrowrl import Job, Rollout
 from sparrowrl._payloads import job_from_bytes, job_to_bytes, rollouts_from_bytes, rollouts_to_bytes
-from sparrowrl.rollouts import Job, Rollout
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "payloads-1"
 JOB = Job(prompt="naïve 🐦\n", samples=8, max_new_tokens=16, temperature=0.7, seed=2**63 - 1)
@@ -232,8 +230,3 @@ def test_a_bad_job_field_is_refused(field, value):
     data = json.dumps({"format": 1, "job": vars(JOB) | {field: value}}).encode()
     with pytest.raises(ValueError, match=r"malformed job: .* must be"):
         job_from_bytes(data)
-
-
-def test_rollouts_and_the_engine_protocol_import_without_torch():
-    code = "import sys; sys.modules['torch'] = None; import sparrowrl.rollouts, sparrowrl.engines"
-    subprocess.run([sys.executable, "-c", code], cwd=Path(rollouts.__file__).parents[1], check=True)

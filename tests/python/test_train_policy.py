@@ -16,7 +16,7 @@ from sparrowrl._weights import serving_tensors
 
 def train_one_step(policy, engine, jobs):
     for each in serving_tensors(policy.model):
-        engine.write_tensor(each.name, each.cast())
+        engine._write_tensor(each.name, each.cast())
     batch = list(islice(jobs, 2))
     groups = list(map(engine.generate, batch))
     rewards = [

@@ -35,7 +35,7 @@ def served(model):
 def engine_with(folder, model, tensors):
     engine = TransformersEngine(tiny.write_side_files(folder, model), device="cpu")
     for name, tensor in tensors.items():
-        engine.write_tensor(name, tensor)
+        engine._write_tensor(name, tensor)
     return engine
 
 
@@ -112,9 +112,9 @@ def test_an_engine_lists_the_names_that_do_not_match(kind, tmp_path):
     lost = tensors.pop(name)
     engine = engine_with(tmp_path, model, tensors)
     with pytest.raises(ValueError, match=f"no tensor named module.{name}; it still needs {name}$"):
-        engine.write_tensor(f"module.{name}", lost)
+        engine._write_tensor(f"module.{name}", lost)
     with pytest.raises(ValueError, match=f"never written: {name}$"):
-        dict(engine.read_tensors())
+        dict(engine._read_tensors())
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -126,7 +126,7 @@ def test_a_tied_head_may_come_under_either_name_or_both(kind, head, tmp_path):
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
     if head == "alone":
         del tensors["model.embed_tokens.weight"]
-    assert_same(engine_with(tmp_path, model, tensors).read_tensors(), tensors)
+    assert_same(engine_with(tmp_path, model, tensors)._read_tensors(), tensors)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -197,7 +197,7 @@ def test_a_text_model_from_a_multimodal_checkpoint_keeps_its_prefix_and_loads(tm
     save_file(prefixed, tmp_path / "model.safetensors")
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert served(loaded).keys() == prefixed.keys() == tiny.save(loaded, tmp_path / "saved").keys()
-    assert_same(engine_with(tmp_path, loaded, prefixed).read_tensors(), prefixed)
+    assert_same(engine_with(tmp_path, loaded, prefixed)._read_tensors(), prefixed)
 
 
 def test_tensors_that_are_saved_joined_keep_their_names_with_a_warning(tmp_path, caplog):
@@ -285,7 +285,7 @@ def test_a_layer_that_is_really_called_module_keeps_its_name():
 
 def test_side_files_name_the_serving_dtype_and_leave_the_model_alone():
     model = tiny.make_model()
-    files = side_files(model, tiny.make_tokenizer(), torch.float16)
+    files = side_files(model, tiny.make_tokenizer(), dtype=torch.float16)
     assert {"generation_config.json", "tokenizer.json", "tokenizer_config.json"} < files.keys()
     config = json.loads(files["config.json"])
     assert (config["dtype"], config["architectures"]) == ("float16", ["Qwen3ForCausalLM"])

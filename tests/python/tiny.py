@@ -106,5 +106,5 @@ def make_engine(folder, model):
     """An engine on the CPU that holds the model's serving weights."""
     engine = TransformersEngine(write_side_files(folder, model), device="cpu")
     for each in serving_tensors(model):
-        engine.write_tensor(each.name, each.cast())
+        engine._write_tensor(each.name, each.cast())
     return engine

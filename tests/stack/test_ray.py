@@ -129,10 +129,10 @@ def test_a_killed_worker_is_replaced_and_closing_is_clean(cluster, own_hub, tmp_
         assert true_versions(next(run.batches(prompts(8), size=8, group=1, max_lag=0))) == {1}
         assert caplog.text.count("replacing it") == 1
         with pytest.raises(sparrowrl.WaitTimeoutError):
-            fleet.wait(0)
+            fleet.wait(timeout=0)
 
         fleet.close()
-        fleet.wait(0)
+        fleet.wait(timeout=0)
         assert len(processes(tmp_path, "built")) == 3
         assert processes(tmp_path, "closed") == processes(tmp_path, "built") - {killed}
         wait_for(lambda: not own_hub.followers(), "the actors to be gone")
@@ -147,4 +147,4 @@ def test_a_wrong_token_ends_the_fleet(cluster, own_hub):
         Fleet(url, size=1, engine="clocks:ClockEngine", ray_options=ON_THE_CPU) as fleet,
         pytest.raises(sparrowrl.DeniedError, match="token"),
     ):
-        fleet.wait(300)
+        fleet.wait(timeout=300)

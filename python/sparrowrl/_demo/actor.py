@@ -25,7 +25,7 @@ def serve(parent: Parent, hub: str, name: str, weights_file: str) -> None:
         parent.await_cue()
         try:
             assert engine is not None
-            save_weights(engine.read_tensors(), weights_file)
+            save_weights(engine._read_tensors(), weights_file)
         except Exception:
             traceback.print_exc()
             os._exit(1)

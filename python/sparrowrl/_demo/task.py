@@ -7,7 +7,7 @@ import random
 import re
 from collections.abc import Iterator
 
-from sparrowrl.rollouts import Job, Prompt
+from sparrowrl._rollouts import Job, Prompt
 
 _STRIDES = (1, 2, 3, 5, 10)
 _TERMS_SHOWN = 3

@@ -4,7 +4,6 @@ transformers renames tensors as it loads them and fuses some, such as a layer's 
 that as it saves. Running its own undoing on tensors without contents shows what goes where.
 """
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -14,10 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from sparrowrl._library import logger
 from sparrowrl._weights.shards import Box, crop, whole_box
 from sparrowrl._weights.wrappers import is_a
-
-_log = logging.getLogger("sparrowrl")
 
 
 class Region(NamedTuple):
@@ -57,7 +55,7 @@ def saved_regions(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, li
             regions[source].append(region)
             covered[source] += math.prod(region.shape)
         if kept := [name for name in state if covered[name] != state[name].numel()]:
-            _log.warning(
+            logger.warning(
                 "%d tensors, such as %s, keep the names and layout that they have in memory: "
                 "transformers does not save them as plain slices",
                 len(kept),

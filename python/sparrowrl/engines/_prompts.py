@@ -4,7 +4,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from sparrowrl.rollouts import Prompt
+from sparrowrl._rollouts import Prompt
 
 
 def tokenize(tokenizer: Any, prompt: Prompt, vocabulary: int) -> list[int]:  # noqa: ANN401

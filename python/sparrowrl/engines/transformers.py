@@ -16,14 +16,14 @@ from transformers.initialization import no_init_weights
 
 from sparrowrl._errors import EngineLostError
 from sparrowrl._follower import Patch, Update
+from sparrowrl._rollouts import Job, Rollout, Span
 from sparrowrl._weights.reader import list_names
 from sparrowrl._weights.slots import Slot, Slots
 from sparrowrl.engines._prompts import room_after, tokenize
-from sparrowrl.rollouts import Job, Rollout, Span
 
 
 class TransformersEngine:
-    """Built from a folder of config and tokenizer files; every weight must then be written.
+    """Built from a folder of config and tokenizer files; the weights come with the first update.
 
     On a GPU it computes in the serving dtype. On the CPU it computes in fp32, whose matrix
     products are several times faster than bf16's; widening loses nothing. In flight it switches
@@ -73,8 +73,8 @@ class TransformersEngine:
         stops = stops if isinstance(stops, list) else [stops]
         self._stop_tokens = {*stops, self._tokenizer.eos_token_id} - {None}
 
-    def write_tensor(self, name: str, tensor: Tensor) -> None:
-        """Replaces a whole tensor, given in its serving dtype: for use outside an actor."""
+    def _write_tensor(self, name: str, tensor: Tensor) -> None:
+        """Replaces a whole tensor, given in its serving dtype."""
         weight, region = slot = self._slot(name)
         if tensor.shape != region.shape:
             raise ValueError(f"{name} has shape {list(region.shape)}, not {list(tensor.shape)}")
@@ -88,7 +88,7 @@ class TransformersEngine:
         slot.view().copy_(tensor.detach())
         self._written_dtypes[name] = tensor.dtype
 
-    def read_tensors(self) -> Iterator[tuple[str, Tensor]]:
+    def _read_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Copies out the weights in use, under the names and dtypes that they were written with."""
         self._require_all_written()
         for name, dtype in self._written_dtypes.items():
@@ -106,7 +106,7 @@ class TransformersEngine:
     def activate(self, update: Update) -> None:
         with self._exclusive():
             for name, tensor in update.tensors.items():
-                self.write_tensor(name, tensor)
+                self._write_tensor(name, tensor)
             for slot, indices, values in self._staged:
                 slot.view().put_(indices, values)
             self._staged = []

@@ -15,13 +15,13 @@ from vllm import AsyncEngineArgs, CompletionOutput, SamplingParams, envs
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from sparrowrl._engine import Engine
 from sparrowrl._errors import EngineLostError, SparrowError
 from sparrowrl._follower import Update
-from sparrowrl.engines import Engine
+from sparrowrl._rollouts import Job, Rollout, Span
 from sparrowrl.engines._prompts import room_after, tokenize
 from sparrowrl.engines._vllm import ACTOR_BACKEND, PLUGIN
 from sparrowrl.engines._vllm.updater import Updater, require_supported
-from sparrowrl.rollouts import Job, Rollout, Span
 
 __all__ = ["VllmEngine"]
 

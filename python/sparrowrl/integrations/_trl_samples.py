@@ -13,8 +13,8 @@ import numpy as np
 
 from sparrowrl._errors import InvalidError
 from sparrowrl._groups import Group
+from sparrowrl._rollouts import Rollout
 from sparrowrl.integrations._trl_names import RolloutSample
-from sparrowrl.rollouts import Rollout
 
 _SPREAD_FLOOR = 1e-8
 

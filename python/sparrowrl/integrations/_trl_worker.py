@@ -67,7 +67,7 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
         if self._run is not None:
             self._run.publish(weights)
             return
-        files = side_files(self._skeleton, self._owner.processing_class, self._dtype)
+        files = side_files(self._skeleton, self._owner.processing_class, dtype=self._dtype)
         options = {"seed": self._owner.args.seed, "files": files} | self._options
         self._run = Trainer(self._hub, weights, **options)
 

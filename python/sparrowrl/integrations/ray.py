@@ -83,7 +83,7 @@ class Fleet:
         self._closing, self._ended = threading.Event(), threading.Event()
         threading.Thread(target=self._supervise, name="sparrow-fleet", daemon=True).start()
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self, *, timeout: float | None = None) -> None:
         """Returns once the fleet is closed. Raises what ended it otherwise.
 
         That is DeniedError or InvalidError, once every actor has raised one three times in a row.
