@@ -23,7 +23,7 @@ from sparrowrl._library import SLICE_MS, address_of, logger
 from sparrowrl._managed_engine import ManagedEngine, describe, with_spans
 from sparrowrl._payloads import job_from_bytes, rollouts_to_bytes
 from sparrowrl._rollouts import Job, Rollout
-from sparrowrl._sampler import Sampler
+from sparrowrl._sampler import JobSampler, Sampler
 
 if TYPE_CHECKING:
     _Lease = ctypes._Pointer[_abi.spw_job]
@@ -136,7 +136,7 @@ class _RunningJob:
     def run(self, rollout: RolloutFunction) -> None:
         try:
             try:
-                sampler = Sampler(self._generate, self._engine.tokenizer)
+                sampler = JobSampler(self._generate, self._engine.tokenizer)
                 made = rollout(job_from_bytes(self._payload), sampler)
             finally:
                 self._leave_engine()

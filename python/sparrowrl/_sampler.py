@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,25 +11,17 @@ from sparrowrl._errors import InvalidError
 from sparrowrl._rollouts import Job, Rollout, Span
 
 
-class Sampler:
-    """The actor's engine, for the length of one job. It may be used from several threads.
-
-    Only the actor makes one: the constructor is not part of the API.
-    """
-
-    def __init__(
-        self, generate: Callable[[Job], list[Rollout]], tokenizer: Callable[[], Any]
-    ) -> None:
-        self._generate, self._tokenizer = generate, tokenizer
+class Sampler(ABC):
+    """The actor's engine, for the length of one job. It may be used from several threads."""
 
     @property
+    @abstractmethod
     def tokenizer(self) -> Any:  # noqa: ANN401
         """The run's transformers tokenizer."""
-        return self._tokenizer()
 
+    @abstractmethod
     def generate(self, job: Job) -> list[Rollout]:
         """Samples one turn. Raises CancelledError once the hub has taken the job back."""
-        return self._generate(job)
 
     @staticmethod
     def join(turns: Sequence[Rollout]) -> Rollout:
@@ -64,6 +57,20 @@ class Sampler:
             loss_mask=mask,
             spans=spans,
         )
+
+
+class JobSampler(Sampler):
+    def __init__(
+        self, generate: Callable[[Job], list[Rollout]], tokenizer: Callable[[], Any]
+    ) -> None:
+        self._generate, self._tokenizer = generate, tokenizer
+
+    @property
+    def tokenizer(self) -> Any:  # noqa: ANN401
+        return self._tokenizer()
+
+    def generate(self, job: Job) -> list[Rollout]:
+        return self._generate(job)
 
 
 def _extend_spans(spans: list[Span], version: int, stop: int) -> None:
