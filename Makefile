@@ -9,6 +9,8 @@ JOBS ?= $(shell nproc)
 INSTALL := tools/install-system-packages
 BUILD_PACKAGES := gcc libc6-dev cmake ninja-build pkg-config libssl-dev libzstd-dev libxxhash-dev \
 	libjansson-dev libsqlite3-dev
+CHECKED := -DSPARROW_TESTS=ON -DSPARROW_BENCH=ON -DSPARROW_WERROR=ON
+SANITIZERS := address,undefined
 C_FILES = $(shell find include src tests bench examples -name '*.[ch]' 2>/dev/null)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -45,7 +47,7 @@ test: lint test-c test-python
 
 checked-build:
 	@$(INSTALL) $(BUILD_PACKAGES) libcmocka-dev
-	@$(call build,build/checked,-DSPARROW_TESTS=ON -DSPARROW_BENCH=ON -DSPARROW_WERROR=ON)
+	@$(call build,build/checked,$(CHECKED))
 
 lint: checked-build $(VENV)/dev-installed
 	@echo clang-format; $(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
@@ -63,7 +65,6 @@ test-c: checked-build
 	@$(call build,build/sanitized,-DSPARROW_TESTS=ON -DSPARROW_WERROR=ON \
 		-DSPARROW_SANITIZE=$(SANITIZERS) -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1)
 	ctest --test-dir build/sanitized -j $(JOBS) --output-on-failure --no-tests=error
-SANITIZERS := address,undefined
 
 test-python: all $(VENV)/dev-installed
 	$(PYTHON) -m pytest -q

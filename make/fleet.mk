@@ -1,12 +1,12 @@
 # make bench-fleet    every policy on simulated fleets, then the ledger alone, then bench-hub
 # make bench-hub      a real hub with 1,000 actors
+# make soak           the next two, and soak-versions
 # make soak-ledger    the simulation, on many more seeds
 # make soak-jobs      real processes, killed and paused at random; ARGS="--seed N --seconds S"
 
 .PHONY: bench-fleet bench-simulated bench-hub soak soak-ledger soak-jobs
 
 LEDGER_SEEDS ?= 100000
-CHECKED := -DSPARROW_TESTS=ON -DSPARROW_BENCH=ON -DSPARROW_WERROR=ON
 
 bench-fleet: bench-simulated bench-hub
 

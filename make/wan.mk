@@ -16,4 +16,4 @@ bench-wan: wan-lab
 soak-versions: wan-lab
 	@PYTHONPATH=bench/wan:bench/codec $(PYTHON) tests/soak/versions.py $(ARGS)
 
-soak: soak-versions soak-ledger
+soak: soak-versions
