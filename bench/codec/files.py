@@ -65,4 +65,6 @@ def measure_pair(sparrow: Path, name: str, base: Path, following: Path, folder: 
     if output_of(sparrow, "digest", rebuilt) != expected:
         raise SystemExit(f"bench-codec: sparrow did not rebuild {following}")
     stats = json.loads(output_of(sparrow, "inspect", delta, "--json"))
-    return FileRun(name, stats["dense_bytes"], stats["bytes"], stats["share_changed"], diff, apply)
+    return FileRun(
+        name, stats["dense_bytes"], stats["delta_bytes"], stats["share_changed"], diff, apply
+    )

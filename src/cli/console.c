@@ -186,7 +186,7 @@ spw_status console_print_json(json_t *value, spw_error *err) {
 json_t *stats_as_json(const spw_delta_stats *stats) {
     return json_pack("{s:s,s:I,s:I,s:f,s:I,s:I,s:f}", "digest", digest_hex(&stats->digest).text,
                      "elements", (json_int_t)stats->elements, "changed", (json_int_t)stats->changed,
-                     "share_changed", share_of(stats->changed, stats->elements), "bytes",
+                     "share_changed", share_of(stats->changed, stats->elements), "delta_bytes",
                      (json_int_t)stats->delta_bytes, "dense_bytes", (json_int_t)stats->dense_bytes,
                      "ratio", share_of(stats->dense_bytes, stats->delta_bytes));
 }

@@ -86,12 +86,12 @@ static void write_versions(const json_t *status, FILE *to) {
     }
     fprintf(to, "version     %s (step %s): %s changed, %s against %s dense",
             plain(v, "number").text, plain(v, "step").text,
-            cell_of(v, "share_changed", "%.3f%%", 100).text, size_of(v, "bytes").text,
+            cell_of(v, "share_changed", "%.3f%%", 100).text, size_of(v, "delta_bytes").text,
             size_of(v, "dense_bytes").text);
     if (json_is_number(json_object_get(v, "age_seconds")))
         fprintf(to, ", %s s ago", plain(v, "age_seconds").text);
     fprintf(to, "\ndisk        %s of %s, from version %s on\n", size_of(status, "disk_bytes").text,
-            size_of(status, "disk_limit").text, plain(status, "oldest_version").text);
+            size_of(status, "disk_limit_bytes").text, plain(status, "oldest_version").text);
 }
 
 static void write_jobs(const json_t *status, FILE *to) {

@@ -14,7 +14,7 @@ typedef struct {
 static const metric of_run[] = {
     {"uptime_seconds", "uptime_seconds", NULL, "Time since the hub started."},
     {"disk_bytes", "disk_bytes", NULL, "What the stored versions take."},
-    {"disk_limit_bytes", "disk_limit", NULL, "The most that the stored versions may take."},
+    {"disk_limit_bytes", "disk_limit_bytes", NULL, "The most that the stored versions may take."},
     {"phase_seconds_total", "total_seconds", "phase",
      "The trainer's time, by what it did or waited for."},
     {"results_accepted_total", "accepted", NULL, "Results that the hub accepted."},
@@ -26,7 +26,7 @@ static const metric of_run[] = {
 
 static const metric of_version[] = {
     {"version", "number", NULL, "The newest version's number."},
-    {"version_bytes", "bytes", NULL, "The size of the newest version's delta."},
+    {"version_delta_bytes", "delta_bytes", NULL, "The size of the newest version's delta."},
     {"version_dense_bytes", "dense_bytes", NULL, "The size of the newest version's weights."},
     {"version_changed_ratio", "share_changed", NULL, "The share of weights that it changed."},
     {"version_age_seconds", "age_seconds", NULL, "Time since the newest version was committed."},

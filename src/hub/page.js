@@ -69,13 +69,13 @@ function drawTiles(status) {
   const { version, followers } = status;
   const actors = followers.filter((each) => each.state !== "following");
   const age = version?.age_seconds == null ? "" : `, ${duration(version.age_seconds)} ago`;
-  const ratio = version && `${(version.dense_bytes / version.bytes).toFixed(1)}× smaller than ${bytes(version.dense_bytes)}`;
+  const ratio = version && `${(version.dense_bytes / version.delta_bytes).toFixed(1)}× smaller than ${bytes(version.dense_bytes)}`;
   fill("tiles", [
     tile("Version", version ? `${version.number}` : "–", version ? `step ${version.step}${age}` : "none yet"),
-    tile("Last delta", version ? bytes(version.bytes) : "–", ratio ?? ""),
+    tile("Last delta", version ? bytes(version.delta_bytes) : "–", ratio ?? ""),
     tile("Tokens a second", count(sum(actors.map((each) => each.tokens_per_second))), `from ${actors.length} actor${actors.length === 1 ? "" : "s"}`),
     tile("Results", count(status.accepted), `${count(sum(Object.values(status.refused)))} refused`),
-    tile("Disk", bytes(status.disk_bytes), version ? `of ${bytes(status.disk_limit)}` : ""),
+    tile("Disk", bytes(status.disk_bytes), version ? `of ${bytes(status.disk_limit_bytes)}` : ""),
   ]);
 }
 
@@ -123,7 +123,7 @@ function drawTimeline(status, timeline) {
 
 function drawBytes(versions) {
   if (!versions.length) return fill("bytes", []);
-  const powers = versions.flatMap((each) => [each.bytes, each.dense_bytes]).map((size) => Math.log10(size || 1));
+  const powers = versions.flatMap((each) => [each.delta_bytes, each.dense_bytes]).map((size) => Math.log10(size || 1));
   const least = Math.floor(Math.min(...powers) - 0.3);
   const most = Math.max(...powers) + 0.1;
   const height = (size) => percent((Math.log10(size || 1) - least) / (most - least));
@@ -134,10 +134,10 @@ function drawBytes(versions) {
   const columns = versions.map((each) => {
     const parts = [
       make("span", "dense", [], { height: height(each.dense_bytes) }),
-      make("span", "delta", [], { height: height(each.bytes) }),
+      make("span", "delta", [], { height: height(each.delta_bytes) }),
       make("span", "dim", each.number % labelEvery ? "" : `v${each.number}`),
     ];
-    return make("div", "column", parts, {}, `v${each.number}: ${bytes(each.bytes)} of ${bytes(each.dense_bytes)}`);
+    return make("div", "column", parts, {}, `v${each.number}: ${bytes(each.delta_bytes)} of ${bytes(each.dense_bytes)}`);
   });
   fill("bytes", [...rules, ...columns]);
 }

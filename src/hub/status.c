@@ -23,7 +23,7 @@ static json_t *describe_version(const hub *h) {
     int64_t age_ms = activity_version_age_ms(h);
     return json_pack("{s:I,s:I,s:s,s:f,s:I,s:I,s:o}", "number", (json_int_t)v->number, "step",
                      (json_int_t)v->step, "digest", digest_hex(&v->digest).text, "share_changed",
-                     v->elements ? (double)v->changed / (double)v->elements : 0, "bytes",
+                     v->elements ? (double)v->changed / (double)v->elements : 0, "delta_bytes",
                      (json_int_t)v->delta_bytes, "dense_bytes", (json_int_t)v->dense_bytes,
                      "age_seconds", seconds_or_null(age_ms));
 }
@@ -107,7 +107,7 @@ json_t *status_describe(const hub *h) {
         seconds_or_null(h->loop.now - h->activity.opened_at), "page",
         h->web.page[0] ? h->web.page : NULL, "version", describe_version(h), "oldest_version",
         version_or_null(store_oldest_whole(s)), "disk_bytes", (json_int_t)store_used_bytes(s),
-        "disk_limit", (json_int_t)store_limit_bytes(s, 0), "publisher",
+        "disk_limit_bytes", (json_int_t)store_limit_bytes(s, 0), "publisher",
         h->publisher ? h->publisher->hello.name : NULL);
     json_object_update_new(status, diagnose_run(h));
     json_object_update_new(status, describe_jobs(h->jobs.ledger));

@@ -31,7 +31,7 @@ static json_t *describe_versions(const store *s) {
     for (size_t i = s->count - min_u64(s->count, SHOWN_VERSIONS); i < s->count; i++) {
         const spw_version *v = &s->entries[i].version;
         json_array_append_new(versions, json_pack("{s:I,s:I,s:I}", "number", (json_int_t)v->number,
-                                                  "bytes", (json_int_t)v->delta_bytes,
+                                                  "delta_bytes", (json_int_t)v->delta_bytes,
                                                   "dense_bytes", (json_int_t)v->dense_bytes));
     }
     return versions;

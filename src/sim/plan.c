@@ -164,7 +164,7 @@ static spw_status find_least_bandwidth(const study *s, plan_outcome *o, spw_erro
 
 static const char *longest_wait(const wan_result *run) {
     static const char *const names[WAN_LIMIT_COUNT] = {
-        "extraction", "uplink", "link", "streams", "relay", "round trips", "decoding"};
+        "extraction", "uplink", "link", "streams", "relay", "round-trips", "decoding"};
     wan_limit longest = 0;
     for (wan_limit limit = 0; limit < WAN_LIMIT_COUNT; limit++)
         if (run->waited_ms[limit] > run->waited_ms[longest])

@@ -46,7 +46,7 @@ static void a_follower_that_stops_at_a_version_is_not_asking(void **state) {
     AWAIT(json_is_integer(json_object_get(only_follower(r), "active")));
     assert_true(json_is_null(behind(r)));
     publish_fill(trainer, 1);
-    assert_true(says(behind(r), "reason", "not-asking"));
+    AWAIT(says(behind(r), "reason", "not-asking"));
 }
 
 static void an_actor_that_drains_is_leaving_until_it_has_left(void **state) {

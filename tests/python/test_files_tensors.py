@@ -167,7 +167,7 @@ def test_diff_and_inspect_count_exactly(tmp_path):
     line = ["diff", *save_pair(tmp_path, base, stepped), "-o", tmp_path / "step.delta"]
     stats, size = run_json(*line), (tmp_path / "step.delta").stat().st_size
     assert (stats["changed"], stats["elements"]) == (sum(changed.values()), 20_350)
-    assert (stats["bytes"], stats["dense_bytes"]) == (size, 41_600)
+    assert (stats["delta_bytes"], stats["dense_bytes"]) == (size, 41_600)
     share = f"{100 * sum(changed.values()) / 20_350:.3f}%"
     assert run(*line).stdout.startswith(
         f"{share} changed, {size} bytes, ratio {41_600 / size:.1f}x"

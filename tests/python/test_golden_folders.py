@@ -81,4 +81,4 @@ def test_scenarios_mean_what_they_did():
     report = command.run_json("plan", GOLDEN / "scenario-1" / "from-a-delta.jsonc")
     sizes = {system["name"]: system["delta_bytes"] for system in report["systems"]}
     delta = command.run_json("inspect", GOLDEN / "delta-1" / "adaptive.delta")
-    assert (sizes["dense"], sizes["sparrow"]) == (delta["dense_bytes"], delta["bytes"])
+    assert (sizes["dense"], sizes["sparrow"]) == (delta["dense_bytes"], delta["delta_bytes"])

@@ -44,7 +44,7 @@ def test_a_step_costs_a_delta_on_the_wire_and_on_disk(lab, large):
     before = int(io.read_text().split()[3])
     url = proxy.url(hub.folder / "trainer.url")
     step = command.run_json("publish", large[1], "--seed", large[0], "--hub", url)
-    assert step["bytes"] == stored(hub, 1, "delta").stat().st_size < step["dense_bytes"] / 20
+    assert step["delta_bytes"] == stored(hub, 1, "delta").stat().st_size < step["dense_bytes"] / 20
     assert proxy.up + proxy.down < step["dense_bytes"] / 10
     assert int(io.read_text().split()[3]) - before < step["dense_bytes"] / 10
 

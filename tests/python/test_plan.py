@@ -149,7 +149,7 @@ def test_a_fleet_that_cannot_end_a_job_is_refused(write):
 def test_sizes_come_from_a_real_delta(write, tmp_path):
     base, stepped = models({"w": ("BF16", (400, 500))})
     files = save(tmp_path / "0.safetensors", base), save(tmp_path / "1.safetensors", stepped)
-    size = run_json("diff", *files, "-o", tmp_path / "1.delta")["bytes"]
+    size = run_json("diff", *files, "-o", tmp_path / "1.delta")["delta_bytes"]
 
     def payloads(**model):
         systems = systems_of(write(changed("systems", None) | {"model": model}))

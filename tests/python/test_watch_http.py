@@ -70,7 +70,7 @@ def test_metrics_pass_promtool_and_the_manual_has_every_name(lab, small):
     labels = 'name="gpu",id="{id}",region=""'.format
     expected = {
         "sparrow_version": 0,
-        "sparrow_version_bytes": status["version"]["bytes"],
+        "sparrow_version_delta_bytes": status["version"]["delta_bytes"],
         "sparrow_followers": 2,
         'sparrow_jobs{state="done"}': 3,
         "sparrow_tokens_accepted_total": 3 * TOKENS_A_JOB,

@@ -30,9 +30,9 @@ def format_row(
         f"{step['reward']:.2f}" if trained else "-",
         f"v{step['sampled_on']}" if trained else "-",
         f"{version['share_changed']:.2%}" if trained else "all",
-        _format_bytes(version["bytes"]),
+        _format_bytes(version["delta_bytes"]),
         _format_bytes(version["dense_bytes"]),
-        f"{version['dense_bytes'] / version['bytes']:.1f}x",
+        f"{version['dense_bytes'] / version['delta_bytes']:.1f}x",
         f"{max(sync_seconds):.2f} s" if sync_seconds else "-",
     )
     figures = (cell.rjust(width) for cell, width in zip(cells, _COLUMNS.values(), strict=True))
