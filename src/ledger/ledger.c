@@ -85,12 +85,10 @@ static spw_status hear_actor(ledger *l, const ledger_event *event, ledger_verdic
     case LEDGER_PROGRESS:
         lease_progress(l, a, event);
         return SPW_OK;
-    case LEDGER_RETURN:
     case LEDGER_FAIL: {
         job *j = lease_find(l, a, event->lease);
         if (j)
-            lease_lose(l, j,
-                       event->kind == LEDGER_FAIL ? LEDGER_CAUSE_FAILED : LEDGER_CAUSE_RETURNED);
+            lease_lose(l, j, LEDGER_CAUSE_FAILED);
         return SPW_OK;
     }
     case LEDGER_RESULT:

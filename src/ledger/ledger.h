@@ -120,7 +120,6 @@ typedef enum {
     LEDGER_DISCONNECT, /* it keeps what it has started for a while, in case it joins again */
     LEDGER_LEAVE,      /* its jobs go back at once */
     LEDGER_PROGRESS,   /* `lease`, `tokens` so far (0 if unknown); the first marks the start */
-    LEDGER_RETURN,     /* `lease`: handed back, through no fault of the job */
     LEDGER_FAIL,       /* `lease` */
     LEDGER_RESULT      /* `lease`, `tokens`, `used`, `count` */
 } ledger_event_kind;
@@ -258,7 +257,6 @@ bool ledger_batch_at(const ledger *l, size_t position, ledger_batch_view *out);
 bool ledger_find_batch(const ledger *l, uint64_t number, ledger_batch_view *out);
 bool ledger_find_job(const ledger *l, uint64_t batch, uint32_t index, ledger_job_row *out);
 bool ledger_find_lease(const ledger *l, uint64_t holder, uint64_t lease, ledger_job_row *out);
-bool ledger_actor_at(const ledger *l, size_t position, ledger_actor_view *out);
 bool ledger_find_actor(const ledger *l, uint64_t id, ledger_actor_view *out);
 
 /* Short names such as "paper-code" and "wrong-digest"; "unknown" for a value out of range. */

@@ -54,7 +54,8 @@ bool ledger_find_lease(const ledger *l, uint64_t holder, uint64_t lease, ledger_
     return true;
 }
 
-static bool describe_actor(const ledger *l, const actor *a, ledger_actor_view *out) {
+bool ledger_find_actor(const ledger *l, uint64_t id, ledger_actor_view *out) {
+    const actor *a = map_get(&l->actors_by_id, id);
     if (!a)
         return false;
     *out = (ledger_actor_view){.id = a->id,
@@ -67,14 +68,6 @@ static bool describe_actor(const ledger *l, const actor *a, ledger_actor_view *o
                                .tokens_per_second = 1000 * actor_rate(a)};
     memcpy(out->verdicts, a->verdicts, sizeof out->verdicts);
     return true;
-}
-
-bool ledger_actor_at(const ledger *l, size_t position, ledger_actor_view *out) {
-    return position < l->actor_count && describe_actor(l, l->actors[position], out);
-}
-
-bool ledger_find_actor(const ledger *l, uint64_t id, ledger_actor_view *out) {
-    return describe_actor(l, map_get(&l->actors_by_id, id), out);
 }
 
 #define NAME_OF(names, value) ((unsigned)(value) < COUNT_OF(names) ? (names)[value] : "unknown")

@@ -6,7 +6,7 @@
 static void trace_event(const world *w, const ledger_event *e, ledger_verdict verdict) {
     static const char *const names[] = {"tick",     "version", "open",  "submit",     "release",
                                         "join",     "report",  "drain", "disconnect", "leave",
-                                        "progress", "return",  "fail",  "result"};
+                                        "progress", "fail",    "result"};
     const logger *log = &w->scenario->trace;
     const char *name = names[e->kind];
     if (e->kind == LEDGER_TICK || e->kind == LEDGER_OPEN)

@@ -27,10 +27,10 @@ static void a_job_goes_from_submit_to_release(void **state) {
 
     ledger_actor_view actor = {0};
     ledger_batch_view batch = {0};
-    assert_true(ledger_actor_at(traced, 0, &actor) && ledger_batch_at(traced, 0, &batch));
+    assert_true(ledger_find_actor(traced, 7, &actor) && ledger_batch_at(traced, 0, &batch));
     assert_int_equal((int)actor.tokens_per_second, 2000);
     assert_int_equal(batch.in_state[LEDGER_JOB_DONE], 1);
-    assert_false(ledger_actor_at(traced, 1, &actor) || ledger_batch_at(traced, 1, &batch));
+    assert_false(ledger_find_actor(traced, 8, &actor) || ledger_batch_at(traced, 1, &batch));
 
     AT(505, release(0), "");
     assert_string_equal(traced_rows, "-batch0");
@@ -218,7 +218,6 @@ static void leaving_and_draining_cost_no_attempt(void **state) {
     assert_int_equal(ledger_describe(traced).able_actors, 1);
     AT(4, from(7, LEDGER_LEAVE, 0), "0.0>8#4");
     AT(5, from(7, LEDGER_DISCONNECT, 0), "");
-    AT(6, from(8, LEDGER_RETURN, 4), "0.0>8#5");
     assert_int_equal(ledger_describe(traced).actors, 1);
 }
 
