@@ -215,7 +215,7 @@ void peers_admit(void *owner, conn *c, const hello *greeting) {
     } else if (greeting->purpose == FOR_STATUS) {
         empty_send(c, MSG_WELCOME);
         status_send(h, c);
-        conn_close(c);
+        conn_close_once_read(c);
     } else if (greeting->purpose == FOR_PUBLISHER && r != ROLE_TRAINER) {
         conn_deny(c, SPW_DENIED, "an actor's token cannot publish: use trainer.url");
     } else if (greeting->purpose == FOR_FOLLOWER || claim_run(h, c, greeting)) {

@@ -2,8 +2,6 @@
 
 #include "sync/link.h"
 
-#define ANSWER_LIMIT_MS 30000
-
 typedef struct {
     loop loop;
     hub_link link;

@@ -31,7 +31,7 @@ struct conn {
     SSL *tls;
     const conn_handler *handler; /* NULL once the owner has let go */
     void *owner;
-    bool pinned, secured, bulk;
+    bool pinned, secured, bulk, awaits_hang_up;
     sha256 fingerprint;
 
     /* Sockets are edge-triggered: an event sets `ready`, and work goes on until it would block. */
@@ -117,8 +117,20 @@ void conn_close(conn *c) {
     c->closed_at = clock_ms();
 }
 
+void conn_close_once_read(conn *c) {
+    c->awaits_hang_up = true;
+    conn_close(c);
+}
+
 static bool is_broken(const conn *c) {
     return c->failure.status != SPW_OK;
+}
+
+static bool lingers(const conn *c) {
+    int64_t waited = c->loop->now - c->closed_at;
+    if (!c->secured || is_broken(c))
+        return false;
+    return c->awaits_hang_up ? waited < ANSWER_LIMIT_MS : conn_backlog(c) && waited < LINGER_MS;
 }
 
 buffer *conn_begin(conn *c, unsigned type) {
@@ -312,9 +324,7 @@ void conns_send(loop *l) {
         if (c->out.size)
             conn_flush(c);
         l->busy |= is_broken(c);
-        bool lingering =
-            c->secured && !is_broken(c) && conn_backlog(c) && l->now - c->closed_at < LINGER_MS;
-        if (c->handler || lingering) {
+        if (c->handler || lingers(c)) {
             link = &c->next;
         } else {
             *link = c->next;

@@ -12,6 +12,7 @@
 #define HEARTBEAT_MS 3000
 /* One that has heard nothing for this long is given up. */
 #define SILENCE_LIMIT_MS 20000
+#define ANSWER_LIMIT_MS 30000
 
 typedef struct {
     /* A failure closes the connection. `body` is valid until this returns. */
@@ -30,6 +31,8 @@ void conn_hand_over(conn *c, const conn_handler *handler, void *owner);
 
 /* Stops all calls to the owner. What is queued gets a moment to leave. `c` may be NULL. */
 void conn_close(conn *c);
+/* The same for a long answer: the other side has up to ANSWER_LIMIT_MS to read it and hang up. */
+void conn_close_once_read(conn *c);
 
 /* Starts a frame. Append the body to the buffer, then end it. A failure closes the connection. */
 buffer *conn_begin(conn *c, unsigned type);

@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import threading
 
 import command
 from cluster import wait_for
@@ -48,3 +49,14 @@ def test_a_chain_of_small_deltas_gets_an_anchor(lab, large):
         hub.publish(large[0], "--seed", large[0], "--streams", 1)
     wait_for(stored(hub, 128, "anchor").exists, "the anchor")
     assert len(list((hub.folder / "versions").glob("*.anchor"))) == 2
+
+
+def test_a_status_answer_outlasts_a_slow_link(lab):
+    hub = lab.hub()
+    proxy = lab.proxy(hub.port)
+    proxy.limit = 1  # lets the handshake through, and holds the answer
+    release = threading.Timer(8, proxy.release)
+    release.start()
+    status = command.run_json("status", "--hub", proxy.url(hub.folder / "actor.url"))
+    release.join()
+    assert (status["followers"], len(proxy.links)) == ([], 1)
