@@ -31,7 +31,7 @@ class Campaign:
         return self._folder / f"{hashlib.sha256(repr(case).encode()).hexdigest()[:16]}.json"
 
     def outcome(self, case: Case) -> Outcome:
-        return summarise(json.loads(self.path(case).read_text()))
+        return summarise(json.loads(self.path(case).read_text()), case.work.prompts)
 
     def run(self, cases: list[Case], at_once: int) -> None:
         """A case that fails is tried once more, since a busy machine can be the cause."""

@@ -1,28 +1,14 @@
 """The paper's evaluation in miniature, on real processes in the WAN lab. Prints Markdown tables."""
 
 import argparse
-import re
 import sys
 from functools import cache
-from pathlib import Path
 
 from agreement import agreement
 from campaign import Campaign
 from experiments import EXPERIMENTS, ablation_gaps, cases_of
 from lab import BUILD, LabError
-
-DOCS = Path(__file__).parents[2] / "docs"
-PAGE = DOCS / "benchmarks-paper.md"
-
-
-def write_page(tables: dict[str, str]) -> None:
-    page = PAGE.read_text()
-    for name, text in tables.items():
-        before, mark, rest = page.partition(f"<!-- emulated {name} -->\n")
-        if not mark:
-            sys.exit(f"{PAGE} has no place for the table of {name}")
-        page = before + mark + text + "\n" + re.sub(r"\A(\|.*\n)*", "", rest)
-    PAGE.write_text(page)
+from page import IMAGES, write_page
 
 
 def main() -> None:
@@ -50,11 +36,11 @@ def main() -> None:
         return
     if parts.keys() != EXPERIMENTS.keys():
         del tables["agreement"]
-    write_page(tables)
+    write_page("emulated", tables)
     if "ablations" in parts:
         from emulated_plot import draw_ablations
 
-        draw_ablations(ablation_gaps(run), DOCS / "images/paper-ablations.png")
+        draw_ablations(ablation_gaps(run), IMAGES / "paper-ablations.png")
 
 
 if __name__ == "__main__":

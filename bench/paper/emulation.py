@@ -50,14 +50,14 @@ class Scale:
         is_fast = any((region.mbit_per_s or 0) > 1000 for region in case.regions)
         return Scale(shrink, 3 if is_fast else 10)
 
-    def shape(self, region: Region) -> Shape:
+    def shape(self, region: Region, fetchers: int = 1) -> Shape:
         if region.mbit_per_s is None:
             return Shape()
         rate = region.mbit_per_s * 1e6 * self.speedup / self.shrink
         round_trip = region.round_trip_ms / 1000 / self.speedup
         window = round(WINDOW_BYTES / self.shrink / PAYLOAD_BYTES_A_PACKET)
-        # More than fills the link would only lengthen its queue.
-        enough = math.ceil(rate / 8 * round_trip / PACKET_BYTES) + SPARE_PACKETS
+        # More than fills the link would only lengthen its queue, where grants wait too.
+        enough = math.ceil((rate / 8 * round_trip / PACKET_BYTES + SPARE_PACKETS) / fetchers)
         return Shape(rate, round_trip, congestion=CONGESTION, window_packets=min(window, enough))
 
 
@@ -110,7 +110,8 @@ class Emulation:
         return {"EMULATION": json.dumps(self._settings | more)}
 
     def _start_region(self, region: Region, host: Host) -> None:
-        self._links.append(self._lab.link(self._home, host, self._scale.shape(region)))
+        shape = self._scale.shape(region, 1 if self._case.system.relays else len(region.engines))
+        self._links.append(self._lab.link(self._home, host, shape))
         for place, engine in enumerate(region.engines):
             routing = {"region": host.name} if self._case.system.relays else {}
             if routing and place == 0:

@@ -29,13 +29,14 @@ def steady_step(taken_at: list[float], equal_work: bool) -> float:
     return statistics.median(pairs) if equal_work else statistics.mean(pairs)
 
 
-def summarise(record: Report) -> Outcome:
+def summarise(record: Report, prompts: int) -> Outcome:
     def events(kind: str) -> list[Report]:
         return [event for event in record["events"] if event["event"] == kind]
 
     taken_at = [batch["at"] for batch in events("batch")]
+    # A job that was moved as it started is run twice, and counts once.
     tokens = [
-        sum(job["tokens"] for job in events("job") if job["batch"] == batch)
+        prompts * statistics.mean(job["tokens"] for job in events("job") if job["batch"] == batch)
         for batch in range(WARM_UP_BATCHES, len(taken_at))
     ]
     step = steady_step(taken_at, equal_work=len(set(tokens)) == 1)

@@ -6,11 +6,10 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from page import IMAGES, write_page
 from simulated_rows import Figures, Row, all_rows
 from simulated_runs import ROOT, Json, Planner, at_rate, load, papers_system
 
-PAGE = ROOT / "docs" / "benchmarks-paper.md"
-IMAGES = ROOT / "docs" / "images"
 LARGE_DIFFERENCE = 0.2
 Cells = Sequence[str]
 
@@ -121,16 +120,6 @@ def make_tables(planner: Planner, rows: list[Row]) -> dict[str, str]:
     }
 
 
-def write_page(tables: dict[str, str]) -> None:
-    page = PAGE.read_text()
-    for name, text in tables.items():
-        before, mark, rest = page.partition(f"<!-- simulated {name} -->\n")
-        if not mark:
-            sys.exit(f"{PAGE} has no place for the table of {name}")
-        page = before + mark + text + re.sub(r"\A(\|.*\n)*", "", rest)
-    PAGE.write_text(page)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sparrow", type=Path, default=ROOT / "build" / "sparrow")
@@ -146,7 +135,7 @@ def main() -> None:
 
         draw_bandwidth(planner, IMAGES / "paper-bandwidth.png")
         draw_timeline(planner, IMAGES / "paper-timeline.png")
-        write_page(tables)
+        write_page("simulated", tables)
     if unexplained := [row.what for row in rows if is_far(row) and not row.note]:
         sys.exit(f"Over {LARGE_DIFFERENCE:.0%} from the paper, with no explanation: {unexplained}")
 

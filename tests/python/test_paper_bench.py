@@ -21,6 +21,24 @@ def test_the_step_leaves_out_the_start_and_a_stall_and_pairs_unequal_steps():
     assert steady_step(taken_at, equal_work=False) == 55
 
 
+def test_a_run_is_summarised_at_full_size():
+    from outcome import Outcome, summarise
+
+    events = []
+    for n in range(6):
+        at, digest = 50 * n, f"d{n}"
+        # The last batch's first job ran twice.
+        events += [{"event": "job", "batch": n, "tokens": 100}] * (3 if n == 5 else 2)
+        events += [
+            {"event": "batch", "at": at},
+            {"event": "extraction", "version": n, "began": at},
+            {"event": "version", "version": n, "digest": digest, "bytes": 7},
+            *({"event": "arrival", "digest": digest, "actor": a, "at": at + a} for a in (1, 3)),
+        ]
+    record = {"events": events, "shrink": 10, "wan_bytes": 6 * 8}
+    assert summarise(record, prompts=2) == Outcome(50, 4, 70, 3, 80)
+
+
 def test_the_least_bandwidth_follows_the_transfer_time():
     from experiments import least_bandwidth
 
