@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
-PAGE = DOCS / "benchmarks-paper.md"
+PAGE = DOCS / "benchmarks.md"
 IMAGES = DOCS / "images"
 
 

@@ -17,7 +17,7 @@ class Row:
     published: Figures
     simulated: Figures
     sparrow: Figures = ()
-    note: str = ""  # its letter in docs/benchmarks-paper.md
+    note: str = ""  # its letter in docs/benchmarks.md
 
     @property
     def difference(self) -> float:

@@ -1,4 +1,4 @@
-/* What a step's delta weighs and how long the codec takes, from the tables of docs/benchmarks.md.
+/* What a step's delta weighs and how long the codec takes, from the tables of docs/benchmarks-codec.md.
  */
 #include "sim/plan.h"
 
