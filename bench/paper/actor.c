@@ -19,7 +19,7 @@ void __wrap_patch_add_step(patch *p, replica *r) {
     printf("{\"event\":\"arrival\",\"digest\":\"%s\",\"at\":%.4f}\n",
            digest_hex(&r->stats.digest).text, began);
     __real_patch_add_step(p, r);
-    scaled_wait_until(began + setting("stage_s"));
+    scaled_wait_until(began + setting("stage_seconds"));
 }
 
 static void activate_if_staged(spw_follower *f) {
@@ -31,7 +31,7 @@ static void activate_if_staged(spw_follower *f) {
     driver_check(status, &err);
     double began = scaled_now();
     int64_t version = update->version->number;
-    scaled_wait_until(began + setting("pause_s"));
+    scaled_wait_until(began + setting("pause_seconds"));
     spw_follower_end_update(f, true);
     printf("{\"event\":\"pause\",\"version\":%" PRId64 ",\"began\":%.4f,\"at\":%.4f}\n", version,
            began, scaled_now());

@@ -18,13 +18,15 @@ def simulated_step(case: Case, delta_bytes: float) -> float:
         scenario = Path(folder, "case.json")
         scenario.write_text(json.dumps(case.scenario(delta_bytes)))
         plan = json.loads(run_command(SPARROW, "plan", scenario, "--json"))
-    return float((plan["ideal"] if case.is_ideal else plan["systems"][0])["step_s"])
+    return float((plan["ideal"] if case.is_ideal else plan["systems"][0])["step_seconds"])
 
 
 def describe(case: Case) -> str:
     system, region = case.system, case.regions[-1]
     link = (
-        f"{region.mbit_per_s:,.0f} Mbit/s, {region.round_trip_ms} ms" if region.mbit_per_s else ""
+        f"{region.mbit_per_second:,.0f} Mbit/s, {region.round_trip_ms} ms"
+        if region.mbit_per_second
+        else ""
     )
     words = [
         f"{case.work.parameters / 1e9:.1f}B",
@@ -47,7 +49,8 @@ def kind_of(case: Case) -> str:
 
 def agreement(run: Run, cases: list[Case]) -> str:
     steps = {
-        case: (simulated_step(case, run(case).delta_bytes), run(case).step_s) for case in cases
+        case: (simulated_step(case, run(case).delta_bytes), run(case).step_seconds)
+        for case in cases
     }
     errors = {case: simulated / emulated - 1 for case, (simulated, emulated) in steps.items()}
     rows = []

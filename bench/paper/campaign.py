@@ -80,14 +80,14 @@ class Campaign:
 def _rough_seconds(case: Case) -> float:
     """How long it runs, so that a wave's cases end at about the same time."""
     work, system, region = case.work, case.system, case.regions[-1]
-    speeds = [engine.tokens_per_s for each in case.regions for engine in each.engines]
+    speeds = [engine.tokens_per_second for each in case.regions for engine in each.engines]
     rollout = work.prompts * work.group * work.median_tokens / len(speeds) / min(speeds)
-    if region.mbit_per_s is None:
+    if region.mbit_per_second is None:
         return case.batches * rollout
     size = work.model_bytes * ROUGH_SHARE[system.encoding]
     size *= 1 if system.relays else len(region.engines)
     windows = size / WINDOW_BYTES / system.streams
-    transfer = max(size * 8e-6 / region.mbit_per_s, windows * region.round_trip_ms / 1000)
+    transfer = max(size * 8e-6 / region.mbit_per_second, windows * region.round_trip_ms / 1000)
     return case.batches * max(rollout + transfer / 2, transfer)
 
 

@@ -47,13 +47,13 @@ class Scale:
         shrink = SHRINK[case.system.encoding][size]
         if case.system.encoding != "dense":
             return Scale(shrink, 6)
-        is_fast = any((region.mbit_per_s or 0) > 1000 for region in case.regions)
+        is_fast = any((region.mbit_per_second or 0) > 1000 for region in case.regions)
         return Scale(shrink, 3 if is_fast else 10)
 
     def shape(self, region: Region, fetchers: int = 1) -> Shape:
-        if region.mbit_per_s is None:
+        if region.mbit_per_second is None:
             return Shape()
-        rate = region.mbit_per_s * 1e6 * self.speedup / self.shrink
+        rate = region.mbit_per_second * 1e6 * self.speedup / self.shrink
         round_trip = region.round_trip_ms / 1000 / self.speedup
         window = round(WINDOW_BYTES / self.shrink / PAYLOAD_BYTES_A_PACKET)
         # More than fills the link would only lengthen its queue, where grants wait too.
@@ -99,8 +99,8 @@ class Emulation:
             "elements": weights.elements,
             "even": str(weights.even),
             "odd": str(weights.odd),
-            "extract_s": case.extract_s,
-            "stage_s": case.stage_s,
+            "extract_seconds": case.extract_seconds,
+            "stage_seconds": case.stage_seconds,
             "bytes_per_token": case.work.bytes_per_token / scale.shrink,
             "batches": case.batches,
             "seed": case.seed,

@@ -36,8 +36,8 @@ static void advance(engine *e, double now) {
 }
 
 void engine_open(engine *e) {
-    e->speed = setting("tokens_per_s");
-    e->stream_speed = setting("sequence_tokens_per_s");
+    e->speed = setting("tokens_per_second");
+    e->stream_speed = setting("sequence_tokens_per_second");
     e->group_size = (size_t)setting("group");
     if (e->group_size > SIM_MAX_GROUP)
         errx(2, "a group has at most %d sequences", SIM_MAX_GROUP);

@@ -52,11 +52,11 @@ def gap(run: Run, case: Case) -> float:
 
 
 def gain(run: Run, case: Case, over: Case) -> float:
-    return run(case).tokens_per_s / run(over).tokens_per_s
+    return run(case).tokens_per_second / run(over).tokens_per_second
 
 
 def step_and_gap(run: Run, case: Case) -> str:
-    return f"{run(case).step_s:.1f} s ({gap(run, case):.1%})"
+    return f"{run(case).step_seconds:.1f} s ({gap(run, case):.1%})"
 
 
 def least_bandwidth(gaps: dict[float, float]) -> float | None:
@@ -117,7 +117,7 @@ def targets(run: Run) -> str:
 
 def throughput(run: Run) -> str:
     setups = MODELS | {"8B, 200 ms away": FAR, "4B, four regions": FOUR_REGIONS}
-    rows = [["Ideal", *(f"{run(setup.ideal()).step_s:.1f} s" for setup in setups.values())]]
+    rows = [["Ideal", *(f"{run(setup.ideal()).step_seconds:.1f} s" for setup in setups.values())]]
     for name, system in SYSTEMS.items():
         rows.append([name, *(step_and_gap(run, setup.using(system)) for setup in setups.values())])
     return table(["Emulated step (gap to ideal)", *setups], rows)
@@ -143,7 +143,7 @@ def sweep(run: Run) -> str:
         if rate not in SWEPT_MBIT[system]:
             return ""
         case = NEAR.at(rate).using(system)
-        return f"{run(case).transfer_s:.1f} s ({gap(run, case):.1%})"
+        return f"{run(case).transfer_seconds:.1f} s ({gap(run, case):.1%})"
 
     names = {system: name for name, system in SYSTEMS.items() if system in SWEPT_MBIT}
     rates = sorted(set().union(*SWEPT_MBIT.values()))
@@ -155,10 +155,10 @@ def tails(run: Run) -> str:
     """Lengths as in docs/scheduling.md, so that draining is a large part of each step."""
     work = replace(NEAR.work, median_tokens=1100, sigma=0.8, max_tokens=4096)
     (region,) = NEAR.regions
-    engines = tuple(replace(engine, sequence_tokens_per_s=80) for engine in region.engines)
+    engines = tuple(replace(engine, sequence_tokens_per_second=80) for engine in region.engines)
     setup = Case(work, (replace(region, engines=engines),), steps=12)
     rows = [
-        [f"{rate} Mbit/s", f"{run(setup.ideal()).step_s:.1f} s"]
+        [f"{rate} Mbit/s", f"{run(setup.ideal()).step_seconds:.1f} s"]
         + [step_and_gap(run, setup.at(rate).using(system)) for system in (PAPER, SPARROW)]
         for rate in (100, 750)
     ]
@@ -168,7 +168,7 @@ def tails(run: Run) -> str:
 
 def _cost(run: Run, model: str, system: System) -> str:
     case, (price, rdma_price) = MODELS[model].using(system), PRICES[model]
-    egress = run(case).egress_bytes * EGRESS_USD_A_BYTE * 3600 / run(case).step_s
+    egress = run(case).egress_bytes * EGRESS_USD_A_BYTE * 3600 / run(case).step_seconds
     worth = (1 - gap(run, case)) * rdma_price
     return f"{worth / price:.2f}x; {worth / (price + egress):.2f}x with egress"
 
@@ -181,10 +181,12 @@ def paper_rows(run: Run) -> str:
         return f"{run(NEAR.using(system)).delta_bytes / 1e6:,.0f} MB"
 
     def wire(setup: Case, **change: object) -> Callable[[System], str]:
-        return lambda s: f"{run(setup.using(replace(s, **change)).wire_alone()).transfer_s:.2f} s"
+        return lambda s: (
+            f"{run(setup.using(replace(s, **change)).wire_alone()).transfer_seconds:.2f} s"
+        )
 
     def dense_delivery(system: System) -> str:
-        return f"{payload(system)}, {run(NEAR.using(system)).transfer_s:.0f} s"
+        return f"{payload(system)}, {run(NEAR.using(system)).transfer_seconds:.0f} s"
 
     def over_dense(model: str) -> Callable[[System], str]:
         setup = MODELS[model]
@@ -199,10 +201,10 @@ def paper_rows(run: Run) -> str:
 
     def spreading(system: System) -> str:
         one, four = run(MODELS["4B"].using(system)), run(FOUR_REGIONS.using(system))
-        return f"{one.tokens_per_s:,.0f} to {four.tokens_per_s:,.0f} tokens/s"
+        return f"{one.tokens_per_second:,.0f} to {four.tokens_per_second:,.0f} tokens/s"
 
     def transfer(rate: float, system: System) -> str:
-        return f"{run(NEAR.at(rate).using(system)).transfer_s:.1f} s"
+        return f"{run(NEAR.at(rate).using(system)).transfer_seconds:.1f} s"
 
     rows = [
         row("8B payload", "202 MB", payload),

@@ -9,16 +9,16 @@ from setups import WARM_UP_BATCHES
 
 @dataclass(frozen=True)
 class Outcome:
-    step_s: float
-    tokens_per_s: float
+    step_seconds: float
+    tokens_per_second: float
     delta_bytes: float
     # Until the last actor has decoded a version, from the end of training or, if that is later,
     # from the arrival of the version before.
-    transfer_s: float
+    transfer_seconds: float
     egress_bytes: float  # for each version, with the packets' headers
 
     def gap_to(self, ideal: "Outcome") -> float:
-        return 1 - self.tokens_per_s / ideal.tokens_per_s
+        return 1 - self.tokens_per_second / ideal.tokens_per_second
 
 
 def steady_step(taken_at: list[float], equal_work: bool) -> float:
@@ -49,9 +49,9 @@ def summarise(record: Report, prompts: int) -> Outcome:
             transfers.append(max(arrivals) - max(last_arrival, began[version["version"]]))
             last_arrival = max(arrivals)
     return Outcome(
-        step_s=step,
-        tokens_per_s=statistics.mean(tokens) / step,
+        step_seconds=step,
+        tokens_per_second=statistics.mean(tokens) / step,
         delta_bytes=record["shrink"] * statistics.median(v["bytes"] for v in events("version")),
-        transfer_s=statistics.median(transfers),
+        transfer_seconds=statistics.median(transfers),
         egress_bytes=record["shrink"] * record["wan_bytes"] * actors / len(events("arrival")),
     )

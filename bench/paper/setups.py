@@ -15,8 +15,8 @@ LEAST_S = 0.001
 # Assumed.
 PAUSE_S = 1
 COPY_BYTES_A_SECOND = 25e9
-# Measured: the case late-1 of docs/benchmarks-codec.md, with two threads to encode, and drafts that are
-# joined into fresh memory.
+# Measured: the case late-1 of docs/benchmarks-codec.md, with two threads to encode, and drafts that
+# are joined into fresh memory.
 ENCODE_BYTES_A_SECOND = {"adaptive": 7.21e9, "varint": 7.21e9, "dense": 2 * 0.69e9}
 STAGE_BYTES_A_SECOND = 268e6 / 0.0045
 # The paper's 5 s for an 8B model.
@@ -27,7 +27,7 @@ PAPER_EXTRACT_BYTES_A_SECOND = 16.38e9 / 5
 class Workload:
     parameters: float
     share_changed: float
-    train_s: float
+    train_seconds: float
     prompts: int
     group: int
     median_tokens: float
@@ -42,16 +42,16 @@ class Workload:
 
 @dataclass(frozen=True)
 class Engine:
-    tokens_per_s: float
+    tokens_per_second: float
     capacity: int
-    sequence_tokens_per_s: float = NO_LIMIT
-    pause_s: float = PAUSE_S
+    sequence_tokens_per_second: float = NO_LIMIT
+    pause_seconds: float = PAUSE_S
 
 
 @dataclass(frozen=True)
 class Region:
     engines: tuple[Engine, ...]
-    mbit_per_s: float | None  # None is a link that is not shaped
+    mbit_per_second: float | None  # None is a link that is not shaped
     round_trip_ms: float
 
 
@@ -84,7 +84,7 @@ class Case:
         return WARM_UP_BATCHES + self.steps
 
     @property
-    def extract_s(self) -> float:
+    def extract_seconds(self) -> float:
         pace = {
             "measured": 1 / COPY_BYTES_A_SECOND + 1 / ENCODE_BYTES_A_SECOND[self.system.encoding],
             "paper": 1 / PAPER_EXTRACT_BYTES_A_SECOND,
@@ -93,19 +93,21 @@ class Case:
         return self.work.model_bytes * pace[self.system.codec]
 
     @property
-    def stage_s(self) -> float:
+    def stage_seconds(self) -> float:
         return 0 if self.system.codec == "none" else self.work.model_bytes / STAGE_BYTES_A_SECOND
 
     @property
     def is_ideal(self) -> bool:
-        return self.regions[0].mbit_per_s is None
+        return self.regions[0].mbit_per_second is None
 
     def using(self, system: System) -> "Case":
         # A dense step takes minutes, and they are all alike.
         return replace(self, system=system, steps=2 if system.encoding == "dense" else self.steps)
 
-    def at(self, mbit_per_s: float) -> "Case":
-        return replace(self, regions=tuple(replace(r, mbit_per_s=mbit_per_s) for r in self.regions))
+    def at(self, mbit_per_second: float) -> "Case":
+        return replace(
+            self, regions=tuple(replace(r, mbit_per_second=mbit_per_second) for r in self.regions)
+        )
 
     def ideal(self) -> "Case":
         engines = tuple(engine for region in self.regions for engine in region.engines)
@@ -115,7 +117,7 @@ class Case:
     def wire_alone(self) -> "Case":
         """One actor does the fleet's work, and no time is charged for the codec."""
         (region,) = self.regions
-        engine = Engine(sum(e.tokens_per_s for e in region.engines), self.work.prompts)
+        engine = Engine(sum(e.tokens_per_second for e in region.engines), self.work.prompts)
         system = replace(self.system, codec="none")
         return replace(self, regions=(replace(region, engines=(engine,)),), system=system)
 
@@ -124,19 +126,22 @@ class Case:
         batch = asdict(self.work)
         system = asdict(self.system) | {"name": "case", "encoding": "adaptive"}
         del system["codec"]
-        system |= {"extract_s": max(self.extract_s, LEAST_S), "stage_s": self.stage_s}
+        system |= {
+            "extract_seconds": max(self.extract_seconds, LEAST_S),
+            "stage_seconds": self.stage_seconds,
+        }
         if self.system.codec == "none":
-            system["decode_s"] = 0
+            system["decode_seconds"] = 0
         return {
             "format": 1,
             "model": {name: batch.pop(name) for name in ("parameters", "share_changed")},
-            "trainer": {"train_s": batch.pop("train_s"), "copy_s": LEAST_S},
+            "trainer": {"train_seconds": batch.pop("train_seconds"), "copy_seconds": LEAST_S},
             "batch": batch,
             "regions": [
                 {
-                    "mbit_per_s": region.mbit_per_s or NO_LIMIT,
+                    "mbit_per_second": region.mbit_per_second or NO_LIMIT,
                     "round_trip_ms": region.round_trip_ms,
-                    "lan_mbit_per_s": NO_LIMIT,
+                    "lan_mbit_per_second": NO_LIMIT,
                     "actors": [asdict(engine) for engine in region.engines],
                 }
                 for region in self.regions
@@ -152,15 +157,17 @@ def _read_region(region: dict[str, Any], uplink_share: float) -> Region:
     for kind in region["actors"]:
         fields = {name: kind[name] for name in Engine.__dataclass_fields__ if name in kind}
         engines += [Engine(**fields)] * kind.get("count", 1)
-    return Region(tuple(engines), min(region["mbit_per_s"], uplink_share), region["round_trip_ms"])
+    return Region(
+        tuple(engines), min(region["mbit_per_second"], uplink_share), region["round_trip_ms"]
+    )
 
 
 def read_setup(name: str) -> Case:
     """The lab's links share nothing, so each region gets an equal part of the trainer's uplink."""
     scenario = json.loads(re.sub(r"//.*", "", (SCENARIOS / f"paper-{name}.jsonc").read_text()))
     trainer, regions = scenario["trainer"], scenario["regions"]
-    share = trainer.get("mbit_per_s", NO_LIMIT) / len(regions)
+    share = trainer.get("mbit_per_second", NO_LIMIT) / len(regions)
     return Case(
-        Workload(**scenario["model"], train_s=trainer["train_s"], **scenario["batch"]),
+        Workload(**scenario["model"], train_seconds=trainer["train_seconds"], **scenario["batch"]),
         tuple(_read_region(region, share) for region in regions),
     )

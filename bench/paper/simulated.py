@@ -16,14 +16,14 @@ Cells = Sequence[str]
 # Lengths with the same mean, and an engine that is slower for each of a few sequences.
 SPREAD = {
     "batch": {"median_tokens": 1100, "sigma": 0.8, "max_tokens": 4096},
-    "actors": {"sequence_tokens_per_s": 80},
+    "actors": {"sequence_tokens_per_second": 80},
 }
 VARIATIONS: dict[str, Json] = {
     "As above": {},
     "Round trip of 150 ms": {"round_trip_ms": 150},
     "Cubic, with 0.1% loss": {"tcp": "cubic", "loss": 0.001},
-    "A pause of 0.1 s": {"actors": {"pause_s": 0.1}},
-    "A pause of 4 s": {"actors": {"pause_s": 4}},
+    "A pause of 0.1 s": {"actors": {"pause_seconds": 0.1}},
+    "A pause of 4 s": {"actors": {"pause_seconds": 4}},
     "No lag": {"batch": {"max_lag": 0}},
     "Uneven lengths": SPREAD,
     "Each actor preempted every 2 hours": {"actors": {"preemptions_per_hour": 0.5}},
@@ -59,7 +59,7 @@ def percent(share: float) -> str:
 
 
 def least(system: Json) -> str:
-    rate = system["least_mbit_per_s"]
+    rate = system["least_mbit_per_second"]
     return f"{rate:,.0f} Mbit/s" if rate else "none"
 
 
@@ -81,11 +81,13 @@ def target_cells(planner: Planner) -> Iterator[Cells]:
         ("Bandwidth for a 2% gap", run["paper"]),
         ("The same, if its delta is the published 202 MB", run["small"]),
     ):
-        share = ours["least_mbit_per_s"] / theirs["least_mbit_per_s"]
+        share = ours["least_mbit_per_second"] / theirs["least_mbit_per_second"]
         yield what, "a third", f"{least(ours)}: {share:.2f}", least(theirs), verdict(share <= 1 / 3)
 
     one, four = (planner.compare(load(name)) for name in ("4b", "four-regions"))
-    lost = [1 - four[n]["tokens_per_s"] / one[n]["tokens_per_s"] for n in ("sparrow", "paper")]
+    lost = [
+        1 - four[n]["tokens_per_second"] / one[n]["tokens_per_second"] for n in ("sparrow", "paper")
+    ]
     yield (
         "Lost from one region to four, 4B",
         "under 3%",
@@ -102,7 +104,7 @@ def variation_cells(planner: Planner) -> Iterator[Cells]:
             for run in (fast, slow)
         ]
         rates = f"{least(fast['sparrow'])} / {least(fast['paper'])}"
-        yield what, f"{fast['ideal']['step_s']:.1f} s", *gaps, rates
+        yield what, f"{fast['ideal']['step_seconds']:.1f} s", *gaps, rates
 
 
 def make_tables(planner: Planner, rows: list[Row]) -> dict[str, str]:

@@ -30,9 +30,11 @@ def draw_bandwidth(planner: Planner, path: Path) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     for name, (label, colour) in SYSTEMS.items():
-        paces = [run[name]["tokens_per_s"] for run in runs]
+        paces = [run[name]["tokens_per_second"] for run in runs]
         axes.plot(RATES, paces, ".-", color=colour, label=label)
-    axes.axhline(runs[0]["ideal"]["tokens_per_s"], color="black", lw=0.8, ls=":", label="Ideal")
+    axes.axhline(
+        runs[0]["ideal"]["tokens_per_second"], color="black", lw=0.8, ls=":", label="Ideal"
+    )
     axes.set(xscale="log", xlabel="The link, Mbit/s", ylabel="Tokens a second", ylim=(0, None))
     ticks = (50, 100, 300, 1000, 3000, 10_000)
     axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
@@ -48,10 +50,15 @@ def draw_timeline(planner: Planner, path: Path) -> None:
     for axes, name in zip(figure.subplots(2, sharex=True), ("paper", "sparrow"), strict=True):
         for span in run[name]["timeline"]:
             lane, colour = PHASES[span["phase"]]
-            axes.barh(lane, span["end_s"] - span["start_s"], left=span["start_s"], color=colour)
+            axes.barh(
+                lane,
+                span["end_seconds"] - span["start_seconds"],
+                left=span["start_seconds"],
+                color=colour,
+            )
         axes.set_yticks(range(len(LANES)), LANES)
         axes.invert_yaxis()
-        title = f"{SYSTEMS[name][0]}: {run[name]['step_s']:.1f} s a step"
+        title = f"{SYSTEMS[name][0]}: {run[name]['step_seconds']:.1f} s a step"
         axes.set_title(title, loc="left", fontsize=10)
     axes.set_xlabel("Seconds")
     figure.suptitle(f"Simulated: two steps of the 8B profile at {TIMELINE_RATE} Mbit/s")

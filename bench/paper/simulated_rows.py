@@ -27,7 +27,7 @@ class Row:
 
 
 def ratio(run: dict[str, Json], first: str, second: str) -> float:
-    return run[first]["tokens_per_s"] / run[second]["tokens_per_s"]
+    return run[first]["tokens_per_second"] / run[second]["tokens_per_second"]
 
 
 def transfer_rows(planner: Planner) -> Iterator[Row]:
@@ -42,14 +42,14 @@ def transfer_rows(planner: Planner) -> Iterator[Row]:
         "sparrow1": {"streams": 1},
         "sparrow": {},
     }
-    usual = scenario["regions"][0]["mbit_per_s"]
+    usual = scenario["regions"][0]["mbit_per_second"]
     runs = {rate: planner.transfer(rate, **systems) for rate in (usual, 250, 10_000)}
 
     def megabytes(name: str) -> Figures:
         return (runs[usual][name]["delta_bytes"] / 1e6,)
 
     def seconds(name: str, rate: float = usual) -> Figures:
-        return (runs[rate][name]["sync_s"],)
+        return (runs[rate][name]["sync_seconds"],)
 
     size, time, long = "{:,.0f} MB", "{:.2f} s", "{:.1f} s"
     yield Row("8B payload, dense", size, (15_600,), megabytes("dense"))
@@ -102,12 +102,12 @@ def cost_rows(
     fleet = scenario["regions"][0]["actors"][0]
     usd_per_hour = scenario["trainer"]["usd_per_hour"] + fleet["count"] * fleet["usd_per_hour"]
     # The cluster is as fast against the ideal as the paper's: equal.
-    cluster = run["ideal"]["tokens_per_s"] * 3600 / (cluster_gpus * H100_USD_PER_HOUR)
+    cluster = run["ideal"]["tokens_per_second"] * 3600 / (cluster_gpus * H100_USD_PER_HOUR)
     both = run["paper"], run["sparrow"]
-    paces = [(each["tokens_per_s"],) for each in both]
+    paces = [(each["tokens_per_second"],) for each in both]
     yield Row(f"Tokens a second, {name}", "{:,.0f}", (pace,), *paces)
-    yield Row("The same for the ideal", "{:,.0f}", (ideal,), (run["ideal"]["tokens_per_s"],))
-    free = [(each["tokens_per_s"] * 3600 / usd_per_hour / cluster,) for each in both]
+    yield Row("The same for the ideal", "{:,.0f}", (ideal,), (run["ideal"]["tokens_per_second"],))
+    free = [(each["tokens_per_second"] * 3600 / usd_per_hour / cluster,) for each in both]
     yield Row(f"Tokens a dollar over RDMA, {name}", "{:.2f}x", (published,), *free)
     paid = [(each["tokens_per_usd"] / cluster,) for each in both]
     yield Row("The same with egress, which the paper omits", "{:.2f}x", (), *paid)
@@ -127,9 +127,12 @@ def ablation_rows(planner: Planner) -> Iterator[Row]:
 def region_rows(planner: Planner) -> Iterator[Row]:
     one, four = (planner.compare(load(n), dense=dense_system(1)) for n in ("4b", "four-regions"))
     for what, run, published, note in (("one region", one, 7137, ""), ("four", four, 1219, "f")):
-        pace = (run["dense"]["tokens_per_s"],)
+        pace = (run["dense"]["tokens_per_second"],)
         yield Row(f"Dense tokens a second, 4B, {what}", "{:,.0f}", (published,), pace, note=note)
-    lost = [(1 - four[n]["tokens_per_s"] / one[n]["tokens_per_s"],) for n in ("paper", "sparrow")]
+    lost = [
+        (1 - four[n]["tokens_per_second"] / one[n]["tokens_per_second"],)
+        for n in ("paper", "sparrow")
+    ]
     yield Row("Lost from one region to four", "{:.1%}", (0.137,), *lost, "f")
 
 

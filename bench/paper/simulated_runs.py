@@ -38,15 +38,15 @@ def vary(
     return scenario
 
 
-def at_rate(mbit_per_s: float, **changes: Any) -> Json:  # noqa: ANN401
+def at_rate(mbit_per_second: float, **changes: Any) -> Json:  # noqa: ANN401
     """The 8B set-up, with its link as the only limit on bandwidth."""
-    return vary("8b", trainer={"mbit_per_s": None}, mbit_per_s=mbit_per_s, **changes)
+    return vary("8b", trainer={"mbit_per_second": None}, mbit_per_second=mbit_per_second, **changes)
 
 
 def papers_system(scenario: Json, **changes: object) -> Json:
     """The paper's configuration, as `sparrow plan` has it by default."""
     seconds = 5 * scenario["model"]["parameters"] / PARAMETERS_8B
-    usual = {"encoding": "varint", "streams": 4, "scheduler": "paper", "extract_s": seconds}
+    usual = {"encoding": "varint", "streams": 4, "scheduler": "paper", "extract_seconds": seconds}
     return usual | changes
 
 
@@ -71,9 +71,11 @@ class Planner:
     def compare(self, scenario: Json, **others: Json) -> dict[str, Json]:
         return self.run(scenario, paper=papers_system(scenario), sparrow={}, **others)
 
-    def transfer(self, mbit_per_s: float, **systems: Json) -> dict[str, Json]:
+    def transfer(self, mbit_per_second: float, **systems: Json) -> dict[str, Json]:
         """The wire alone: one actor, one version at a time, and no codec."""
-        scenario = at_rate(mbit_per_s, batch={"max_lag": 0}, actors={"count": 1}) | {"steps": 2}
-        scenario["trainer"]["copy_s"] = 0.001
-        bare = {"extract_s": 0.001, "decode_s": 0, "stage_s": 0}
+        scenario = at_rate(mbit_per_second, batch={"max_lag": 0}, actors={"count": 1}) | {
+            "steps": 2
+        }
+        scenario["trainer"]["copy_seconds"] = 0.001
+        bare = {"extract_seconds": 0.001, "decode_seconds": 0, "stage_seconds": 0}
         return self.run(scenario, **{name: each | bare for name, each in systems.items()})

@@ -127,8 +127,8 @@ int main(int argc, char **argv) {
             break;
         if (step > 0)
             await_commit();
-        scaled_wait_until(taken_at + setting("train_s"));
-        publish(weights[(step + 1) % 2], step + 1, setting("extract_s"));
+        scaled_wait_until(taken_at + setting("train_seconds"));
+        publish(weights[(step + 1) % 2], step + 1, setting("extract_seconds"));
     }
     spw_publisher_close(publisher);
     return 0;

@@ -16,14 +16,14 @@ static json_t *timeline_as_json(const wan_result *run) {
     json_t *spans = json_array();
     for (const wan_span *s = run->timeline; s < run->timeline + run->span_count; s++)
         json_array_append_new(spans, json_pack("{s:s,s:f,s:f}", "phase", phases[s->phase],
-                                               "start_s", (double)s->start_ms / 1000, "end_s",
-                                               (double)s->end_ms / 1000));
+                                               "start_seconds", (double)s->start_ms / 1000,
+                                               "end_seconds", (double)s->end_ms / 1000));
     return spans;
 }
 
 static json_t *pace_as_json(const plan_outcome *o) {
-    return json_pack("{s:o,s:o,s:o}", "step_s", figure(o->step_s), "tokens_per_s",
-                     figure(o->tokens_per_s), "tokens_per_usd", figure(o->tokens_per_usd));
+    return json_pack("{s:o,s:o,s:o}", "step_seconds", figure(o->step_seconds), "tokens_per_second",
+                     figure(o->tokens_per_second), "tokens_per_usd", figure(o->tokens_per_usd));
 }
 
 static json_t *system_as_json(const plan_system *system, const plan_outcome *o) {
@@ -31,10 +31,10 @@ static json_t *system_as_json(const plan_system *system, const plan_outcome *o) 
                             (json_int_t)system->delta_bytes);
     json_object_update_new(out, pace_as_json(o));
     json_object_update_new(
-        out, json_pack("{s:o,s:o,s:o,s:s,s:o,s:o}", "gap", figure(o->gap), "sync_s",
-                       figure(o->sync_s), "egress_bytes", figure(round(o->egress_bytes)),
-                       "bottleneck", o->bottleneck, "least_mbit_per_s", figure(o->least_mbit_per_s),
-                       "timeline", timeline_as_json(&o->run)));
+        out, json_pack("{s:o,s:o,s:o,s:s,s:o,s:o}", "gap", figure(o->gap), "sync_seconds",
+                       figure(o->sync_seconds), "egress_bytes", figure(round(o->egress_bytes)),
+                       "bottleneck", o->bottleneck, "least_mbit_per_second",
+                       figure(o->least_mbit_per_second), "timeline", timeline_as_json(&o->run)));
     return out;
 }
 
@@ -55,8 +55,8 @@ static void print_cell(int width, int decimals, double value, const char *unit) 
 
 static void print_pace(int width, const char *name, const plan_outcome *o) {
     printf("%-*s", width, name);
-    print_cell(10, 1, o->step_s, " s");
-    print_cell(9, 0, o->tokens_per_s, "");
+    print_cell(10, 1, o->step_seconds, " s");
+    print_cell(9, 0, o->tokens_per_second, "");
     print_cell(10, 0, o->tokens_per_usd, "");
 }
 
@@ -64,12 +64,12 @@ static void print_system(int width, const plan_system *system, const plan_outcom
     print_pace(width, system->name, o);
     print_cell(6, 1, 100 * o->gap, "%");
     printf(" %9s", human_bytes(system->delta_bytes).text);
-    print_cell(9, 1, o->sync_s, " s");
+    print_cell(9, 1, o->sync_seconds, " s");
     printf("  %-11s  ", o->bottleneck);
-    if (isnan(o->least_mbit_per_s))
+    if (isnan(o->least_mbit_per_second))
         puts("no link is enough");
     else
-        printf("%.*f Mbit/s\n", o->least_mbit_per_s < 10 ? 3 : 0, o->least_mbit_per_s);
+        printf("%.*f Mbit/s\n", o->least_mbit_per_second < 10 ? 3 : 0, o->least_mbit_per_second);
 }
 
 static void print_report(const plan_scenario *p, const plan_report *report) {

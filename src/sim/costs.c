@@ -1,4 +1,5 @@
-/* What a step's delta weighs and how long the codec takes, from the tables of docs/benchmarks-codec.md.
+/* What a step's delta weighs and how long the codec takes, from the tables of
+ * docs/benchmarks-codec.md.
  */
 #include "sim/plan.h"
 
@@ -55,8 +56,8 @@ plan_costs plan_costs_of(const plan_model *weights, plan_encoding encoding) {
     return (plan_costs){
         .delta_bytes = fmax(1, weights->parameters * weights->share_changed * bits / 8),
         .anchor_bytes = ANCHOR_SHARE * weights->bytes,
-        .encode_s = seconds_at(encoding_pace, weights),
-        .decode_s = seconds_at(decoding_pace, weights) + DRAFTING_PACE * drafted * gb,
-        .stage_s = fmin(staging, decoding_pace.most) * gb,
-        .anchor_decode_s = decoding_pace.most * gb};
+        .encode_seconds = seconds_at(encoding_pace, weights),
+        .decode_seconds = seconds_at(decoding_pace, weights) + DRAFTING_PACE * drafted * gb,
+        .stage_seconds = fmin(staging, decoding_pace.most) * gb,
+        .anchor_decode_seconds = decoding_pace.most * gb};
 }

@@ -32,25 +32,27 @@ typedef struct {
 
 /* Real actors renew their leases twice a second. Twice a job has the same effect for less work. */
 static void set_leases(const plan_scenario *p, sim_scenario *sim) {
-    double jobs = ceil((double)p->work.groups / (double)p->host_count), job_s = 0;
+    double jobs = ceil((double)p->work.groups / (double)p->host_count), job_seconds = 0;
     for (const sim_host *h = p->hosts; h < p->hosts + p->host_count; h++) {
         double sequences = fmin(jobs, h->capacity) * p->work.group_size;
-        job_s = fmax(job_s, p->work.median_tokens / fmin(h->stream_speed, h->speed / sequences));
+        job_seconds =
+            fmax(job_seconds, p->work.median_tokens / fmin(h->stream_speed, h->speed / sequences));
     }
-    double lease_ms = fmin(fmax(LEAST_LEASE_MS, 1000 * job_s), (double)INT32_MAX / FIRST_LEASES);
+    double lease_ms =
+        fmin(fmax(LEAST_LEASE_MS, 1000 * job_seconds), (double)INT32_MAX / FIRST_LEASES);
     sim->heartbeat_ms = (int64_t)(lease_ms / 2);
     sim->options.least_lease_ms = (uint32_t)lease_ms;
     sim->options.first_lease_ms = FIRST_LEASES * sim->options.least_lease_ms;
     sim->options.deadline_ms = UINT32_MAX;
 }
 
-static void lay_links(const plan_scenario *p, double mbit_per_s, trial *t) {
+static void lay_links(const plan_scenario *p, double mbit_per_second, trial *t) {
     for (size_t i = 0; i < p->region_count; i++) {
         t->regions[i] = p->regions[i];
-        if (mbit_per_s == LINKS_IDEAL)
+        if (mbit_per_second == LINKS_IDEAL)
             t->regions[i] = (wan_region){WAN_UNLIMITED, WAN_UNLIMITED, 0, 0, false};
-        else if (mbit_per_s != LINKS_AS_GIVEN)
-            t->regions[i].bandwidth = mbit_per_s * PLAN_MEGABIT;
+        else if (mbit_per_second != LINKS_AS_GIVEN)
+            t->regions[i].bandwidth = mbit_per_second * PLAN_MEGABIT;
     }
     for (size_t i = 0; i < p->host_count; i++) {
         const wan_region *region = &t->regions[p->places[i].region];
@@ -58,12 +60,12 @@ static void lay_links(const plan_scenario *p, double mbit_per_s, trial *t) {
         t->hosts[i].bandwidth = (uint64_t)region->bandwidth;
         t->hosts[i].latency_ms = llround(region->round_trip_ms / 2);
     }
-    t->wan.uplink = mbit_per_s == LINKS_AS_GIVEN ? p->uplink : WAN_UNLIMITED;
+    t->wan.uplink = mbit_per_second == LINKS_AS_GIVEN ? p->uplink : WAN_UNLIMITED;
 }
 
 /* A run that stalls has taken no time and made no tokens. */
-static spw_status simulate(const plan_scenario *p, const plan_system *system, double mbit_per_s,
-                           wan_result *out, spw_error *err) {
+static spw_status simulate(const plan_scenario *p, const plan_system *system,
+                           double mbit_per_second, wan_result *out, spw_error *err) {
     trial *t = malloc(sizeof *t);
     if (!t)
         return FAIL_MEMORY(err);
@@ -89,7 +91,7 @@ static spw_status simulate(const plan_scenario *p, const plan_system *system, do
     /* The last measured batch has later ones to compete with, as all the others had. */
     t->sim.work.steps += t->wan.warm_up_steps + p->lag + 1;
     set_leases(p, &t->sim);
-    lay_links(p, mbit_per_s, t);
+    lay_links(p, mbit_per_second, t);
     spw_status status = sim_run(&t->sim, &(sim_result){.wan = out}, err);
     free(t);
     if (status != SPW_TIMEOUT)
@@ -114,9 +116,9 @@ static void summarise(const plan_scenario *p, plan_outcome *o, bool pays_egress)
         bytes += run->crossed_bytes[i];
         usd += run->crossed_bytes[i] / 1e9 * p->usd_per_gb[i];
     }
-    o->step_s = seconds > 0 ? seconds / p->work.steps : NAN;
-    o->tokens_per_s = tokens_per_second(run);
-    o->sync_s = run->syncs > 0 ? run->sync_ms / run->syncs / 1000 : NAN;
+    o->step_seconds = seconds > 0 ? seconds / p->work.steps : NAN;
+    o->tokens_per_second = tokens_per_second(run);
+    o->sync_seconds = run->syncs > 0 ? run->sync_ms / run->syncs / 1000 : NAN;
     o->egress_bytes = seconds > 0 ? bytes / p->work.steps : NAN;
     o->tokens_per_usd = usd > 0 ? (double)run->tokens / usd : NAN;
 }
@@ -128,23 +130,23 @@ typedef struct {
     const plan_outcome *ideal;
 } study;
 
-static spw_status gap_at(const study *s, const plan_system *system, double mbit_per_s, double *gap,
-                         spw_error *err) {
+static spw_status gap_at(const study *s, const plan_system *system, double mbit_per_second,
+                         double *gap, spw_error *err) {
     wan_result run;
-    TRY(simulate(s->scenario, system, mbit_per_s, &run, err));
-    *gap = 1 - tokens_per_second(&run) / s->ideal->tokens_per_s;
+    TRY(simulate(s->scenario, system, mbit_per_second, &run, err));
+    *gap = 1 - tokens_per_second(&run) / s->ideal->tokens_per_second;
     return SPW_OK;
 }
 
 static spw_status find_least_bandwidth(const study *s, plan_outcome *o, spw_error *err) {
     const plan_scenario *p = s->scenario;
     /* A link has to carry a version for each step, or one in lag + 1 if they can be skipped. */
-    double low = (double)s->system->delta_bytes / s->ideal->step_s / PLAN_MEGABIT;
+    double low = (double)s->system->delta_bytes / s->ideal->step_seconds / PLAN_MEGABIT;
     low = fmax(1e-3, low / (s->system->sync.whole ? p->lag + 1 : 1));
     double high = PLAN_MOST_MBIT, gap;
     double close = p->work.groups < LARGE_BATCH ? FINE_SEARCH : COARSE_SEARCH;
     TRY(gap_at(s, s->system, high, &gap, err));
-    o->least_mbit_per_s = NAN;
+    o->least_mbit_per_second = NAN;
     if (gap >= PLAN_SMALL_GAP) {
         if (o->gap >= PLAN_SMALL_GAP)
             return SPW_OK;
@@ -158,7 +160,7 @@ static spw_status find_least_bandwidth(const study *s, plan_outcome *o, spw_erro
         TRY(gap_at(s, s->system, middle, &gap, err));
         *(gap < PLAN_SMALL_GAP ? &high : &low) = middle;
     }
-    o->least_mbit_per_s = high;
+    o->least_mbit_per_second = high;
     return SPW_OK;
 }
 
@@ -175,13 +177,13 @@ static const char *longest_wait(const wan_result *run) {
 static spw_status find_bottleneck(const study *s, plan_outcome *o, spw_error *err) {
     const plan_scenario *p = s->scenario;
     const wan_sync *sync = &s->system->sync;
-    double busy_ms = BUSY_TRAINER * 1000 * o->step_s, scheduling_gap = 0;
+    double busy_ms = BUSY_TRAINER * 1000 * o->step_seconds, scheduling_gap = 0;
     bool is_hidden = o->gap < PLAN_SMALL_GAP;
     if (!is_hidden && s->system->policy != LEDGER_POLICY_DEFAULT) {
         plan_system alone = ideal_system(s->system->policy);
         TRY(gap_at(s, &alone, LINKS_IDEAL, &scheduling_gap, err));
     }
-    if (isnan(o->step_s))
+    if (isnan(o->step_seconds))
         o->bottleneck = "stalled";
     else if ((double)(p->train_ms + sync->extract_ms) >= busy_ms)
         o->bottleneck = is_hidden ? "training" : "extraction";
@@ -204,7 +206,7 @@ static spw_status study_system(void *context, size_t index, unsigned worker, spw
     plan_outcome *o = &all->report->systems[index];
     TRY(simulate(s.scenario, s.system, LINKS_AS_GIVEN, &o->run, err));
     summarise(s.scenario, o, true);
-    o->gap = 1 - o->tokens_per_s / s.ideal->tokens_per_s;
+    o->gap = 1 - o->tokens_per_second / s.ideal->tokens_per_second;
     TRY(find_bottleneck(&s, o, err));
     return find_least_bandwidth(&s, o, err);
 }
@@ -213,7 +215,7 @@ spw_status plan_run(const plan_scenario *scenario, plan_report *report, spw_erro
     plan_system ideal = ideal_system(LEDGER_POLICY_DEFAULT);
     TRY(simulate(scenario, &ideal, LINKS_IDEAL, &report->ideal.run, err));
     summarise(scenario, &report->ideal, false);
-    if (report->ideal.tokens_per_s == 0)
+    if (report->ideal.tokens_per_second == 0)
         return FAIL(err, SPW_INVALID,
                     "the run stalls even on an ideal network: the actors are too slow for a "
                     "batch, or are preempted before they end a job");

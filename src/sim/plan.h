@@ -46,7 +46,8 @@ void plan_free(plan_scenario *scenario);
 
 /* A figure that does not exist is NAN. */
 typedef struct {
-    double step_s, tokens_per_s, gap, sync_s, egress_bytes, tokens_per_usd, least_mbit_per_s;
+    double step_seconds, tokens_per_second, gap, sync_seconds, egress_bytes, tokens_per_usd,
+        least_mbit_per_second;
     const char *bottleneck;
     wan_result run;
 } plan_outcome;
@@ -71,7 +72,8 @@ typedef struct {
 } plan_model;
 
 typedef struct {
-    double delta_bytes, anchor_bytes, encode_s, decode_s, stage_s, anchor_decode_s;
+    double delta_bytes, anchor_bytes, encode_seconds, decode_seconds, stage_seconds,
+        anchor_decode_seconds;
 } plan_costs;
 
 plan_costs plan_costs_of(const plan_model *weights, plan_encoding encoding);

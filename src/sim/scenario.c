@@ -28,7 +28,7 @@
 typedef struct {
     plan_scenario *plan;
     plan_model model;
-    double copy_s;
+    double copy_seconds;
 } reading;
 
 static int64_t to_ms(double seconds) {
@@ -103,10 +103,11 @@ static plan_model read_model(const fields *root, const char *scenario_path) {
 /* ---- The work and the fleet ---- */
 
 static void read_trainer(reading *r, const fields *root) {
-    fields f = field_object(root, "trainer", "train_s, copy_s, mbit_per_s, usd_per_hour");
-    r->plan->train_ms = to_ms(field_number(&f, "train_s", LEAST_S, MOST_S, FIELD_REQUIRED));
-    r->copy_s = read_or_assume(r, &f, "copy_s", r->model.bytes / COPY_BYTES_PER_S);
-    r->plan->uplink = read_rate(&f, "mbit_per_s", WAN_UNLIMITED / PLAN_MEGABIT);
+    fields f =
+        field_object(root, "trainer", "train_seconds, copy_seconds, mbit_per_second, usd_per_hour");
+    r->plan->train_ms = to_ms(field_number(&f, "train_seconds", LEAST_S, MOST_S, FIELD_REQUIRED));
+    r->copy_seconds = read_or_assume(r, &f, "copy_seconds", r->model.bytes / COPY_BYTES_PER_S);
+    r->plan->uplink = read_rate(&f, "mbit_per_second", WAN_UNLIMITED / PLAN_MEGABIT);
     r->plan->usd_per_hour = read_price(&f, "usd_per_hour");
 }
 
@@ -143,13 +144,13 @@ static void read_steps(plan_scenario *p, const fields *root) {
 static void read_actors(const reading *r, const fields *f) {
     plan_scenario *p = r->plan;
     uint32_t count = field_count(f, "count", 1, LEDGER_MAX_ACTORS, 1);
-    sim_host host = {.speed = field_number(f, "tokens_per_s", 0.01, 1e12, FIELD_REQUIRED)};
-    host.stream_speed = field_number(f, "sequence_tokens_per_s", 0.01, 1e12, host.speed);
+    sim_host host = {.speed = field_number(f, "tokens_per_second", 0.01, 1e12, FIELD_REQUIRED)};
+    host.stream_speed = field_number(f, "sequence_tokens_per_second", 0.01, 1e12, host.speed);
     host.capacity = field_count(f, "capacity", 1, LEDGER_MAX_CAPACITY, FIELD_REQUIRED);
     wan_place place = {.region = (uint32_t)p->region_count};
-    place.pause_ms = to_ms(read_or_assume(r, f, "pause_s", PAUSE_S));
+    place.pause_ms = to_ms(read_or_assume(r, f, "pause_seconds", PAUSE_S));
     place.preemptions_per_hour = field_number(f, "preemptions_per_hour", 0, 60, 0);
-    place.replace_ms = to_ms(field_number(f, "replace_s", 0, MOST_S, 120));
+    place.replace_ms = to_ms(field_number(f, "replace_seconds", 0, MOST_S, 120));
     p->usd_per_hour += count * read_price(f, "usd_per_hour");
     if (p->host_count + count > LEDGER_MAX_ACTORS)
         field_fail(f, "count", "brings the actors above the limit of %d", LEDGER_MAX_ACTORS);
@@ -163,16 +164,17 @@ static void read_region(const reading *r, const fields *f) {
     plan_scenario *p = r->plan;
     wan_region *region = &p->regions[p->region_count];
     field_text(f, "name", PLAN_NAME_BYTES, ""); /* it is for the file's reader */
-    region->bandwidth = read_rate(f, "mbit_per_s", FIELD_REQUIRED);
+    region->bandwidth = read_rate(f, "mbit_per_second", FIELD_REQUIRED);
     region->round_trip_ms = field_number(f, "round_trip_ms", 0, 2000, FIELD_REQUIRED);
     region->loss = field_number(f, "loss", 0, 0.05, 0);
     region->cubic = field_choice(f, "tcp", "bbr, cubic") == 1;
-    region->lan_bandwidth = read_rate(f, "lan_mbit_per_s", 10000);
+    region->lan_bandwidth = read_rate(f, "lan_mbit_per_second", 10000);
     p->usd_per_gb[p->region_count] = read_price(f, "usd_per_gb");
     for (size_t i = 0, count = field_list(f, "actors", LEDGER_MAX_ACTORS); i < count; i++) {
-        fields actors = field_item(f, "actors", i,
-                                   "count, tokens_per_s, sequence_tokens_per_s, capacity, pause_s, "
-                                   "usd_per_hour, preemptions_per_hour, replace_s");
+        fields actors = field_item(
+            f, "actors", i,
+            "count, tokens_per_second, sequence_tokens_per_second, capacity, pause_seconds, "
+            "usd_per_hour, preemptions_per_hour, replace_seconds");
         read_actors(r, &actors);
     }
     p->region_count++;
@@ -188,10 +190,10 @@ static plan_system *add_system(const reading *r, const char *name, plan_encoding
                        .sync = {.streams = 8,
                                 .relays = true,
                                 .whole = encoding == PLAN_RAW,
-                                .extract_ms = to_ms(r->copy_s + costs.encode_s),
-                                .decode_ms = to_ms(costs.decode_s),
-                                .stage_ms = to_ms(costs.stage_s),
-                                .anchor_decode_ms = to_ms(costs.anchor_decode_s)}};
+                                .extract_ms = to_ms(r->copy_seconds + costs.encode_seconds),
+                                .decode_ms = to_ms(costs.decode_seconds),
+                                .stage_ms = to_ms(costs.stage_seconds),
+                                .anchor_decode_ms = to_ms(costs.anchor_decode_seconds)}};
     snprintf(s->name, sizeof s->name, "%s", name);
     text_make_printable(s->name);
     return s;
@@ -202,13 +204,13 @@ static void add_usual_systems(const reading *r) {
     plan_system *paper = add_system(r, "paper", PLAN_VARINT);
     paper->policy = LEDGER_POLICY_PAPER;
     paper->sync.streams = 4;
-    paper->sync.extract_ms = to_ms(fmax(r->copy_s, r->model.bytes / PAPER_BYTES_PER_S));
+    paper->sync.extract_ms = to_ms(fmax(r->copy_seconds, r->model.bytes / PAPER_BYTES_PER_S));
     add_system(r, "sparrow", PLAN_ADAPTIVE);
 }
 
-static void override_ms(const fields *f, const char *name, double least_s, int64_t *ms) {
+static void override_ms(const fields *f, const char *name, double least_seconds, int64_t *ms) {
     if (field_is_given(f, name))
-        *ms = to_ms(field_number(f, name, least_s, MOST_S, FIELD_REQUIRED));
+        *ms = to_ms(field_number(f, name, least_seconds, MOST_S, FIELD_REQUIRED));
 }
 
 static void read_system(const reading *r, const fields *f) {
@@ -220,12 +222,13 @@ static void read_system(const reading *r, const fields *f) {
     s->delta_bytes = (uint64_t)field_number(f, "delta_bytes", 1, 1e15, (double)s->delta_bytes);
     if (s->sync.whole)
         s->anchor_bytes = s->delta_bytes;
-    override_ms(f, "extract_s", LEAST_S, &s->sync.extract_ms);
-    override_ms(f, "decode_s", 0, &s->sync.decode_ms);
-    override_ms(f, "stage_s", 0, &s->sync.stage_ms);
-    if (s->sync.extract_ms < to_ms(r->copy_s))
-        field_fail(f, "extract_s", "includes the copy: it must be at least trainer.copy_s, %g",
-                   r->copy_s);
+    override_ms(f, "extract_seconds", LEAST_S, &s->sync.extract_ms);
+    override_ms(f, "decode_seconds", 0, &s->sync.decode_ms);
+    override_ms(f, "stage_seconds", 0, &s->sync.stage_ms);
+    if (s->sync.extract_ms < to_ms(r->copy_seconds))
+        field_fail(f, "extract_seconds",
+                   "includes the copy: it must be at least trainer.copy_seconds, %g",
+                   r->copy_seconds);
 }
 
 static void read_scenario(reading *r, json_t *json, const char *path, spw_error *err) {
@@ -239,9 +242,9 @@ static void read_scenario(reading *r, json_t *json, const char *path, spw_error 
     read_trainer(r, &root);
     read_work(r->plan, &root);
     for (size_t i = 0, count = field_list(&root, "regions", WAN_MAX_REGIONS); i < count; i++) {
-        fields f = field_item(
-            &root, "regions", i,
-            "name, mbit_per_s, round_trip_ms, loss, tcp, lan_mbit_per_s, usd_per_gb, actors");
+        fields f = field_item(&root, "regions", i,
+                              "name, mbit_per_second, round_trip_ms, loss, tcp, "
+                              "lan_mbit_per_second, usd_per_gb, actors");
         read_region(r, &f);
     }
     read_steps(r->plan, &root);
@@ -250,9 +253,10 @@ static void read_scenario(reading *r, json_t *json, const char *path, spw_error 
         return;
     }
     for (size_t i = 0, count = field_list(&root, "systems", PLAN_MAX_SYSTEMS); i < count; i++) {
-        fields f = field_item(&root, "systems", i,
-                              "name, encoding, streams, relays, scheduler, delta_bytes, extract_s, "
-                              "decode_s, stage_s");
+        fields f =
+            field_item(&root, "systems", i,
+                       "name, encoding, streams, relays, scheduler, delta_bytes, extract_seconds, "
+                       "decode_seconds, stage_seconds");
         read_system(r, &f);
     }
 }

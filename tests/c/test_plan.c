@@ -20,14 +20,15 @@ typedef struct {
     int steps;
 } sketch;
 
-#define ACTORS(more) "'actors': [{'tokens_per_s': 100, 'capacity': 1, 'pause_s': 1, " more "}]"
-#define REGION(mbit, ms, more) "{'mbit_per_s': " #mbit ", 'round_trip_ms': " #ms ", " more "}"
+#define ACTORS(more)                                                                               \
+    "'actors': [{'tokens_per_second': 100, 'capacity': 1, 'pause_seconds': 1, " more "}]"
+#define REGION(mbit, ms, more) "{'mbit_per_second': " #mbit ", 'round_trip_ms': " #ms ", " more "}"
 #define SYSTEM(bytes, extract, decode, stage)                                                      \
-    "'delta_bytes': " #bytes ", 'extract_s': " #extract ", 'decode_s': " #decode                   \
-    ", 'stage_s': " #stage
+    "'delta_bytes': " #bytes ", 'extract_seconds': " #extract ", 'decode_seconds': " #decode       \
+    ", 'stage_seconds': " #stage
 #define PLAIN_SYSTEM SYSTEM(1.15e9, 1, 0, 0)
 /* So long that one version has arrived everywhere before the next is made. */
-#define SLOW_TRAINER "'train_s': 1000"
+#define SLOW_TRAINER "'train_seconds': 1000"
 
 static plan_report report;
 static const plan_outcome *const outcome = &report.systems[0];
@@ -44,10 +45,10 @@ static void plan(sketch s) {
     char text[2048], path[] = "/tmp/sparrow-plan-XXXXXX";
     int size = snprintf(text, sizeof text,
                         "{'format': 1, 'model': {'parameters': 1e9, 'share_changed': 0.01},"
-                        "'steps': %d, 'trainer': {'copy_s': 0.001, %s},"
+                        "'steps': %d, 'trainer': {'copy_seconds': 0.001, %s},"
                         "'batch': {'group': 1, 'median_tokens': 1000, %s},"
                         "'regions': [%s], 'systems': [{'name': 'one', %s}]}",
-                        s.steps ? s.steps : 4, s.trainer ? s.trainer : "'train_s': 10",
+                        s.steps ? s.steps : 4, s.trainer ? s.trainer : "'train_seconds': 10",
                         s.batch ? s.batch : "'prompts': 1, 'max_lag': 0, 'bytes_per_token': 0",
                         s.regions ? s.regions : REGION(1040, 0, ACTORS("")),
                         s.system ? s.system : PLAIN_SYSTEM);
@@ -65,18 +66,18 @@ static void plan(sketch s) {
 
 static void assert_sync(sketch s, double seconds, const char *bottleneck) {
     plan(s);
-    assert_seconds(outcome->sync_s, seconds);
+    assert_seconds(outcome->sync_seconds, seconds);
     if (bottleneck)
         assert_string_equal(outcome->bottleneck, bottleneck);
 }
 
 static void a_step_without_lag_is_the_sum_of_its_parts(void **state) {
     (void)state;
-    plan((sketch){.trainer = "'train_s': 10, 'usd_per_hour': 30",
+    plan((sketch){.trainer = "'train_seconds': 10, 'usd_per_hour': 30",
                   .regions = REGION(1040, 0, "'usd_per_gb': 0.1, " ACTORS("'usd_per_hour': 6"))});
-    assert_seconds(report.ideal.step_s, 10 + 1 + 10);
-    assert_seconds(outcome->step_s, 10 + 10 + 1 + 10);
-    assert_near(outcome->tokens_per_s, 1000.0 / 31, 0.01);
+    assert_seconds(report.ideal.step_seconds, 10 + 1 + 10);
+    assert_seconds(outcome->step_seconds, 10 + 10 + 1 + 10);
+    assert_near(outcome->tokens_per_second, 1000.0 / 31, 0.01);
     assert_near(outcome->gap, 10.0 / 31, 0.001);
     assert_near(outcome->egress_bytes, 1.15e9, 1e3);
     /* The machines cost a cent a second. */
@@ -101,17 +102,17 @@ static void a_step_of_lag_hides_what_fits_beside_generation(void **state) {
     (void)state;
     const struct {
         const char *trainer, *system, *bottleneck;
-        double step_s;
-    } cases[] = {{"'train_s': 5", SYSTEM(5.75e8, 1, 0, 0), "generation", 11},
-                 {"'train_s': 5", SYSTEM(1.15e9, 1, 0, 0), "link", 13},
-                 {"'train_s': 5", SYSTEM(4.6e9, 1, 0, 0), "link", 40},
-                 {"'train_s': 100", SYSTEM(1.15e9, 1, 0, 0), "training", 101},
-                 {"'train_s': 100", SYSTEM(1.15e9, 20, 0, 0), "extraction", 120}};
+        double step_seconds;
+    } cases[] = {{"'train_seconds': 5", SYSTEM(5.75e8, 1, 0, 0), "generation", 11},
+                 {"'train_seconds': 5", SYSTEM(1.15e9, 1, 0, 0), "link", 13},
+                 {"'train_seconds': 5", SYSTEM(4.6e9, 1, 0, 0), "link", 40},
+                 {"'train_seconds': 100", SYSTEM(1.15e9, 1, 0, 0), "training", 101},
+                 {"'train_seconds': 100", SYSTEM(1.15e9, 20, 0, 0), "extraction", 120}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         plan((sketch){.trainer = cases[i].trainer,
                       .batch = "'prompts': 1, 'bytes_per_token': 0",
                       .system = cases[i].system});
-        assert_seconds(outcome->step_s, cases[i].step_s);
+        assert_seconds(outcome->step_seconds, cases[i].step_seconds);
         assert_string_equal(outcome->bottleneck, cases[i].bottleneck);
     }
 }
@@ -135,20 +136,20 @@ static void a_relay_forwards_what_it_has_while_the_rest_arrives(void **state) {
 
     /* Three share a LAN of half the link's rate. */
     s.system = NULL;
-    s.regions = REGION(1040, 0, "'lan_mbit_per_s': 520, " ACTORS("'count': 4"));
+    s.regions = REGION(1040, 0, "'lan_mbit_per_second': 520, " ACTORS("'count': 4"));
     assert_sync(s, (10 + 3 * 60) / 4.0, NULL);
 }
 
 static void regions_share_the_uplink_fairly(void **state) {
     (void)state;
-    sketch s = {.trainer = SLOW_TRAINER ", 'mbit_per_s': 1040",
+    sketch s = {.trainer = SLOW_TRAINER ", 'mbit_per_second': 1040",
                 .regions = REGION(1040, 0, ACTORS("")) "," REGION(1040, 0, ACTORS(""))};
     assert_sync(s, 20, NULL);
     /* One can take only a quarter, which leaves the other three quarters. */
     s.regions = REGION(260, 0, ACTORS("")) "," REGION(1040, 0, ACTORS(""));
     assert_sync(s, (40 + 10 / 0.75) / 2, NULL);
 
-    assert_sync((sketch){.trainer = "'train_s': 10, 'mbit_per_s': 520"}, 20, "uplink");
+    assert_sync((sketch){.trainer = "'train_seconds': 10, 'mbit_per_second': 520"}, 20, "uplink");
     assert_near(link_fair_level((double[]){9, 1, 4, 9}, 4, 15), 5, 1e-9);
     assert_true(isinf(link_fair_level((double[]){9, 1}, 2, 15)));
 }
@@ -158,7 +159,7 @@ static void windows_and_loss_limit_each_stream(void **state) {
     (void)state;
     sketch s = {.regions = REGION(1040, 100, ACTORS("")), .system = PLAIN_SYSTEM ", 'streams': 2"};
     assert_sync(s, 1150 / (2 * 35.0) + 0.15, "streams");
-    assert_true(isnan(outcome->least_mbit_per_s));
+    assert_true(isnan(outcome->least_mbit_per_second));
     s.system = NULL;
     assert_sync(s, 10 + 0.15, "link");
 
@@ -177,7 +178,7 @@ static void results_take_time_to_come_back(void **state) {
     plan((sketch){.batch = "'prompts': 2, 'max_lag': 0, 'bytes_per_token': 5750",
                   .regions = REGION(10.4, 0, ACTORS("'count': 2")),
                   .system = SYSTEM(1.15e6, 1, 0, 0) ", 'scheduler': 'even'"});
-    assert_seconds(outcome->step_s, 10 + 1 + 1 + 10 + 10);
+    assert_seconds(outcome->step_seconds, 10 + 1 + 1 + 10 + 10);
     assert_near(outcome->egress_bytes, 1.15e6 + 2 * 5.75e6, 1);
 }
 
@@ -186,15 +187,15 @@ static void the_least_bandwidth_is_where_the_gap_is_two_percent(void **state) {
     plan((sketch){.system = SYSTEM(1.15e8, 0.001, 0, 0)});
     /* The delta takes 1 s at 1,040 Mbit/s, and a step may take 21 / 0.98 s. */
     double least = 1040 / (21 / 0.98 - 21);
-    assert_near(outcome->least_mbit_per_s, 1.005 * least, 0.01 * least);
+    assert_near(outcome->least_mbit_per_second, 1.005 * least, 0.01 * least);
 }
 
 static void an_even_split_waits_for_the_slower_engine(void **state) {
     (void)state;
     plan((sketch){.batch = "'prompts': 4, 'max_lag': 0, 'bytes_per_token': 0",
-                  .regions = REGION(1040, 0, ACTORS("}, {'tokens_per_s': 10, 'capacity': 1")),
+                  .regions = REGION(1040, 0, ACTORS("}, {'tokens_per_second': 10, 'capacity': 1")),
                   .system = SYSTEM(1.15e8, 1, 0, 0) ", 'scheduler': 'even'"});
-    assert_seconds(outcome->step_s, 10 + 1 + 1 + 2 * 100);
+    assert_seconds(outcome->step_seconds, 10 + 1 + 1 + 2 * 100);
     assert_string_equal(outcome->bottleneck, "scheduler");
 }
 
@@ -205,22 +206,24 @@ static void preemption_costs_time_and_anchors(void **state) {
                 .regions = REGION(1040, 0, ACTORS("'count': 16")),
                 .system = SYSTEM(1e6, 1, 0, 0)};
     plan(s);
-    double calm = report.ideal.tokens_per_s;
+    double calm = report.ideal.tokens_per_second;
     /* Each lives 10 minutes and is away for 10. */
-    s.regions = REGION(1040, 0, ACTORS("'count': 16, 'preemptions_per_hour': 6, 'replace_s': 600"));
+    s.regions =
+        REGION(1040, 0, ACTORS("'count': 16, 'preemptions_per_hour': 6, 'replace_seconds': 600"));
     plan(s);
-    assert_near(report.ideal.tokens_per_s / calm, 0.5, 0.07);
+    assert_near(report.ideal.tokens_per_second / calm, 0.5, 0.07);
     /* So the fleet needs an anchor of 1.334 GB every 75 s. */
-    assert_near(outcome->egress_bytes / outcome->step_s / (1.334e9 / 75), 1, 0.2);
+    assert_near(outcome->egress_bytes / outcome->step_seconds / (1.334e9 / 75), 1, 0.2);
 
     /* Anchors give way, so the relay gets a delta in its 1 s, although they fill the link. */
     s.regions = REGION(
         104, 0,
-        ACTORS("}, {'tokens_per_s': 100, 'capacity': 1, 'count': 16, 'preemptions_per_hour': 6"));
+        ACTORS(
+            "}, {'tokens_per_second': 100, 'capacity': 1, 'count': 16, 'preemptions_per_hour': 6"));
     s.system = SYSTEM(1.15e7, 0.001, 0, 0);
     s.steps = 20;
     plan(s);
-    assert_true(outcome->egress_bytes / outcome->step_s > 0.9 * 11.5e6);
+    assert_true(outcome->egress_bytes / outcome->step_seconds > 0.9 * 11.5e6);
     const wan_span *fetch = outcome->run.timeline;
     while (fetch->end_ms && fetch->phase != WAN_FETCH)
         fetch++;
@@ -231,7 +234,7 @@ static void preemption_costs_time_and_anchors(void **state) {
     s.steps = 2;
     plan(s);
     assert_string_equal(outcome->bottleneck, "stalled");
-    assert_true(outcome->tokens_per_s == 0 && isnan(outcome->step_s));
+    assert_true(outcome->tokens_per_second == 0 && isnan(outcome->step_seconds));
 }
 
 static void sizes_match_the_codecs_benchmark(void **state) {
@@ -244,9 +247,9 @@ static void sizes_match_the_codecs_benchmark(void **state) {
     }
     plan_costs late = plan_costs_of(&(plan_model){134.5e6, 269e6, 0.0099, 0}, PLAN_ADAPTIVE);
     assert_near(late.delta_bytes / 1e6, 1.18, 0.01);
-    assert_near(0.269 / late.encode_s, 7.21, 0.2);
-    assert_near(1000 * late.decode_s, 269 / 9.81 + 8.5, 1);
-    assert_near(1000 * late.stage_s, 4.5, 0.1);
+    assert_near(0.269 / late.encode_seconds, 7.21, 0.2);
+    assert_near(1000 * late.decode_seconds, 269 / 9.81 + 8.5, 1);
+    assert_near(1000 * late.stage_seconds, 4.5, 0.1);
 }
 
 /* The ledger's promises are checked in every run, so this looks for faults in the transfers. */
@@ -262,17 +265,17 @@ static void random_fleets_end_and_respect_their_links(void **state) {
         snprintf(batch, sizeof batch, "'prompts': %u, 'sigma': 0.7, 'max_lag': %u, 'in_flight': %s",
                  1 + draw[0] % 12, draw[1] % 3, draw[2] % 2 ? "true" : "false");
         snprintf(regions, sizeof regions,
-                 "{'mbit_per_s': 104, 'round_trip_ms': %u, 'lan_mbit_per_s': %u, " ACTORS(
-                     "'count': %u, 'preemptions_per_hour': %u, 'replace_s': %u") "}",
+                 "{'mbit_per_second': 104, 'round_trip_ms': %u, 'lan_mbit_per_second': %u, " ACTORS(
+                     "'count': %u, 'preemptions_per_hour': %u, 'replace_seconds': %u") "}",
                  draw[3] / 3, 100 + draw[4], 1 + draw[5] % 5, draw[6] % 20, draw[7] % 60);
         snprintf(system, sizeof system,
-                 "'encoding': '%s', 'relays': %s, 'delta_bytes': 2.3e8, 'decode_s': %u",
+                 "'encoding': '%s', 'relays': %s, 'delta_bytes': 2.3e8, 'decode_seconds': %u",
                  encodings[draw[8] % 3], draw[9] % 4 ? "true" : "false", draw[10] % 30);
         plan((sketch){.steps = 18, .batch = batch, .regions = regions, .system = system});
-        assert_true(outcome->tokens_per_s > 0 && outcome->sync_s >= 20);
-        assert_true(outcome->gap >= PLAN_SMALL_GAP || isfinite(outcome->least_mbit_per_s));
+        assert_true(outcome->tokens_per_second > 0 && outcome->sync_seconds >= 20);
+        assert_true(outcome->gap >= PLAN_SMALL_GAP || isfinite(outcome->least_mbit_per_second));
         /* 11.5 MB/s one way, and results the other. */
-        assert_true(outcome->egress_bytes / outcome->step_s < 11.5e6 + 1e5);
+        assert_true(outcome->egress_bytes / outcome->step_seconds < 11.5e6 + 1e5);
     }
 }
 

@@ -73,10 +73,12 @@ def test_scenarios_mean_what_they_did():
     measured, raw, *_ = report["systems"]
     assert report["assumed"] == {} and len(report["systems"]) == 4
     assert (measured["delta_bytes"], raw["delta_bytes"]) == (1e6, 2e9)
-    assert report["ideal"]["step_s"] == pytest.approx(100, rel=0.01)
-    assert measured["step_s"] == pytest.approx(100 + 25, rel=0.01)
+    assert report["ideal"]["step_seconds"] == pytest.approx(100, rel=0.01)
+    assert measured["step_seconds"] == pytest.approx(100 + 25, rel=0.01)
     dollars_a_second = (30 + 2 * 3) / 3600
-    assert measured["tokens_per_usd"] == pytest.approx(measured["tokens_per_s"] / dollars_a_second)
+    assert measured["tokens_per_usd"] == pytest.approx(
+        measured["tokens_per_second"] / dollars_a_second
+    )
 
     report = command.run_json("plan", GOLDEN / "scenario-1" / "from-a-delta.jsonc")
     sizes = {system["name"]: system["delta_bytes"] for system in report["systems"]}

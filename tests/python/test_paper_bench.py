@@ -57,7 +57,7 @@ def test_scaling_keeps_a_transfers_time_and_a_streams_limit():
         scale = Scale.fitting(case)
         shape = scale.shape(region)
         seconds = 8e9 / scale.shrink / shape.bits_per_second
-        assert seconds * scale.speedup == pytest.approx(8e3 / region.mbit_per_s)
+        assert seconds * scale.speedup == pytest.approx(8e3 / region.mbit_per_second)
         limit = shape.window_packets * PAYLOAD_BYTES_A_PACKET / shape.round_trip
         full_size = WINDOW_BYTES / (region.round_trip_ms / 1000)
         assert limit * scale.shrink / scale.speedup == pytest.approx(full_size, rel=0.01)

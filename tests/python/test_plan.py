@@ -14,10 +14,14 @@ SMALL = {
     "format": 1,
     "steps": 2,
     "model": {"parameters": 1e9, "share_changed": 0.01},
-    "trainer": {"train_s": 10},
+    "trainer": {"train_seconds": 10},
     "batch": {"prompts": 2, "group": 2, "median_tokens": 500},
     "regions": [
-        {"mbit_per_s": 100, "round_trip_ms": 50, "actors": [{"tokens_per_s": 100, "capacity": 2}]}
+        {
+            "mbit_per_second": 100,
+            "round_trip_ms": 50,
+            "actors": [{"tokens_per_second": 100, "capacity": 2}],
+        }
     ],
     "systems": [{"name": "a//b,}"}],
 }
@@ -58,12 +62,12 @@ def test_the_papers_set_ups_rank_sparrow_between_the_ideal_and_the_paper(name):
 def test_a_thousand_actors_and_a_trillion_parameters(write):
     text = re.sub(r"//.*", "", (SCENARIOS / "trillion.jsonc").read_text())
     # No link makes up for this extraction, which saves the search for one.
-    slow = {"systems": [{"name": "a", "extract_s": 1400}], "steps": 2}
+    slow = {"systems": [{"name": "a", "extract_seconds": 1400}], "steps": 2}
     [only] = systems_of(write(json.loads(text) | slow)).values()
     assert only["delta_bytes"] == 1e12 * 0.01 * 7.1 / 8
     assert only["egress_bytes"] > 10 * only["delta_bytes"]
-    assert only["step_s"] == pytest.approx(600 + 1400, rel=0.01)
-    assert (only["bottleneck"], only["least_mbit_per_s"]) == ("extraction", None)
+    assert only["step_seconds"] == pytest.approx(600 + 1400, rel=0.01)
+    assert (only["bottleneck"], only["least_mbit_per_second"]) == ("extraction", None)
 
 
 def test_the_docs_example_prints_what_they_show(write):
@@ -77,8 +81,10 @@ def test_the_docs_example_prints_what_they_show(write):
 
 
 def test_what_was_assumed_is_said(write):
-    assert run_json("plan", write(SMALL))["assumed"] == {"copy_s": 0.08, "pause_s": 1}
-    assert run_json("plan", write(changed("trainer.copy_s", 2)))["assumed"] == {"pause_s": 1}
+    assert run_json("plan", write(SMALL))["assumed"] == {"copy_seconds": 0.08, "pause_seconds": 1}
+    assert run_json("plan", write(changed("trainer.copy_seconds", 2)))["assumed"] == {
+        "pause_seconds": 1
+    }
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -99,8 +105,12 @@ def test_a_file_may_have_comments_and_trailing_commas(write, encoding):
         ("model", "8B", "must be an object with fields from parameters, share_changed, delta, not"),
         ("model.parameters", 8, "must be a number from 10000 to 1e+14, not 8"),
         ("model.share_changed", 1.2, "must be a number from 1e-06 to 1, not 1.2"),
-        ("trainer.train_s", "40 s", "must be a number from 0.001 to 1000000, without quotes or"),
-        ("trainer.copy_s", 0, "must be a number from 0.001"),
+        (
+            "trainer.train_seconds",
+            "40 s",
+            "must be a number from 0.001 to 1000000, without quotes or",
+        ),
+        ("trainer.copy_seconds", 0, "must be a number from 0.001"),
         ("batch.prompts", 2.5, "must be a whole number from 1 to 16384, not 2.5"),
         ("batch.max_tokens", 400, "must be a whole number from 500"),
         ("batch.in_flight", "yes", 'must be true or false, not "yes"'),
@@ -109,10 +119,14 @@ def test_a_file_may_have_comments_and_trailing_commas(write, encoding):
         ("regions[0].loss", 0.1, "must be a number from 0 to 0.05"),
         ("regions[0].tcp", "reno", 'must be one of bbr, cubic, not "reno"'),
         ("regions[0].actors[0]", 8, "must be an object"),
-        ("regions[0].actors[0].pause_s", 0, "must be a number from 0.001"),
+        ("regions[0].actors[0].pause_seconds", 0, "must be a number from 0.001"),
         ("regions[0].actors[0].count", 4097, "must be a whole number from 1 to 4096"),
         ("systems[0].name", "", "must be text of 1 to 63 bytes"),
-        ("systems[0].extract_s", 0.01, "includes the copy: it must be at least trainer.copy_s"),
+        (
+            "systems[0].extract_seconds",
+            0.01,
+            "includes the copy: it must be at least trainer.copy_seconds",
+        ),
     ],
 )
 def test_a_mistake_gets_the_fields_name_and_what_was_expected(write, path, value, message):
@@ -142,7 +156,7 @@ def test_too_many_actors_in_all_are_refused(write):
 
 
 def test_a_fleet_that_cannot_end_a_job_is_refused(write):
-    actor = {"tokens_per_s": 0.01, "capacity": 1, "preemptions_per_hour": 60}
+    actor = {"tokens_per_second": 0.01, "capacity": 1, "preemptions_per_hour": 60}
     assert "stalls even" in failure("plan", write(changed("regions[0].actors[0]", actor)))
 
 
