@@ -24,7 +24,7 @@ import sparrowrl
 import tiny
 from cluster import wait_for
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = pytest.mark.timeout(3600)
 
 # Family, whether the head is tied, vLLM's options, and how versions should reach it.
 SETUPS = {

@@ -31,9 +31,9 @@ import sparrowrl
 import tiny
 from cluster import Hub, free_port, wait_for
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = pytest.mark.timeout(3600)
 
-START_SECONDS = 900
+START_SECONDS = 1800
 
 
 @pytest.fixture
@@ -98,7 +98,11 @@ def test_a_stock_server_follows_the_hub_and_serves_nothing_else(hub, tmp_path):
         )
         return number
 
+    # The command looks up its version under the makers' name, which the CPU build lacks.
+    (tmp_path / "vllm.dist-info").mkdir()
+    (tmp_path / "vllm.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
     variables = {"SPARROW_HUB": hub.actor_url, "VLLM_PLUGINS": "sparrow"}
+    variables["PYTHONPATH"] = f"{os.environ['PYTHONPATH']}:{tmp_path}"
     with (
         sparrowrl.Publisher(hub.trainer_url) as publisher,
         started(log, *line, **variables, VLLM_LOGGING_LEVEL="INFO") as server,

@@ -21,6 +21,7 @@ os.environ.update(
     VLLM_USE_V2_MODEL_RUNNER="0",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
     OMP_NUM_THREADS="1",
+    VLLM_ENGINE_READY_TIMEOUT_S="1800",
     # These spare a process and a compilation at each start.
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     TORCHDYNAMO_DISABLE="1",

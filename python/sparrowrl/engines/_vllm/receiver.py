@@ -22,7 +22,11 @@ from sparrowrl.engines._vllm.placement import (
     trace_layout,
     write_located,
 )
-from sparrowrl.engines._vllm.reloading import reload_model, require_in_place_weights
+from sparrowrl.engines._vllm.reloading import (
+    reload_model,
+    require_in_place_weights,
+    require_reloadable,
+)
 
 _logger = logging.getLogger("vllm.sparrow")
 
@@ -48,8 +52,7 @@ class Receiver(WeightTransferEngine):  # type: ignore[misc]
         super().__init__(*args, **options)
         if self.config.backend == SERVER_BACKEND and PLUGIN not in (envs.VLLM_PLUGINS or ()):
             raise ValueError(f"set VLLM_PLUGINS={PLUGIN}, or the server would never be updated")
-        if hasattr(self.model, "process_weights_after_loading"):
-            raise ValueError(f"{type(self.model).__name__} derives tensors that a reload may miss")
+        require_reloadable(self.model)
         self._digest: str | None = None
         self._layout: Layout = {}
         self._fingerprint = ""

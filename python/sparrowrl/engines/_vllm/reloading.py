@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.fused_moe import MoERunner, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
@@ -18,6 +18,11 @@ _MAX_NAMES_LISTED = 10
 _UNQUANTIZED = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod, UnquantizedFusedMoEMethod)
 # Those that compute from the parameters themselves.
 _IN_PLACE_EXPERT_BACKENDS = ("TRITON", "BATCHED_TRITON", "CPU")
+# They derive nothing but attention sinks and fused gates, which are looked for apart.
+_HARMLESS_HOOKS = [
+    getattr(kind, "process_weights_after_loading", None)
+    for kind in (nn.Module, Attention, MoERunner)
+]
 
 
 @torch.no_grad()
@@ -47,6 +52,14 @@ def reload_model(model: nn.Module, config: ModelConfig, tensors: Mapping[str, Te
     _repack_tied(model)
 
 
+def require_reloadable(model: nn.Module) -> None:
+    """Refuses the models of which vLLM's reload may leave a part stale."""
+    if hasattr(model, "process_weights_after_loading"):
+        raise ValueError(f"{type(model).__name__} derives tensors that vLLM's reload may miss")
+    if any(getattr(module, "_fse_fuse_gate", False) for module in model.modules()):
+        raise ValueError("vLLM's reload may miss fused shared experts' gates: turn that fusion off")
+
+
 def require_in_place_weights(model: nn.Module) -> None:
     """Raises NotPatchableError unless every layer is known to keep no other form of its weights."""
     for name, module in model.named_modules():
@@ -60,8 +73,7 @@ def require_in_place_weights(model: nn.Module) -> None:
         if (backend := _expert_backend(module)) not in (None, *_IN_PLACE_EXPERT_BACKENDS):
             raise NotPatchableError(f"{name} uses the {backend} backend")
         hook = getattr(type(module), "process_weights_after_loading", None)
-        is_plain = hook in (None, Attention.process_weights_after_loading)
-        if not is_plain or getattr(module, "has_sink", False):
+        if hook not in _HARMLESS_HOOKS or getattr(module, "has_sink", False):
             raise NotPatchableError(f"{name} derives tensors from its weights")
 
 
