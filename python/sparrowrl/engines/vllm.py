@@ -63,6 +63,7 @@ class VllmEngine(Engine):
         _require_plugin()
         # A forked worker would inherit the follower's sockets and memory, but not its threads.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         options = {"disable_log_stats": True, **options, **_FIXED_OPTIONS}
         config = AsyncEngineArgs(model=os.fspath(folder), **options).create_engine_config()
         require_supported(config)

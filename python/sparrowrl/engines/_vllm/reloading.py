@@ -12,9 +12,9 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.model_executor.model_loader.reload import layerwise
 
+from sparrowrl._weights.reader import list_names
 from sparrowrl.engines._vllm.placement import NotPatchableError
 
-_MAX_NAMES_LISTED = 10
 _UNQUANTIZED = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod, UnquantizedFusedMoEMethod)
 # Those that compute from the parameters themselves.
 _IN_PLACE_EXPERT_BACKENDS = ("TRITON", "BATCHED_TRITON", "CPU")
@@ -37,9 +37,7 @@ def reload_model(model: nn.Module, config: ModelConfig, tensors: Mapping[str, Te
         loaded = model.load_weights(tensors.items())  # type: ignore[operator]
         missing = _find_missing(model, parameters, loaded, quantized=bool(config.quantization))
         if missing:
-            unlisted = len(missing) - _MAX_NAMES_LISTED
-            more = f" and {unlisted} more" if unlisted > 0 else ""
-            raise ValueError(f"no tensor for {', '.join(missing[:_MAX_NAMES_LISTED])}{more}")
+            raise ValueError(f"no tensor for {list_names(missing)}")
     except Exception:
         # Half-loaded layers then get their old tensors back, and the next reload starts clean.
         for module in model.modules():
