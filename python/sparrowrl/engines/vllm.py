@@ -132,8 +132,9 @@ class VllmEngine(Engine):
             return
         self._leave_service("vLLM was closed")
         self._updater.discard()
-        self._client.shutdown()
+        # First, or vLLM's own tasks would report the shutdown as a crash.
         asyncio.run_coroutine_threadsafe(_end_tasks(), self._loop).result()
+        self._client.shutdown()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()

@@ -57,6 +57,7 @@ class Receiver(WeightTransferEngine):  # type: ignore[misc]
         self._layout: Layout = {}
         self._fingerprint = ""
         self._weights: dict[str, Tensor] = {}
+        self._in_use: list[Tensor] = []
 
     def receive_weights(self, order: Order) -> None:
         # vLLM returns nothing from this call, and falls out of step with its other workers if it
@@ -77,7 +78,7 @@ class Receiver(WeightTransferEngine):  # type: ignore[misc]
         append_message(order.replies, reply)
 
     def _reload(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        reload_model(self.model, self.model_config, tensors)
+        self._in_use = reload_model(self.model, self.model_config, tensors)
         self._weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         try:
             require_in_place_weights(self.model)

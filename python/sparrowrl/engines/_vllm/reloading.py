@@ -11,6 +11,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.model_executor.model_loader.reload import layerwise
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 from sparrowrl._weights.reader import list_names
 from sparrowrl.engines._vllm.placement import NotPatchableError
@@ -25,8 +26,30 @@ _HARMLESS_HOOKS = [
 ]
 
 
-@torch.no_grad()
-def reload_model(model: nn.Module, config: ModelConfig, tensors: Mapping[str, Tensor]) -> None:
+def reload_model(
+    model: nn.Module, config: ModelConfig, tensors: Mapping[str, Tensor]
+) -> list[Tensor]:
+    """Returns tensors that must be kept until the next reload.
+
+    vLLM reloads each layer in temporary tensors, and its CPU kernels keep bare pointers to scales.
+    """
+    scales = []
+
+    def keep_scale(_: nn.Module, name: str, parameter: Tensor | None) -> None:
+        if "scale" in name and parameter is not None and parameter.is_cpu:
+            scales.append(parameter)
+
+    with (
+        torch.no_grad(),
+        # As in a cold start: some kernels take their output's dtype from it.
+        set_default_torch_dtype(config.dtype),
+        nn.modules.module.register_module_parameter_registration_hook(keep_scale),
+    ):
+        _reload(model, config, tensors)
+    return scales
+
+
+def _reload(model: nn.Module, config: ModelConfig, tensors: Mapping[str, Tensor]) -> None:
     for module in model.modules():
         # vLLM's CPU backend packs experts only when it builds their kernel.
         if _expert_backend(module) == "CPU":
