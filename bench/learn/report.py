@@ -38,10 +38,9 @@ def _learning(result: Result) -> bool:
             ["Right when greedy", *(f"{each['greedy']:.2f}" for each in scores)],
         ],
     )
-    gaps = [gap for line in log for gap in line["logprob_gaps"].values()]
     print(
         f"A step, on average: {_mean(log, 'share_changed'):.2%} changed, "
-        f"{_mean(log, 'bytes') / 1e6:.2f} MB, a logprob gap of {statistics.mean(gaps):.3f}"
+        f"{_mean(log, 'bytes') / 1e6:.2f} MB, a logprob gap of {_mean_gap(log):.3f}"
     )
     return _verdict(
         "the held-out reward rises", scores[-1]["reward"] > scores[0]["reward"] + _CLEAR_RISE
@@ -71,9 +70,10 @@ def _shares(runs: Sequence[Result]) -> None:
             f"{run['lr']:.0e}".replace("e-0", "e-"),
             *(f"{share:.2%}" for share in shares),
             f"{_mean(log, 'bytes') / 1e6:.2f}",
+            f"{_mean_gap(log):.3f}",
         ]
 
-    header = ["Model", "Algorithm", "Rate", "First step", "Last step", "Mean", "MB a step"]
+    header = ["Model", "Algorithm", "Rate", "First step", "Last step", "Mean", "MB", "Gap"]
     _table(header, map(row, runs))
 
 
@@ -118,6 +118,10 @@ def _draw(result: Result, image: Path) -> None:
 
 def _mean(log: Sequence[Result], name: str) -> float:
     return statistics.fmean(line[name] for line in log)
+
+
+def _mean_gap(log: Sequence[Result]) -> float:
+    return statistics.fmean(gap for line in log for gap in line["logprob_gaps"].values())
 
 
 def _verdict(claim: str, holds: bool) -> bool:

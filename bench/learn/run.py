@@ -36,8 +36,8 @@ def exact(encoding: str, lab: Lab) -> Result:
     return flags | {"log": lab.train(actors=1, max_lag=0, **flags)}
 
 
-def share(lab: Lab, model: str = SMOLLM2, algorithm: str = "grpo", lr: float = RATE) -> Result:
-    flags = {"model": model, "algorithm": algorithm, "lr": lr, "steps": SHARE_STEPS}
+def share(lab: Lab, **changes: object) -> Result:
+    flags = {"model": SMOLLM2, "algorithm": "grpo", "lr": RATE, "steps": SHARE_STEPS} | changes
     return flags | {"log": lab.train(actors=1, **flags)}
 
 
@@ -57,7 +57,8 @@ CASES: dict[str, Callable[[Lab], Result]] = {
     "share-slow": partial(share, lr=1e-6),
     "share-fast": partial(share, lr=1e-5),
     "share-gpt2": partial(share, model="distilbert/distilgpt2"),
-    "share-pythia": partial(share, model="EleutherAI/pythia-70m"),
+    # Computed in bf16, this model's logprobs are far from its own in fp32, which the actors use.
+    "share-pythia": partial(share, model="EleutherAI/pythia-70m", precision="fp32"),
     "pause": pause,
 }
 
@@ -79,7 +80,7 @@ def main() -> int:
             print(f"Running {name}", file=sys.stderr)
             with open_lab(arguments.out) as lab:
                 draft = lab.folder / kept.name
-                draft.write_text(json.dumps(run(lab) | {"precision": PRECISION}))
+                draft.write_text(json.dumps({"precision": PRECISION} | run(lab)))
                 draft.rename(kept)
         if kept.exists():
             results[name] = json.loads(kept.read_text())
