@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,11 +27,11 @@ def measure(lab: Lab, model: str, rate: float) -> dict[str, Any]:
     seconds = defaultdict(list)
 
     @contextmanager
-    def timed(name: str) -> Iterator[None]:
-        # The thread's own time, so that other work on the machine counts for little.
-        began = time.thread_time()
+    def timed(name: str, clock: Callable[[], float] = time.thread_time) -> Iterator[None]:
+        # Processor time, so that other work on the machine counts for little.
+        began = clock()
         yield
-        seconds[name].append(time.thread_time() - began)
+        seconds[name].append(clock() - began)
 
     engines = {way: TransformersEngine(folders[0], device="cpu") for way in ("patch", "whole")}
     with (
@@ -48,7 +48,8 @@ def measure(lab: Lab, model: str, rate: float) -> dict[str, Any]:
                         engine.stage(update)
                     with timed(way):
                         engine.activate(update)
-            with timed("reload"):
+            # It loads on several threads, and by now the followers' are idle.
+            with timed("reload", time.process_time):
                 AutoModelForCausalLM.from_pretrained(folders[turn % 2], dtype=torch.float32)
 
     ours, theirs = (dict(engine._read_tensors()) for engine in engines.values())
