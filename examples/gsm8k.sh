@@ -9,5 +9,5 @@ exec "${SPARROW_PYTHON:-python3}" -m torch.distributed.run \
     --model Qwen/Qwen3-1.7B --dir gsm8k \
     --prompts openai/gsm8k --subset main --reward math \
     --system 'Work step by step, then put the number alone in \boxed{}. /no_think' \
-    --batch 64 --group 8 --max-new-tokens 1024 --lr 1e-6 --recompute \
+    --batch-size 64 --group 8 --max-new-tokens 1024 --lr 1e-6 --recompute \
     "$@"

@@ -45,7 +45,7 @@ class Lab:
             "dir": self.folder / "train",
             "prompts": counting.write_prompts(self.folder / "prompts.jsonl"),
             "reward": f"{counting.__file__}:reward",
-            "batch": PROMPTS,
+            "batch_size": PROMPTS,
             "group": SAMPLES,
             "max_new_tokens": counting.MAX_NEW_TOKENS,
             "precision": PRECISION,

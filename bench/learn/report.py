@@ -40,7 +40,7 @@ def _learning(result: Result) -> bool:
     )
     print(
         f"A step, on average: {_mean(log, 'share_changed'):.2%} changed, "
-        f"{_mean(log, 'bytes') / 1e6:.2f} MB, a logprob gap of {_mean_gap(log):.3f}"
+        f"{_mean(log, 'delta_bytes') / 1e6:.2f} MB, a logprob gap of {_mean_gap(log):.3f}"
     )
     return _verdict(
         "the held-out reward rises", scores[-1]["reward"] > scores[0]["reward"] + _CLEAR_RISE
@@ -51,7 +51,7 @@ def _exactness(*runs: Result) -> bool:
     _table(
         ["Encoding", "Bytes a step", "Last digest"],
         (
-            [run["encoding"], f"{_mean(run['log'], 'bytes'):,.0f}", run["log"][-1]["digest"]]
+            [run["encoding"], f"{_mean(run['log'], 'delta_bytes'):,.0f}", run["log"][-1]["digest"]]
             for run in runs
         ),
     )
@@ -69,7 +69,7 @@ def _shares(runs: Sequence[Result]) -> None:
             run["algorithm"].upper(),
             f"{run['lr']:.0e}".replace("e-0", "e-"),
             *(f"{share:.2%}" for share in shares),
-            f"{_mean(log, 'bytes') / 1e6:.2f}",
+            f"{_mean(log, 'delta_bytes') / 1e6:.2f}",
             f"{_mean_gap(log):.3f}",
         ]
 
@@ -108,7 +108,7 @@ def _draw(result: Result, image: Path) -> None:
     reward.legend(frameon=False, loc="lower right")
     reward.set_ylim(0, 1.02)
     share.plot(steps, [100 * line["share_changed"] for line in log])
-    size.plot(steps, [line["bytes"] / 1e6 for line in log])
+    size.plot(steps, [line["delta_bytes"] / 1e6 for line in log])
     for axes, title in ((reward, "Reward"), (share, "Weights changed, %"), (size, "Delta, MB")):
         axes.set(title=title, xlabel="Step")
         axes.set_ylim(bottom=0)

@@ -25,7 +25,7 @@ Result = dict[str, Any]
 def learn(lab: Lab) -> Result:
     import held_out
 
-    log = lab.train(actors=2, model=SMOLLM2, lr=RATE, steps=LEARNING_STEPS, batch=8)
+    log = lab.train(actors=2, model=SMOLLM2, lr=RATE, steps=LEARNING_STEPS, batch_size=8)
     versions = range(0, LEARNING_STEPS + 1, SCORE_EVERY)
     return {"log": log, "held_out": [held_out.score(lab, version) for version in versions]}
 

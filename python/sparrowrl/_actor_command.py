@@ -7,10 +7,10 @@ import json
 import os
 import signal
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from sparrowrl._console import positive_number, whole_number
 from sparrowrl._library import logger
 from sparrowrl._named_actor import run_named_actor
 
@@ -60,14 +60,16 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     add(
         "--threads",
         metavar="N",
-        type=_count_up_to(256),
+        type=whole_number(1, 256),
         help="threads for the codec (default: one a core, up to 8)",
     )
-    add("--streams", metavar="N", type=_count_up_to(64), help="parallel connections (default: 8)")
+    add(
+        "--streams", metavar="N", type=whole_number(1, 64), help="parallel connections (default: 8)"
+    )
     add(
         "--timeout",
         metavar="SECONDS",
-        type=_seconds,
+        type=positive_number,
         help="how long to wait for a hub that does not answer",
     )
     parser.set_defaults(run=_run)
@@ -84,22 +86,6 @@ def _engine_option(text: str) -> tuple[str, Any]:
         if value.startswith(("{", "[")):
             raise argparse.ArgumentTypeError(f"the value of {key} is not JSON: {error}") from None
         return key, _PYTHON_CONSTANTS.get(value, value)
-
-
-def _count_up_to(most: int) -> Callable[[str], int]:
-    def count(text: str) -> int:
-        if not text.isdecimal() or not 1 <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"must be a number from 1 to {most}, not {text!r}")
-        return int(text)
-
-    return count
-
-
-def _seconds(text: str) -> float:
-    with suppress(ValueError):
-        if float(text) > 0:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"must be a number of seconds above 0, not {text!r}")
 
 
 def _run(arguments: argparse.Namespace) -> None:

@@ -1,7 +1,8 @@
-"""Loads the user's own code, as named on a command line."""
+"""Finds what a command needs: the user's own code, by name, and the optional packages."""
 
 import functools
 import importlib
+import importlib.util
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -34,3 +35,11 @@ def load_function(name: str) -> Callable[..., Any]:
     if not callable(found):
         raise InvalidError(f"cannot load {name}: it is a {type(found).__name__}, not a function")
     return found
+
+
+def require_packages(purpose: str, *packages: str, extra: str) -> None:
+    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
+        raise InvalidError(
+            f"{purpose} needs {', '.join(missing)}, which {sys.executable} lacks: "
+            f"run `pip install '.[{extra}]'` in a checkout"
+        )

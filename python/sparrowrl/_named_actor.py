@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -13,7 +12,7 @@ from typing import Any
 from sparrowrl._actor import run_actor
 from sparrowrl._engine import Engine
 from sparrowrl._errors import InvalidError
-from sparrowrl._loading import load_function
+from sparrowrl._loading import load_function, require_packages
 
 # Each name's class, and the package's extra that installs what it needs.
 _BUILT_IN = {"transformers": ("TransformersEngine", "train"), "vllm": ("VllmEngine", "vllm")}
@@ -27,10 +26,7 @@ def run_named_actor(
     follower_options: Mapping[str, Any],
 ) -> None:
     """Loads and checks all that it can first: the engine is built only after a long download."""
-    if importlib.util.find_spec("torch") is None:
-        raise InvalidError(
-            f"an actor needs torch, which {sys.executable} lacks: {_advise('train')}"
-        )
+    require_packages("an actor", "torch", extra="train")
     function = None if rollout is None else load_function(rollout)
     if function is not None:
         _require_accepts(function, f"{rollout} cannot be called with a job and a sampler", 2, {})
@@ -52,16 +48,11 @@ def _load_engine(name: str) -> Callable[..., Engine]:
     if name not in _BUILT_IN:
         raise InvalidError(f"an engine is {', '.join(_BUILT_IN)} or module:factory, not {name!r}")
     kind, extra = _BUILT_IN[name]
-    if importlib.util.find_spec(name) is None:
-        raise InvalidError(f"{sys.executable} lacks {name}: {_advise(extra)}")
+    require_packages("this engine", name, extra=extra)
     factory: Callable[..., Engine] = getattr(
         importlib.import_module(f"sparrowrl.engines.{name}"), kind
     )
     return factory
-
-
-def _advise(extra: str) -> str:
-    return f"run `pip install '.[{extra}]'` in a checkout"
 
 
 def _require_accepts(

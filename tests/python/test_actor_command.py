@@ -105,7 +105,7 @@ def test_an_engine_of_ones_own_gets_its_options_and_ctrl_c_is_clean(hub, run, ac
         (["--engine-option", "eager"], 2, "KEY=VALUE"),
         (["--engine-option", "more={a: 1}"], 2, "the value of more is not JSON"),
         (["--streams", "0"], 2, "from 1 to 64"),
-        (["--timeout", "nan"], 2, "seconds above 0"),
+        (["--timeout", "nan"], 2, "--timeout: must be a number above 0"),
         (["--engine", "own:Echo", "--relay", "127.0.0.1:0"], 1, "needs a region"),
     ],
 )

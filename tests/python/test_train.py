@@ -71,9 +71,9 @@ def test_a_run_resumed_on_three_ranks_goes_on_as_it_would_have_alone(finish, mod
     rows = [{"prompt": "p" * length, "weight": length} for length in range(1, 9)]
     (tmp_path / "prompts.json").write_text(json.dumps(rows))
     (tmp_path / "rewards.py").write_text(REWARD)
-    flags = f"""train --model {model} --prompts prompts.json --raw --reward rewards:score --batch 2
-        --group 4 --max-new-tokens 4 --max-lag 0 --algorithm opo --lr 1e-3 --temperature 0.9
-        --micro-batch-tokens 8 --save-every 3 --precision fp32""".split()
+    flags = f"""train --model {model} --prompts prompts.json --raw --reward rewards:score
+        --batch-size 2 --group 4 --max-new-tokens 4 --max-lag 0 --algorithm opo --lr 1e-3
+        --temperature 0.9 --micro-batch-tokens 8 --save-every 3 --precision fp32""".split()
 
     assert "sparrow export 4 " in finish(SPARROW, *flags, "--dir", "alone")
     alone, seen = read_log(tmp_path / "alone"), (tmp_path / "seen").read_text().split()
@@ -112,8 +112,8 @@ def test_the_gsm8k_recipe_on_a_data_set_of_the_same_shape(finish, model, tmp_pat
     pandas.DataFrame(rows).to_parquet(tmp_path / "set/main/train-00000-of-00001.parquet")
     monkeypatch.setenv("RANKS", "2")
     # A random model states the right number now and then, and only such groups are kept.
-    flags = f"""--model {model} --prompts set --batch 1 --group 16 --max-new-tokens 24 --steps 2
-        --skip-uniform --precision bf16 --lr 1e-3"""
+    flags = f"""--model {model} --prompts set --batch-size 1 --group 16 --max-new-tokens 24
+        --steps 2 --skip-uniform --precision bf16 --lr 1e-3"""
     finish(ROOT / "examples/gsm8k.sh", *flags.split())
     log = read_log(tmp_path / "gsm8k")
     assert [line["step"] for line in log] == [1, 2]

@@ -9,9 +9,12 @@ import pytest
 import torch
 
 import tiny
-from sparrowrl import FileError, FormatError, MismatchError
+from clocks import ClockEngine
+from command import ROOT
+from sparrowrl import FileError, FormatError, MismatchError, Trainer
 from sparrowrl._train import checkpoints
 from sparrowrl._train.policy import Policy
+from sparrowrl._train.prompts import Prompts
 from sparrowrl._train.step_log import open_log
 
 
@@ -51,6 +54,29 @@ def test_a_resumed_policy_goes_on_bit_for_bit(tmp_path, model, bf16):
     save(tmp_path, first, 2)
     assert load(tmp_path, second) == (2, "p", {"at": 2})
     assert_same(train(first, 2), train(second, 2))
+
+
+class Blind(ClockEngine):
+    def activate(self, update):
+        self.weights = {"time": [0]}
+
+
+def test_the_golden_checkpoint_resumes(tmp_path, hub, add_actor):
+    """`sparrow train --raw --batch-size 2 --max-lag 0 --steps 2` wrote it, on two ranks."""
+    golden = ROOT / "tests/golden/train-1"
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "head_dim": 2, "num_hidden_layers": 1}
+    policy = make_policy(tiny.make_folder(tmp_path / "model", seed=1, **sizes))
+    prompts = Prompts(str(golden / "prompts.jsonl"), raw=True)
+    saved = checkpoints.load(golden, policy, prompts=prompts.fingerprint)
+    assert all(each.any() for kind in policy.state().values() for each in kind.values())
+
+    last = json.loads((golden / "log.jsonl").read_text().splitlines()[-1])
+    add_actor(Blind)
+    with Trainer(hub.trainer_url, policy.model, files={}, timeout=60) as run:
+        assert (saved.step, run.wait().digest) == (last["step"], last["digest"])
+        run.load_state_dict(saved.trainer)
+        batch = next(run.batches(prompts.stream(has_chat_template=False), size=2, group=1))
+    assert [group.prompt for group in batch] == ["p1", "p2"]
 
 
 def test_only_the_newest_are_kept_and_nothing_else_is_touched(tmp_path, model):

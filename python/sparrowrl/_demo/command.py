@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import itertools
 import signal
 import sys
 import tempfile
 from pathlib import Path
 
+from sparrowrl._console import whole_number
 from sparrowrl._demo.conductor import Conductor
 from sparrowrl._demo.processes import STOP_SIGNALS, Children
 from sparrowrl._demo.settings import DEFAULT_MODEL, DEFAULT_STEPS, FALLBACK_MODEL
 from sparrowrl._errors import SparrowError
-
-_NEEDED = ("torch", "transformers", "safetensors")
+from sparrowrl._loading import require_packages
 
 
 class _Stopped(BaseException):
@@ -31,7 +30,6 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         "separate processes and talk over TLS. Midway, one actor is killed and replaced.\n"
         "At the end, each engine's weights are compared with the trainer's, bit for bit.",
         epilog=f"example:\n  sparrow demo --model {FALLBACK_MODEL} --steps 6",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
         "--model",
@@ -41,7 +39,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser.add_argument(
         "--steps",
         metavar="N",
-        type=_step_count,
+        type=whole_number(1),
         default=DEFAULT_STEPS,
         help="optimizer steps (default: %(default)s)",
     )
@@ -61,18 +59,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser.set_defaults(run=_run)
 
 
-def _step_count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 on, not {text!r}")
-    return int(text)
-
-
 def _run(arguments: argparse.Namespace) -> None:
-    if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
-        raise SparrowError(
-            f"the demo needs {', '.join(missing)}, which {sys.executable} lacks: "
-            "run `make demo` or `pip install '.[train]'` in a checkout"
-        )
+    require_packages("the demo", "torch", "transformers", "safetensors", extra="train")
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)

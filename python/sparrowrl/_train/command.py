@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import argparse
 import functools
-import importlib.util
-import math
 import os
 import signal
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sparrowrl import SparrowError
-from sparrowrl._console import UsageError
+from sparrowrl._abi import ENCODINGS
+from sparrowrl._console import UsageError, positive_number, whole_number
 from sparrowrl._library import DEFAULT_TIMEOUT
-from sparrowrl._loading import load_function
+from sparrowrl._loading import load_function, require_packages
 from sparrowrl._train.prompts import PROMPT_COLUMNS, Prompts
 
 _NEEDED = ("torch", "transformers", "safetensors", "datasets", "math_verify")
@@ -36,7 +32,6 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         description="Trains a model with GRPO, RLOO or OPO on the rollouts of a hub's actors.\n"
         "The same command resumes from the newest checkpoint in DIR.",
         epilog=_EXAMPLE,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.set_defaults(run=_run)
 
@@ -51,12 +46,24 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     add("--model", "NAME", "a Hugging Face name or a model folder", required=True)
     add("--dir", "DIR", "the folder for checkpoints and log.jsonl", type=Path, required=True)
     add("--hub", "URL", "the hub's trainer URL, or @FILE (default: $SPARROW_HUB)")
-    add("--steps", "N", "the step to stop at (default: one pass over the prompts)", type=_from(1))
-    add("--save-every", "N", "steps between checkpoints", type=_from(1), default=20)
-    add("--keep", "N", "how many checkpoints to keep", type=_from(1), default=2)
-    add("--seed", "N", "for the prompts' order and the samples", type=_from(0), default=0)
-    add("--encoding", "NAME", "adaptive, varint or dense", choices=_ENCODINGS, default="adaptive")
-    add("--timeout", "S", "the longest wait, in seconds", type=_positive, default=DEFAULT_TIMEOUT)
+    add(
+        "--steps",
+        "N",
+        "the step to stop at (default: one pass over the prompts)",
+        type=whole_number(1),
+    )
+    add("--save-every", "N", "steps between checkpoints", type=whole_number(1), default=20)
+    add(
+        "--keep-checkpoints", "N", "how many of the newest to keep", type=whole_number(1), default=2
+    )
+    add("--seed", "N", "for the prompts' order and the samples", type=whole_number(0), default=0)
+    add("--encoding", "NAME", "adaptive, varint or dense", choices=ENCODINGS, default="adaptive")
+    add(
+        "--timeout",
+        "SECONDS",
+        "the longest wait (default: an hour, and four for a batch)",
+        type=positive_number,
+    )
 
     section = parser.add_argument_group("prompts and rewards")
     add("--prompts", "SOURCE", "JSON Lines, JSON, CSV, Parquet, or a data set", required=True)
@@ -73,52 +80,33 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     add("--answer-column", "NAME", "the right answers, for --reward math", default="answer")
 
     section = parser.add_argument_group("sampling")
-    add("--batch", "N", "prompts a step", type=_from(1), default=64)
-    add("--group", "N", "samples a prompt", type=_from(2), default=8)
-    add("--max-new-tokens", "N", "the longest completion", type=_from(1), default=1024)
-    add("--temperature", "T", "for sampling", type=_positive, default=1.0)
-    add("--max-lag", "N", "how many versions old a sample may be", type=_from(0), default=1)
+    add("--batch-size", "N", "prompts a step", type=whole_number(1), default=64)
+    add("--group", "N", "samples a prompt", type=whole_number(2), default=8)
+    add("--max-new-tokens", "N", "the longest completion", type=whole_number(1), default=1024)
+    add("--temperature", "T", "for sampling", type=positive_number, default=1.0)
+    add("--max-lag", "N", "how many versions old a sample may be", type=whole_number(0), default=1)
     add("--in-flight", None, "let actors take a version in the middle of a rollout")
     add("--skip-uniform", None, "replace the groups whose rewards are all equal")
 
     section = parser.add_argument_group("learning")
     add("--algorithm", "NAME", "grpo, rloo or opo", choices=("grpo", "rloo", "opo"), default="grpo")
-    add("--lr", "RATE", "AdamW's learning rate", type=_positive, default=1e-6)
-    add("--micro-batch-tokens", "N", "tokens a pass, on each rank", type=_from(1), default=4096)
+    add("--lr", "RATE", "AdamW's learning rate", type=positive_number, default=1e-6)
+    add(
+        "--micro-batch-tokens",
+        "N",
+        "tokens a pass, on each rank",
+        type=whole_number(1),
+        default=4096,
+    )
     add("--recompute", None, "save memory by computing each layer again in the backward pass")
     add("--precision", "NAME", "bf16 or fp32 (default: bf16 on a GPU)", choices=("bf16", "fp32"))
-
-
-_ENCODINGS = ("adaptive", "varint", "dense")
-
-
-def _from(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) < 2**31:
-            raise argparse.ArgumentTypeError(
-                f"must be a whole number from {least} to {2**31 - 1}, not {text!r}"
-            )
-        return int(text)
-
-    return parse
-
-
-def _positive(text: str) -> float:
-    with suppress(ValueError):
-        if 0 < (number := float(text)) < math.inf:
-            return number
-    raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
 
 
 def _run(flags: argparse.Namespace) -> None:
     # A checkpoint is whole or absent, so stopping at any moment needs no clean-up.
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
-        raise SparrowError(
-            f"training needs {', '.join(missing)}, which {sys.executable} lacks: "
-            "run `pip install '.[train]'` in a checkout"
-        )
+    require_packages("training", *_NEEDED, extra="train")
     if not (flags.hub or os.environ.get("SPARROW_HUB")):
         raise UsageError("name the hub with --hub @RUN/trainer.url, or in $SPARROW_HUB")
     if flags.raw and flags.system is not None:
@@ -147,5 +135,5 @@ def _run(flags: argparse.Namespace) -> None:
     from sparrowrl._train import loop, world
 
     disable_progress_bar()  # type: ignore[no-untyped-call]
-    with world.joined(flags.timeout):
+    with world.joined(flags.timeout or DEFAULT_TIMEOUT):
         loop.train(flags, prompts, reward)

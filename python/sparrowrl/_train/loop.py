@@ -38,7 +38,7 @@ def train(flags: Namespace, prompts: Prompts, reward: Reward | None) -> None:
         rows = prompts.stream(has_chat_template=bool(policy.tokenizer.chat_template))
         saved = checkpoints.load(flags.dir, policy, prompts=prompts.fingerprint)
         step = saved.step if saved else 0
-        last_step = flags.steps or math.ceil(len(prompts) / flags.batch)
+        last_step = flags.steps or math.ceil(len(prompts) / flags.batch_size)
         if step >= last_step:
             logger.info("%s is already at step %d: raise --steps to go on", flags.dir, step)
             return
@@ -58,7 +58,7 @@ def train(flags: Namespace, prompts: Prompts, reward: Reward | None) -> None:
                 logger.info("resuming after step %d", step)
             batches = run.batches(
                 rows,
-                size=flags.batch,
+                size=flags.batch_size,
                 group=flags.group,
                 max_lag=flags.max_lag,
                 max_new_tokens=flags.max_new_tokens,
@@ -83,7 +83,9 @@ def train(flags: Namespace, prompts: Prompts, reward: Reward | None) -> None:
                     log(unlogged | _describe_version(run))
                     unlogged = None
                     progress = checkpoints.Progress(step, prompts.fingerprint, run.state_dict())
-                    folder = checkpoints.save(flags.dir, policy, progress, keep=flags.keep)
+                    folder = checkpoints.save(
+                        flags.dir, policy, progress, keep=flags.keep_checkpoints
+                    )
                     logger.info("saved %s", folder)
                 if step == last_step:
                     break
@@ -146,7 +148,7 @@ def _describe_version(run: Trainer) -> dict[str, Any]:
         "version": version.number,
         "digest": version.digest,
         "share_changed": version.changed / version.elements,
-        "bytes": version.delta_bytes,
+        "delta_bytes": version.delta_bytes,
     }
 
 
