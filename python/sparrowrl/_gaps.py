@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
     Scored = tuple[Group, Rollout, Sequence[float] | torch.Tensor]
 
-# In nats a token. Rounding in bf16 alone gives about 0.01.
-_HARMLESS_GAP = 0.03
+# In nats a token. Healthy runs in bf16, with one step of lag, mostly give 0.02 to 0.06.
+_HARMLESS_GAP = 0.1
 _GAP_OF_ANOTHER_MODEL = 0.5
 _TIMES_THE_OTHERS = 3
 _LEAST_TOKENS = 32

@@ -218,11 +218,11 @@ def test_the_gap_is_a_mean_over_each_actors_own_tokens(run):
 @pytest.mark.parametrize(
     ("fleet", "suspects"),
     [
-        ([scored("a", 0.01), scored("b", 0.012), scored("c", 0.1)], ["c"]),
-        ([scored("a", 0.001), scored("b", 0.02)], []),
-        ([scored("a", 0.08), scored("b", 0.1)], []),
-        ([scored("a", 0.01, version=1), scored("lagging", 0.1)], []),
-        ([scored("a", 0.01), scored("few", 0.1, tokens=3)], []),
+        ([scored("a", 0.01), scored("b", 0.012), scored("c", 0.2)], ["c"]),
+        ([scored("a", 0.002), scored("b", 0.06)], []),
+        ([scored("a", 0.16), scored("b", 0.2)], []),
+        ([scored("a", 0.01, version=1), scored("lagging", 0.2)], []),
+        ([scored("a", 0.01), scored("few", 0.2, tokens=3)], []),
         ([scored("alone", 1.0)], ["alone"]),
     ],
 )
