@@ -5,8 +5,9 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from experiments import Run, table, verdict
+from experiments import Run
 from lab import run as run_command
+from page import table, verdict
 from programs import SPARROW
 from setups import Case
 

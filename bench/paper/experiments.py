@@ -1,10 +1,11 @@
 """The emulated tables. Each asks `run` for the outcomes of the cases that it needs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 
 from outcome import Outcome
+from page import table, verdict
 from setups import DENSE, DENSE_ON_ONE, PAPER, SPARROW, VARINT, Case, System, read_setup
 
 Run = Callable[[Case], Outcome]
@@ -39,12 +40,6 @@ SMALL_GAP = 0.02
 # The paper's dollars an hour: its fleet's, and the RDMA cluster's.
 PRICES = {"8B": (15.88, 19.92), "14B": (23.82, 39.84)}
 EGRESS_USD_A_BYTE = 0.09e-9
-
-
-def table(head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    lines = [list(head), *map(list, rows)]
-    lines.insert(1, ["---"] * len(lines[0]))
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def gap(run: Run, case: Case) -> float:
@@ -85,10 +80,6 @@ def _bandwidth_row(run: Run) -> list[str]:
         f"{theirs:.0f} Mbit/s" if theirs else "outside the sweep",
         verdict(bool(known) and ours <= theirs / 3),
     ]
-
-
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
 
 
 def targets(run: Run) -> str:

@@ -2,11 +2,22 @@
 
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 PAGE = DOCS / "benchmarks.md"
 IMAGES = DOCS / "images"
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    lines = [list(header), *map(list, rows)]
+    lines.insert(1, ["---"] * len(lines[0]))
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "**missed**"
 
 
 def write_page(half: str, tables: dict[str, str]) -> None:

@@ -3,10 +3,10 @@
 import argparse
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from page import IMAGES, write_page
+from page import IMAGES, table, verdict, write_page
 from simulated_rows import Figures, Row, all_rows
 from simulated_runs import ROOT, Json, Planner, at_rate, load, papers_system
 
@@ -28,10 +28,6 @@ VARIATIONS: dict[str, Json] = {
     "Uneven lengths": SPREAD,
     "Each actor preempted every 2 hours": {"actors": {"preemptions_per_hour": 0.5}},
 }
-
-
-def table(header: Cells, rows: Iterable[Cells]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
 def show(style: str, figures: Figures) -> str:
@@ -61,10 +57,6 @@ def percent(share: float) -> str:
 def least(system: Json) -> str:
     rate = system["least_mbit_per_second"]
     return f"{rate:,.0f} Mbit/s" if rate else "none"
-
-
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "**missed**"
 
 
 def target_cells(planner: Planner) -> Iterator[Cells]:
@@ -131,7 +123,7 @@ def main() -> None:
     rows = all_rows(planner)
     tables = make_tables(planner, rows)
     for name, text in tables.items():
-        print(f"Simulated {name}\n\n{text}")
+        print(f"Simulated {name}\n\n{text}\n")
     if arguments.write:
         from simulated_plots import draw_bandwidth, draw_timeline
 
