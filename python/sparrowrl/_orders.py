@@ -17,6 +17,7 @@ from sparrowrl._rollouts import Job
 
 _FIRST_NOTICE_SECONDS = 2.0
 _NOTICE_EVERY_SECONDS = 30.0
+_REMINDER_EVERY_SECONDS = 60.0
 # How the library's timeouts say that nothing is being generated.
 _STALLS = ("no actor", "reach the hub")
 
@@ -51,16 +52,21 @@ class Orders:
     def collect(self, order: Order, meanwhile: Callable[[], None]) -> dict[int, Group | Dropped]:
         results, count = ctypes.POINTER(_abi.spw_result)(), ctypes.c_size_t()
         notice_due = time.monotonic() + _FIRST_NOTICE_SECONDS
+        reminder_due = time.monotonic() + _REMINDER_EVERY_SECONDS
 
         def attempt(milliseconds: int) -> None:
-            nonlocal notice_due
+            nonlocal notice_due, reminder_due
             try:
                 self._handle.call("collect", order.number, milliseconds, results, count)
             except WaitTimeoutError as waiting:
                 meanwhile()
-                if time.monotonic() >= notice_due and any(s in str(waiting) for s in _STALLS):
+                now, stalled = time.monotonic(), any(each in str(waiting) for each in _STALLS)
+                if stalled and now >= notice_due:
                     logger.warning("%s", waiting)
-                    notice_due = time.monotonic() + _NOTICE_EVERY_SECONDS
+                    notice_due = now + _NOTICE_EVERY_SECONDS
+                elif not stalled and now >= reminder_due:
+                    logger.info("%s; sparrow status tells why", waiting)
+                    reminder_due = now + _REMINDER_EVERY_SECONDS
                 raise
 
         with self._handle.borrow():

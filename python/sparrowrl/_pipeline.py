@@ -1,11 +1,12 @@
 """Keeps batches in the making within the lag bound, rewards them, and replaces rejected groups."""
 
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 
-from sparrowrl._errors import InvalidError
+from sparrowrl._errors import CancelledError, InvalidError
 from sparrowrl._feed import Feed
 from sparrowrl._groups import Batch, Dropped, Group
 from sparrowrl._library import logger
@@ -24,6 +25,7 @@ class Pipeline:
     max_lag: int
     reward: Callable[[Group, Rollout], float] | None
     keep: Callable[[Group], bool] | None
+    stop: threading.Event
     newest_version: Callable[[], int]
     while_waiting: Callable[[], None]
     _share_kept: float = 1.0
@@ -33,6 +35,7 @@ class Pipeline:
         versions_per_batch = 1
         try:
             while True:
+                self._check_stop()
                 newest = self.newest_version()
                 # A batch asks only for a version that exists, so it never waits on the caller.
                 while len(pending) <= self.max_lag // versions_per_batch and (
@@ -50,6 +53,14 @@ class Pipeline:
         finally:
             for order in pending:
                 self.orders.release(order)
+
+    def _check_stop(self) -> None:
+        if self.stop.is_set():
+            raise CancelledError("stopped before the next batch")
+
+    def _meanwhile(self) -> None:
+        self._check_stop()
+        self.while_waiting()
 
     def _enough_for(self, places: int) -> int:
         """One standard deviation more than is likely needed, as a second round costs a rollout."""
@@ -87,7 +98,7 @@ class Pipeline:
 
     def _collect(self, order: Order, oldest: int) -> dict[int, Group | Dropped]:
         jobs = order.awaited
-        outcomes = self.orders.collect(order, self.while_waiting)
+        outcomes = self.orders.collect(order, self._meanwhile)
         if stale := {
             index: jobs[index]
             for index, each in outcomes.items()
@@ -100,7 +111,7 @@ class Pipeline:
             )
             again = self.orders.place(stale, self.newest_version())
             try:
-                outcomes |= self.orders.collect(again, self.while_waiting)
+                outcomes |= self.orders.collect(again, self._meanwhile)
             finally:
                 self.orders.release(again)
         return outcomes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -130,6 +131,7 @@ class Trainer(PublisherBase):
         temperature: float = 1.0,
         reward: Callable[[Group, Rollout], float] | None = None,
         keep: Callable[[Group], bool] | None = None,
+        stop: threading.Event | None = None,
     ) -> Generator[Batch, None, None]:
         """Yields a batch for each `size` prompts, in order, with `group` samples of each.
 
@@ -141,7 +143,9 @@ class Trainer(PublisherBase):
 
         `reward` is called for each rollout that came without one. If `keep` then rejects a group,
         later prompts replace it, until the batch is full or has used 16 times its size.
-        In a distributed trainer, only rank 0 reads the prompts and calls these two.
+
+        Once `stop` is set, as by a signal handler, asking for a batch raises CancelledError.
+        In a distributed trainer, only rank 0's prompts, `reward`, `keep` and `stop` count.
         """
         if isinstance(prompts, str | Mapping):
             raise InvalidError("prompts must be an iterable of prompts, not one of them")
@@ -168,6 +172,7 @@ class Trainer(PublisherBase):
                 max_lag=max_lag,
                 reward=reward,
                 keep=keep,
+                stop=stop or threading.Event(),
                 newest_version=lambda: self._number,
                 while_waiting=self._while_waiting,
             )

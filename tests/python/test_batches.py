@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import threading
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 import sparrowrl
 from clocks import ClockEngine, prompts, true_versions
+from cluster import wait_for
 from command import ROOT
 
 
@@ -40,6 +42,28 @@ def test_a_reward_that_is_no_number_is_refused_and_consumes_nothing(run, add_act
         next(run.batches(prompts(2), size=2, group=1, reward=lambda *_: value))
     run.load_state_dict(run.state_dict())
     assert indices(next(run.batches(prompts(2), size=2, group=1))) == [0, 1]
+
+
+def test_stop_ends_a_wait_and_consumes_nothing(run, add_actor):
+    stop = threading.Event()
+    threading.Timer(0.3, stop.set).start()
+    with pytest.raises(sparrowrl.CancelledError):
+        next(run.batches(prompts(4), size=2, group=1, stop=stop))
+    add_actor()
+    run.load_state_dict(run.state_dict())
+    assert indices(next(run.batches(prompts(4), size=2, group=1))) == [0, 1]
+
+
+def test_a_long_wait_on_a_busy_actor_is_not_silent(run, add_actor, caplog, monkeypatch):
+    class Slow(ClockEngine):
+        def generate(self, job):
+            wait_for(lambda: "sparrow status tells why" in caplog.text, "the reminder")
+            return super().generate(job)
+
+    monkeypatch.setattr("sparrowrl._orders._REMINDER_EVERY_SECONDS", 0.1)
+    caplog.set_level("INFO", "sparrowrl")
+    add_actor(Slow)
+    assert indices(next(run.batches(prompts(1), size=1, group=1))) == [0]
 
 
 def test_a_row_without_a_prompt_lists_its_columns(run):

@@ -1,6 +1,7 @@
 """`sparrow train`, alone and under torchrun, with a real hub and a transformers actor."""
 
 import json
+import re
 import shutil
 import sys
 import threading
@@ -42,14 +43,14 @@ def finish(hub, start, tmp_path, monkeypatch):
     )
     actor.start()
 
-    def finish(*line):
+    def finish(*line, status=0):
         process = start(*line, cwd=tmp_path)
         try:
             errors = process.communicate(timeout=600)[1]
         finally:
             process.terminate()  # torchrun passes this on to its ranks
             process.wait(60)
-        assert process.returncode == 0, errors
+        assert process.returncode == status, errors
         return errors
 
     yield finish
@@ -96,6 +97,38 @@ def test_a_run_resumed_on_three_ranks_goes_on_as_it_would_have_alone(finish, mod
     )
 
 
+STOPPING_REWARDS = """
+import os, signal
+def broken(group, rollout):
+    return 1 / (group.index - 4)
+def preempted(group, rollout):
+    if group.index == 6 and rollout is group.rollouts[0]:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return rollout.completion_tokens[0]
+"""
+
+
+def test_a_failure_or_sigterm_saves_the_steps_so_far(finish, model, tmp_path):
+    (tmp_path / "prompts.json").write_text(json.dumps(list("abcdefghijkl")))
+    (tmp_path / "rewards.py").write_text(STOPPING_REWARDS)
+    flags = f"""train --model {model} --prompts prompts.json --raw --dir run --batch-size 2
+        --group 2 --max-new-tokens 2 --reward""".split()
+
+    def saved():
+        state = json.loads(max(tmp_path.glob("run/checkpoint-*/state.json")).read_text())
+        consumed = state["trainer"]["read"] - len(state["trainer"]["unconsumed"])
+        return state["step"], consumed, [line["step"] for line in read_log(tmp_path / "run")]
+
+    errors = finish(SPARROW, *flags, "rewards:broken", status=1)
+    assert "has no checkpoint" in errors
+    assert re.search(r"ZeroDivisionError.* at .*rewards.py:4, for the prompt '[a-l]'", errors)
+    assert saved() == (2, 4, [1, 2])
+
+    torchrun = *TORCHRUN, "--nproc-per-node=2", "-m", "sparrowrl"
+    assert "stopped before the next" in finish(*torchrun, *flags, "rewards:preempted", status=1)
+    assert saved() == (4, 8, [1, 2, 3, 4])
+
+
 def test_the_gsm8k_recipe_on_a_data_set_of_the_same_shape(finish, model, tmp_path, monkeypatch):
     (tmp_path / "set/main").mkdir(parents=True)
     (tmp_path / "set/README.md").write_text(
@@ -132,6 +165,7 @@ def test_the_gsm8k_recipe_on_a_data_set_of_the_same_shape(finish, model, tmp_pat
         (["--lr", "nan"], 2, "--lr: must be a number above 0"),
         (["--raw", "--system", "Hi"], 2, "--system needs the chat template"),
         (["--hub="], 2, "name the hub"),
+        (["--reward", "maths"], 2, "--reward is math or module:function"),
         (["--reward", "math"], 1, "has no column answer"),
         (["--reward", "absent:score"], 1, "cannot load absent:score"),
     ],

@@ -111,6 +111,8 @@ def _run(flags: argparse.Namespace) -> None:
         raise UsageError("name the hub with --hub @RUN/trainer.url, or in $SPARROW_HUB")
     if flags.raw and flags.system is not None:
         raise UsageError("--system needs the chat template, which --raw leaves out")
+    if flags.reward not in (None, "math") and ":" not in flags.reward:
+        raise UsageError(f"--reward is math or module:function, not {flags.reward!r}")
 
     prompts = Prompts(
         flags.prompts,

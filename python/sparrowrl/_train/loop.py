@@ -2,11 +2,16 @@
 
 import logging
 import math
+import shlex
+import signal
 import statistics
+import threading
 import time
+import traceback
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,6 +25,7 @@ from sparrowrl._train.step_log import open_log
 Reward = Callable[[Group, Rollout], float]
 
 _MAX_EMPTY_BATCHES_IN_A_ROW = 3
+_LAST_LINE_SECONDS = 5.0
 
 logger = logging.getLogger("sparrowrl.train")
 
@@ -56,6 +62,9 @@ def train(flags: Namespace, prompts: Prompts, reward: Reward | None) -> None:
             if saved:
                 run.load_state_dict(saved.trainer)
                 logger.info("resuming after step %d", step)
+            else:
+                logger.info("starting at step 1, as %s has no checkpoint", flags.dir)
+            stop = threading.Event()
             batches = run.batches(
                 rows,
                 size=flags.batch_size,
@@ -63,33 +72,97 @@ def train(flags: Namespace, prompts: Prompts, reward: Reward | None) -> None:
                 max_lag=flags.max_lag,
                 max_new_tokens=flags.max_new_tokens,
                 temperature=flags.temperature,
-                reward=reward or _missing_reward,
+                reward=_naming_failures(reward or _missing_reward),
                 keep=_rewards_differ if flags.skip_uniform else None,
+                stop=stop,
             )
-            # A step's line waits for its version's size, and training must not wait for the hub.
-            unlogged = None
-            for batch, waited in _trainable(batches):
-                step += 1
-                line = {"step": step, "wait_seconds": waited} | _learn(run, policy, batch, flags)
-                if unlogged:
-                    log(unlogged | _describe_version(run))
-                began = time.monotonic()
-                version = run.publish()
-                unlogged = line | _describe_batch(batch, sampled_before=version)
-                unlogged |= {"publish_seconds": time.monotonic() - began, "time": time.time()}
-                logger.info(_PROGRESS, unlogged)
+            steps = _Steps(flags, prompts, policy, run, log, done=step, saved=step)
+            with _stopping_on_sigterm(stop):
+                version = steps.take(_trainable(batches), last_step, stop)
+        hub = (
+            f" --hub {shlex.quote(flags.hub) if flags.hub[0] == '@' else 'URL'}"
+            if flags.hub
+            else ""
+        )
+        logger.info("done; to save the model: sparrow export %d -o FOLDER%s", version, hub)
 
-                if step == last_step or step % flags.save_every == 0:
-                    log(unlogged | _describe_version(run))
-                    unlogged = None
-                    progress = checkpoints.Progress(step, prompts.fingerprint, run.state_dict())
-                    folder = checkpoints.save(
-                        flags.dir, policy, progress, keep=flags.keep_checkpoints
-                    )
-                    logger.info("saved %s", folder)
-                if step == last_step:
-                    break
-        logger.info("done; to save the model: sparrow export %d -o FOLDER", version)
+
+@dataclass
+class _Steps:
+    flags: Namespace
+    prompts: Prompts
+    policy: Policy
+    run: Trainer
+    log: Callable[[Mapping[str, object]], None]
+    done: int
+    saved: int
+    # A step's line waits for its version's size, and training must not wait for the hub.
+    unlogged: dict[str, Any] | None = None
+
+    def take(self, batches: Iterator[tuple[Batch, float]], last: int, stop: threading.Event) -> int:
+        """Returns the last step's version."""
+        while True:
+            with self._saving_on_failure():
+                batch, waited = next(batches)
+            line = {"wait_seconds": waited} | _learn(self.run, self.policy, batch, self.flags)
+            self.done += 1
+            with self._saving_on_failure():
+                self._write_line()
+                began = time.monotonic()
+                version = self.run.publish()
+                line |= {"publish_seconds": time.monotonic() - began, "time": time.time()}
+                self.unlogged = {"step": self.done} | line
+                self.unlogged |= _describe_batch(batch, sampled_before=version)
+                logger.info(_PROGRESS, self.unlogged)
+                if due := self.done == last or self.done % self.flags.save_every == 0:
+                    self._write_line()
+            if due:
+                self._save()
+            if self.done == last:
+                return version
+            # The signal may have come to one machine alone.
+            if world.add_up(torch.tensor(int(stop.is_set()))):
+                stop.set()
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """Around what leaves the weights whole, and fails on every rank alike."""
+        try:
+            yield
+        except SparrowError:
+            if self.done > self.saved:
+                self._save()
+            with suppress(SparrowError):
+                self._write_line(timeout=_LAST_LINE_SECONDS)
+            raise
+
+    def _write_line(self, timeout: float | None = None) -> None:
+        line, self.unlogged = self.unlogged, None
+        if line:
+            self.log(line | _describe_version(self.run, timeout))
+
+    def _save(self) -> None:
+        state = self.run.state_dict() | {"step": self.done}
+        progress = checkpoints.Progress(self.done, self.prompts.fingerprint, state)
+        keep = self.flags.keep_checkpoints
+        logger.info("saved %s", checkpoints.save(self.flags.dir, self.policy, progress, keep=keep))
+        self.saved = self.done
+        world.barrier()  # torchrun ends every rank once one has exited
+
+
+@contextmanager
+def _stopping_on_sigterm(stop: threading.Event) -> Iterator[None]:
+    """A second SIGTERM ends the process at once."""
+
+    def ask_to_stop(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        stop.set()
+
+    signal.signal(signal.SIGTERM, ask_to_stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 _PROGRESS = (
@@ -141,8 +214,8 @@ def _describe_batch(batch: Batch, *, sampled_before: int) -> dict[str, Any]:
     }
 
 
-def _describe_version(run: Trainer) -> dict[str, Any]:
-    version = run.wait()
+def _describe_version(run: Trainer, timeout: float | None) -> dict[str, Any]:
+    version = run.wait(timeout=timeout)
     assert version is not None
     return {
         "version": version.number,
@@ -158,6 +231,22 @@ def _rewards(group: Group) -> list[float]:
 
 def _rewards_differ(group: Group) -> bool:
     return len(set(_rewards(group))) > 1
+
+
+def _naming_failures(reward: Reward) -> Reward:
+    def checked(group: Group, rollout: Rollout) -> float:
+        try:
+            return reward(group, rollout)
+        except SparrowError:
+            raise
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            raise InvalidError(
+                f"the reward raised {error!r} at {place.filename}:{place.lineno}, for the prompt "
+                f"{group.prompt!r:.200} and the completion {rollout.text!r:.200}"
+            ) from error
+
+    return checked
 
 
 def _missing_reward(group: Group, _: Rollout) -> float:
