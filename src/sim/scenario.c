@@ -234,8 +234,10 @@ static void read_system(const reading *r, const fields *f) {
 static void read_scenario(reading *r, json_t *json, const char *path, spw_error *err) {
     /* First, since another format may have other fields. */
     fields root = {.object = json, .err = err};
-    if (json_is_object(json) &&
-        field_count(&root, "format", 1, UINT32_MAX, FIELD_REQUIRED) != PLAN_FORMAT)
+    if (json_is_object(json) && !json_is_number(json_object_get(json, "format")))
+        field_fail(&root, "format", "is missing, or no number: write \"format\": %d", PLAN_FORMAT);
+    else if (json_is_object(json) &&
+             field_count(&root, "format", 1, UINT32_MAX, FIELD_REQUIRED) != PLAN_FORMAT)
         field_fail(&root, "format", "is newer than this release, which reads %d", PLAN_FORMAT);
     root = fields_of(json, "format, model, trainer, batch, regions, systems, steps, seed", err);
     r->model = read_model(&root, path);

@@ -65,7 +65,7 @@ static void retry_later(hub_link *l, const spw_error *why) {
     /* A URL's file may be about to get a new token or address; anything else stays wrong. */
     bool may_mend = l->hello.returning && l->given[0] == '@';
     if (why->status == SPW_REFUSED || (why->status == SPW_DENIED && !may_mend)) {
-        fail_at_hub(l, why, "cannot use the hub");
+        fail_at_hub(l, why, "refused by the hub");
         return;
     }
     if (l->up)

@@ -99,7 +99,7 @@ def test_a_file_may_have_comments_and_trailing_commas(write, encoding):
     ("path", "value", "message"),
     [
         ("format", 2, "is newer than this release, which reads 1"),
-        ("format", None, "is missing"),
+        ("format", None, 'is missing, or no number: write "format": 1'),
         ("step", 4, "is not a field: those here are format, model,"),
         ("steps", 10**30, "must be a whole number from 1 to 10000, not 1e+30"),
         ("model", "8B", "must be an object with fields from parameters, share_changed, delta, not"),
