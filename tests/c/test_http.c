@@ -1,6 +1,7 @@
 /* The HTTP server under the sanitizers. test_watch_http.py has what the routes say. */
 #include "base/text.h"
 #include "hub/http.h"
+#include "hub/state.h"
 #include "job_rig.h"
 
 #include <stdio.h>
@@ -92,10 +93,26 @@ static void every_route_answers_while_actors_come_and_go(void **state) {
     read_answer(ask(&page, "/healthz"), "ok");
 }
 
+static void a_hub_that_is_stuck_is_not_healthy(void **state) {
+    rig *r = *state;
+    rig_start_hub(r);
+    const endpoint page = find_page(r);
+    char head[sizeof "HTTP/1.1 503"] = "";
+    monitor_lock(&r->hub->loop.lock);
+    int fd = ask(&page, "/healthz");
+    ssize_t count = read(fd, head, sizeof head - 1);
+    monitor_unlock(&r->hub->loop.lock);
+    close(fd);
+    assert_int_equal(count, sizeof head - 1);
+    assert_string_equal(head, "HTTP/1.1 503");
+    read_answer(ask(&page, "/healthz"), "ok");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_client_that_does_not_read_holds_up_no_other),
         RIG_TEST(every_route_answers_while_actors_come_and_go),
+        RIG_TEST(a_hub_that_is_stuck_is_not_healthy),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
