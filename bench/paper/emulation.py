@@ -13,13 +13,12 @@ from pathlib import Path
 import numpy as np
 import synthetic
 from lab import BUILD, PACKET_BYTES, Host, Lab, LabError, Link, Process, Report, Shape
-from programs import start_client, start_hub
+from programs import RELAY_PORT, start_client, start_hub
 from setups import Case, Region, Workload
 
 PROGRAMS = BUILD / "bench/paper"
 # A disk's waits would not shrink with the rest.
 MEMORY_FOLDER = "/dev/shm"
-RELAY_PORT = 7100
 # What Linux's default socket buffer lets one stream carry in a round trip.
 WINDOW_BYTES = 3.5e6
 PAYLOAD_BYTES_A_PACKET = 1448

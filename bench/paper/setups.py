@@ -1,12 +1,10 @@
 """What a case consists of, at full size. Fields are named as in a scenario of `sparrow plan`."""
 
-import json
-import re
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
-SCENARIOS = Path(__file__).parents[2] / "examples/scenarios"
+from simulated_runs import load
+
 # Two batches start on version 0, and the next two still show it.
 WARM_UP_BATCHES = 4
 NO_LIMIT = 1e6
@@ -164,7 +162,7 @@ def _read_region(region: dict[str, Any], uplink_share: float) -> Region:
 
 def read_setup(name: str) -> Case:
     """The lab's links share nothing, so each region gets an equal part of the trainer's uplink."""
-    scenario = json.loads(re.sub(r"//.*", "", (SCENARIOS / f"paper-{name}.jsonc").read_text()))
+    scenario = load(name)
     trainer, regions = scenario["trainer"], scenario["regions"]
     share = trainer.get("mbit_per_second", NO_LIMIT) / len(regions)
     return Case(

@@ -11,12 +11,12 @@ from pathlib import Path
 import baselines
 from lab import Host, Lab, LabError, Link, Process, Shape, wait_for
 from payloads import Delivery, Payload
+from programs import RELAY_PORT
 
 BITS_PER_SECOND, ROUND_TRIP, LOSS = 500e6, 0.1, 0.001
 STREAMS, FOLLOWERS = 8, 8
 # Training leaves the connections idle between versions, and cubic forgets its window meanwhile.
 IDLE_SECONDS = 2.0
-RELAY_PORT = 7100
 
 
 @dataclass(frozen=True)

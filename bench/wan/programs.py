@@ -6,7 +6,7 @@ from pathlib import Path
 from lab import BUILD, PROGRAMS, Host, Process, wait_for
 
 SPARROW = BUILD / "sparrow"
-HUB_PORT = 7000
+HUB_PORT, RELAY_PORT = 7000, 7100
 
 
 def start_hub(

@@ -16,12 +16,11 @@ from collections import Counter
 from pathlib import Path
 
 from lab import PATIENCE, Lab, LabError, Shape, wait_for
-from programs import SPARROW, start_client, start_hub
+from programs import RELAY_PORT, SPARROW, start_client, start_hub
 from versions_record import Record, hash_of_file
 from versions_usage import SLACK, Usage
 
 MAX_DISK = 4 * 2**20
-RELAY_PORT = 7100
 # "folder" is `sparrow follow`. The rest mirror an engine, and "steady" is never killed.
 FOLLOWERS = ["relay", "steady", "restless", "folder"]
 # These are spared for the last part of the run, so that a leak has time to show.
