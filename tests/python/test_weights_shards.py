@@ -24,7 +24,7 @@ def out(tmp_path_factory):
     # A process that has asked for a GPU cannot fork.
     settings["CUDA_VISIBLE_DEVICES"] = ""
     line = [sys.executable, sharded_models.__file__, folder]
-    subprocess.run(line, env={**os.environ, **settings}, check=True)
+    subprocess.run(line, env={**os.environ, **settings}, check=True, timeout=600)
     return folder
 
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -39,13 +41,17 @@ def attention_on_the_cpu(query, key, value, cu_seqlens_q, cu_seqlens_k, *_, soft
     return torch.cat(outputs)
 
 
-@pytest.fixture(autouse=True)
-def no_gpu(monkeypatch):
+def replace_gpu_calls(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "none")
     kernel = SimpleNamespace(flash_attn_varlen_func=attention_on_the_cpu)
     for name, module in list(sys.modules.items()):
         if name.startswith("trl.") and "_flash_attn" in vars(module):
             monkeypatch.setattr(module, "_flash_attn", lambda: kernel)
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    replace_gpu_calls(monkeypatch)
 
 
 @pytest.fixture
@@ -164,3 +170,26 @@ def test_a_failing_reward_or_data_set_ends_the_training(
 def test_settings_that_actors_cannot_honour_are_refused(served_hub, tmp_path, setting):
     with pytest.raises(sparrowrl.InvalidError, match=next(iter(setting))):
         make_trainer(served_hub, "unused", make_config(tmp_path, **setting), token_sum)
+
+
+def test_two_processes_train_together(served_hub, tmp_path):
+    model = tiny.make_folder(tmp_path / "model")
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    script = ["--nproc-per-node=2", __file__, served_hub.trainer_url, tmp_path]
+    subprocess.run([sys.executable, *torchrun, *script], check=True, timeout=600)
+    trained = sparrowrl.digest(tmp_path / "trained")
+    assert newest_digest(served_hub) == trained != sparrowrl.digest(model)
+
+
+def train_as_one_of_two(hub_url, folder):
+    replace_gpu_calls(pytest.MonkeyPatch())
+    hub = SimpleNamespace(trainer_url=hub_url)
+    trainer = make_trainer(hub, folder / "model", make_config(folder), token_sum)
+    trainer.train()
+    assert trainer.accelerator.num_processes == 2
+    if trainer.accelerator.is_main_process:
+        tiny.save(trainer.model, folder / "trained")
+
+
+if __name__ == "__main__":
+    train_as_one_of_two(sys.argv[1], Path(sys.argv[2]))
