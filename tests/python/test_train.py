@@ -108,7 +108,7 @@ def preempted(group, rollout):
 """
 
 
-def test_a_failure_or_sigterm_saves_the_steps_so_far(finish, model, tmp_path):
+def test_a_failure_or_sigterm_saves_the_steps_so_far(finish, model, hub, tmp_path):
     (tmp_path / "prompts.json").write_text(json.dumps(list("abcdefghijkl")))
     (tmp_path / "rewards.py").write_text(STOPPING_REWARDS)
     flags = f"""train --model {model} --prompts prompts.json --raw --dir run --batch-size 2
@@ -127,6 +127,12 @@ def test_a_failure_or_sigterm_saves_the_steps_so_far(finish, model, tmp_path):
     torchrun = *TORCHRUN, "--nproc-per-node=2", "-m", "sparrowrl"
     assert "stopped before the next" in finish(*torchrun, *flags, "rewards:preempted", status=1)
     assert saved() == (4, 8, [1, 2, 3, 4])
+
+    errors = finish(SPARROW, *flags, "rewards:broken", "--steps=4", "--hub", hub.trainer_url)
+    newest = hub.status()["version"]
+    assert f"sparrow export {newest['number']} -o FOLDER --hub {hub.trainer_url}" in errors
+    assert newest["digest"] == read_log(tmp_path / "run")[-1]["digest"]
+    assert newest["number"] == read_log(tmp_path / "run")[-1]["version"] + 1
 
 
 def test_the_gsm8k_recipe_on_a_data_set_of_the_same_shape(finish, model, tmp_path, monkeypatch):

@@ -45,10 +45,6 @@ def train(flags: Namespace, prompts: Prompts, reward: Reward | None) -> None:
         saved = checkpoints.load(flags.dir, policy, prompts=prompts.fingerprint)
         step = saved.step if saved else 0
         last_step = flags.steps or math.ceil(len(prompts) / flags.batch_size)
-        if step >= last_step:
-            logger.info("%s is already at step %d: raise --steps to go on", flags.dir, step)
-            return
-
         with Trainer(
             flags.hub,
             policy.model,
@@ -59,7 +55,10 @@ def train(flags: Namespace, prompts: Prompts, reward: Reward | None) -> None:
             encoding=flags.encoding,
             timeout=flags.timeout,
         ) as run:
-            if saved:
+            # A finished run is published too: its hub may be new, or have missed the last step.
+            if step >= last_step:
+                logger.info("%s is already at step %d: raise --steps to go on", flags.dir, step)
+            elif saved:
                 run.load_state_dict(saved.trainer)
                 logger.info("resuming after step %d", step)
             else:
@@ -78,13 +77,17 @@ def train(flags: Namespace, prompts: Prompts, reward: Reward | None) -> None:
             )
             steps = _Steps(flags, prompts, policy, run, log, done=step, saved=step)
             with _stopping_on_sigterm(stop):
-                version = steps.take(_trainable(batches), last_step, stop)
-        hub = (
-            f" --hub {shlex.quote(flags.hub) if flags.hub[0] == '@' else 'URL'}"
-            if flags.hub
-            else ""
-        )
-        logger.info("done; to save the model: sparrow export %d -o FOLDER%s", version, hub)
+                steps.take(_trainable(batches), last_step, stop)
+            newest = _describe_version(run, None)["version"]
+        logger.info("done; to save the model: %s", _export_command(newest, flags.hub))
+
+
+def _export_command(version: int, hub: str | None) -> str:
+    command = f"sparrow export {version} -o FOLDER"
+    if not hub:
+        return command
+    # A URL holds a token, which stays out of logs.
+    return f"{command} --hub {shlex.quote(hub) if hub.startswith('@') else 'URL'}"
 
 
 @dataclass
@@ -99,9 +102,10 @@ class _Steps:
     # A step's line waits for its version's size, and training must not wait for the hub.
     unlogged: dict[str, Any] | None = None
 
-    def take(self, batches: Iterator[tuple[Batch, float]], last: int, stop: threading.Event) -> int:
-        """Returns the last step's version."""
-        while True:
+    def take(
+        self, batches: Iterator[tuple[Batch, float]], last: int, stop: threading.Event
+    ) -> None:
+        while self.done < last:
             with self._saving_on_failure():
                 batch, waited = next(batches)
             line = {"wait_seconds": waited} | _learn(self.run, self.policy, batch, self.flags)
@@ -118,8 +122,6 @@ class _Steps:
                     self._write_line()
             if due:
                 self._save()
-            if self.done == last:
-                return version
             # The signal may have come to one machine alone.
             if world.add_up(torch.tensor(int(stop.is_set()))):
                 stop.set()
