@@ -15,8 +15,9 @@ import torch
 from sparrowrl._errors import InvalidError, SparrowError
 from sparrowrl._side_files import side_files
 from sparrowrl._trainer import Trainer
-from sparrowrl._weights import serving_dtypes, unwrap
+from sparrowrl._weights import serving_dtypes
 from sparrowrl._weights.names import saved_regions, saved_state
+from sparrowrl._weights.wrappers import strip_wrappers
 from sparrowrl.integrations._trl_names import AsyncRolloutWorker
 from sparrowrl.integrations._trl_samples import samples_of
 
@@ -55,6 +56,10 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
     def init_weight_transfer(self) -> None:
         """Connecting waits for the first weights."""
         self._skeleton = _skeleton(self._owner.model)
+        state = saved_state(self._skeleton)
+        dtypes = serving_dtypes(self._skeleton, self._dtype)
+        self._regions = saved_regions(self._skeleton, state)
+        self._dtypes = {name: dtypes[tensor] for name, tensor in state.items()}
 
     def pause(self) -> None:
         """Each actor pauses by itself, once it has staged a version."""
@@ -63,7 +68,7 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
         """Nothing was paused."""
 
     def send_weights(self, iterator: Iterable[tuple[str, torch.Tensor]]) -> None:
-        weights = _as_saved(iterator, self._skeleton, self._dtype)
+        weights = self._as_saved(iterator)
         if self._run is not None:
             self._run.publish(weights)
             return
@@ -98,6 +103,16 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
         """Waiting for actors is no failure, until the Trainer's `timeout`."""
         if self._failure is not None:
             raise self._failure
+
+    def _as_saved(
+        self, tensors: Iterable[tuple[str, torch.Tensor]]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """TRL yields the masters as they lie in memory: uncast, and with experts fused."""
+        for name, tensor in tensors:
+            if name not in self._regions:
+                raise InvalidError(f"TRL sent {name}, which is not among its model's tensors")
+            for region in self._regions[name]:
+                yield region.name, region.view(tensor).to(self._dtypes[name])
 
     def _produce(self, run: Trainer, version_offset: int) -> None:
         try:
@@ -166,24 +181,9 @@ def _over_and_over(dataset: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str
 
 def _skeleton(model: torch.nn.Module) -> torch.nn.Module:
     """The model without contents, adapters or TRL's changes to it."""
-    bare: Any = unwrap(model)
+    bare: Any = strip_wrappers(model).model
     config = type(bare.config).from_dict(bare.config.to_dict())
     with torch.device("meta"):
-        # Sharding puts a class of its own before the model's.
-        kind = next(each for each in type(bare).__mro__ if not each.__name__.startswith("FSDP"))
-        skeleton: torch.nn.Module = kind(config)
+        skeleton: torch.nn.Module = type(bare)(config)
     skeleton.generation_config = bare.generation_config
     return skeleton
-
-
-def _as_saved(
-    tensors: Iterable[tuple[str, torch.Tensor]], skeleton: torch.nn.Module, dtype: torch.dtype
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """TRL yields the masters as they lie in memory: uncast, and with experts fused."""
-    state = saved_state(skeleton)
-    regions, dtypes = saved_regions(skeleton, state), serving_dtypes(skeleton, dtype)
-    for name, tensor in tensors:
-        if name not in state:
-            raise InvalidError(f"TRL sent {name}, which is not among its model's tensors")
-        for region in regions[name]:
-            yield region.name, region.view(tensor).to(dtypes[state[name]])
