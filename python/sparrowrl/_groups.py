@@ -3,13 +3,13 @@
 import ctypes
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from sparrowrl import _abi
 from sparrowrl._library import from_text
 from sparrowrl._payloads import rollouts_from_bytes
-from sparrowrl._rollouts import Job, Prompt, Rollout, Span
+from sparrowrl._rollouts import Job, Prompt, Rollout, Span, amended
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +90,7 @@ def _filled_in(rollout: Rollout, job: Job, versions: Sequence[int]) -> Rollout:
     for span in spans:
         if span.version not in versions:
             raise ValueError(f"tokens of version {span.version}, which the job did not run on")
-    return replace(rollout, loss_mask=mask, spans=spans)
+    return amended(rollout, loss_mask=mask, spans=spans)
 
 
 def batch_to_json(batch: Batch) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from sparrowrl._feed import Feed
 from sparrowrl._groups import Batch, Dropped, Group
 from sparrowrl._library import logger
 from sparrowrl._orders import Order, Orders
-from sparrowrl._rollouts import Rollout
+from sparrowrl._rollouts import Rollout, amended
 
 # A batch gives up on replacements after this many times its size.
 _MOST_PROMPTS_PER_PLACE = 16
@@ -72,7 +72,7 @@ class Pipeline:
         groups: list[Group] = []
         rejected: list[Group] = []
         dropped: list[Dropped] = []
-        share_before, seen = self._share_kept, 0
+        share_before = self._share_kept
         while order.awaited:
             jobs = order.awaited
             for index, outcome in self._collect(order, oldest).items():
@@ -125,6 +125,6 @@ class Pipeline:
                 raise InvalidError(
                     f"the reward for prompt {group.index} is {value!r}, not a finite number"
                 )
-            return replace(rollout, reward=float(value))
+            return amended(rollout, reward=float(value))
 
         return replace(group, rollouts=tuple(map(rewarded, group.rollouts)))

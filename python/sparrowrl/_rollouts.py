@@ -3,6 +3,7 @@
 They come from another machine, so every field is checked. Bad input raises ValueError.
 """
 
+import copy
 import reprlib
 import sys
 from collections.abc import Mapping, Sequence
@@ -99,6 +100,13 @@ class Rollout:
         _require(
             self.reward is None or _is_finite(self.reward), "reward", "a finite number", self.reward
         )
+
+
+def amended(rollout: Rollout, **checked: object) -> Rollout:
+    """A copy with values that the caller has checked. replace() would check every token again."""
+    twin = copy.copy(rollout)
+    vars(twin).update(checked)
+    return twin
 
 
 def _checked_prompt(prompt: Any) -> Prompt:  # noqa: ANN401
