@@ -8,6 +8,8 @@ from typing import Protocol
 from sparrowrl._follower import Update
 from sparrowrl._rollouts import Job, Rollout
 
+MAX_CAPACITY = 1024
+
 
 class Engine(Protocol):
     """A model whose weights come from outside. A subclass needs only activate() and generate().

@@ -10,14 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sparrowrl._engine import Engine
+from sparrowrl._engine import MAX_CAPACITY, Engine
 from sparrowrl._errors import EngineLostError
 from sparrowrl._follower import Update
 from sparrowrl._library import logger
 from sparrowrl._rollouts import Job, Rollout, Span
 from sparrowrl._version import Version
-
-_MAX_CAPACITY = 1024
 
 
 class EngineFailure(Exception):
@@ -138,8 +136,8 @@ def describe(error: BaseException) -> str:
 
 def _read_settings(engine: Engine) -> tuple[int, bool]:
     capacity = engine.capacity
-    if not isinstance(capacity, int) or not 1 <= capacity <= _MAX_CAPACITY:
-        raise ValueError(f"its capacity must be from 1 to {_MAX_CAPACITY}, not {capacity!r}")
+    if not isinstance(capacity, int) or not 1 <= capacity <= MAX_CAPACITY:
+        raise ValueError(f"its capacity must be from 1 to {MAX_CAPACITY}, not {capacity!r}")
     return capacity, bool(engine.in_flight)
 
 

@@ -15,7 +15,7 @@ from vllm import AsyncEngineArgs, CompletionOutput, SamplingParams, envs
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from sparrowrl._engine import Engine
+from sparrowrl._engine import MAX_CAPACITY, Engine
 from sparrowrl._errors import EngineLostError, SparrowError
 from sparrowrl._follower import Update
 from sparrowrl._rollouts import Job, Rollout, Span
@@ -35,7 +35,6 @@ _FIXED_OPTIONS = {
 # vLLM would quietly raise a lower one to this.
 _MIN_TEMPERATURE = 0.01
 _USUAL_GROUP = 8
-_MAX_CAPACITY = 1024
 _CLOSE_SECONDS = 10
 
 
@@ -68,7 +67,7 @@ class VllmEngine(Engine):
         config = AsyncEngineArgs(model=os.fspath(folder), **options).create_engine_config()
         require_supported(config)
         sequences = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
-        usual = min(max(2, sequences // _USUAL_GROUP), _MAX_CAPACITY)
+        usual = min(max(2, sequences // _USUAL_GROUP), MAX_CAPACITY)
         self.capacity = usual if capacity is None else capacity
 
         self._client = AsyncLLM.from_vllm_config(
