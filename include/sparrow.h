@@ -132,6 +132,8 @@ typedef struct spw_client_options {
     const char *advertise;  /* the HOST:PORT that the region dials, if it is not `relay` */
     uint32_t whole_tensors; /* nonzero if updates need no sparse patches */
     uint32_t capacity;      /* how many jobs the engine runs at once; default: it takes none */
+    /* Nonzero keeps the weights where an engine's other processes can map them: see spw_place. */
+    uint32_t shared_weights;
 } spw_client_options;
 
 #define SPW_NO_VERSION (-1)
@@ -223,6 +225,13 @@ typedef struct spw_tensor_update {
     const void *contents;
 } spw_tensor_update;
 
+/* Where a tensor's `contents` lie in a memory file. Another process of the same user can open that
+ * as /proc/PID/fd/FD, and read the range until the update is ended. */
+typedef struct spw_place {
+    int fd;
+    uint64_t offset;
+} spw_place;
+
 /* Takes an engine from the last update that it applied to this version. It lists every tensor. */
 typedef struct spw_update {
     const spw_version *version;
@@ -230,6 +239,7 @@ typedef struct spw_update {
     size_t tensor_count;
     const spw_file *files;
     size_t file_count;
+    const spw_place *places; /* one for each tensor with `shared_weights`, and otherwise NULL */
 } spw_update;
 
 /* Set `size` before passing one in. */
@@ -262,6 +272,10 @@ SPW_API void spw_follower_end_update(spw_follower *follower, int applied);
  * `applied`. The update that is begun later may lead to a newer version. */
 SPW_API spw_status spw_follower_preview_update(spw_follower *follower, uint32_t timeout_ms,
                                                const spw_update **update, spw_error *err);
+
+/* Makes updates wait until they have every tensor's `contents`, up to the next that is begun and
+ * ended. It is for an engine that has found in a preview that patches will not do. */
+SPW_API void spw_follower_require_contents(spw_follower *follower);
 
 /* Says that the engine is a new one, or has lost its weights: it counts as holding nothing, and
  * jobs that are running can only fail. `capacity` replaces the option. With `must_drain` nonzero,

@@ -78,6 +78,7 @@ class spw_client_options(Structure):
         ("advertise", c_char_p),
         ("whole_tensors", c_uint32),
         ("capacity", c_uint32),
+        ("shared_weights", c_uint32),
     )
 
 
@@ -132,6 +133,10 @@ class spw_tensor_update(Structure):
     )
 
 
+class spw_place(Structure):
+    _fields_ = (("fd", c_int), ("offset", c_uint64))
+
+
 class spw_update(Structure):
     _fields_ = (
         ("version", POINTER(spw_version)),
@@ -139,6 +144,7 @@ class spw_update(Structure):
         ("tensor_count", c_size_t),
         ("files", POINTER(spw_file)),
         ("file_count", c_size_t),
+        ("places", POINTER(spw_place)),
     )
 
 
@@ -223,5 +229,6 @@ INFALLIBLE: dict[str, tuple[Any, ...]] = {
     "spw_publisher_release": (_handle, c_uint64),
     "spw_follower_close": (_handle,),
     "spw_follower_end_update": (_handle, c_int),
+    "spw_follower_require_contents": (_handle,),
     "spw_follower_fail_job": (_handle, _job, c_char_p),
 }

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sparrowrl._engine import Engine
 from sparrowrl._errors import SparrowError, WaitTimeoutError
-from sparrowrl._follower import Follower, Update
+from sparrowrl._follower import Follower, SharingFollower, Update
 from sparrowrl._job_runner import JobRunner
 from sparrowrl._library import SLICE_MS, StrPath, logger
 from sparrowrl._managed_engine import EngineFailure, Layout, ManagedEngine, layout_of
@@ -82,7 +82,7 @@ def run_actor(
         actor.serve(stop or threading.Event())
 
 
-class _ActorFollower(Follower):
+class _ActorFollower(SharingFollower):
     # Until an engine has been built, and has said how many jobs it takes.
     _capacity = 1
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
@@ -61,6 +61,18 @@ class Update:
     files: Mapping[str, bytes]
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SharedUpdate(Update):
+    """An update whose whole tensors an engine's other processes can map, with no copy.
+
+    `places` has each tensor's memory file, as a descriptor, and its offset there. After a call of
+    `require_whole`, the update that is activated has `whole` in every patch.
+    """
+
+    places: Mapping[str, tuple[int, int]]
+    require_whole: Callable[[], None]
+
+
 class Follower:
     """Receives, verifies and stages each version in the background.
 
@@ -74,6 +86,7 @@ class Follower:
 
     # How many jobs it runs at once.
     _capacity = 0
+    _shares_weights = False
 
     def __init__(
         self,
@@ -105,6 +118,7 @@ class Follower:
             advertise=to_text(advertise),
             whole_tensors=bool(whole_tensors),
             capacity=self._capacity,
+            shared_weights=self._shares_weights,
             threads=to_unsigned("threads", threads),
             streams=to_unsigned("streams", streams),
             scratch=to_text(scratch),
@@ -153,7 +167,7 @@ class Follower:
                 wait_in_slices(
                     lambda milliseconds: self._handle.call(verb, milliseconds, begun), timeout
                 )
-                yield _read_update(begun.contents, lent)
+                yield _read_update(begun.contents, lent, self._handle)
                 applied = True
             finally:
                 # A tensor that outlives the block must not point at freed memory.
@@ -173,21 +187,29 @@ class Follower:
             raise WaitTimeoutError("still trying to reach the hub")
 
 
+class SharingFollower(Follower):
+    """Its updates are SharedUpdates."""
+
+    _shares_weights = True
+
+
 def _or_none(number: int) -> int | None:
     return None if number == _abi.NO_VERSION else number
 
 
-def _read_update(update: _abi.spw_update, lent: list[Tensor]) -> Update:
+def _read_update(update: _abi.spw_update, lent: list[Tensor], handle: Handle) -> Update:
     from sparrowrl._tensors import view_memory
 
     def lend(address: int | None, shape: tuple[int, ...], dtype: str) -> Tensor:
         lent.append(view_memory(address, shape, dtype))
         return lent[-1]
 
-    tensors, patches = {}, {}
-    for each in update.tensors[: update.tensor_count]:
+    tensors, patches, places = {}, {}, {}
+    for index, each in enumerate(update.tensors[: update.tensor_count]):
         name, dtype = from_text(each.tensor.name), from_text(each.tensor.dtype)
         shape = tuple(each.tensor.shape[: each.tensor.rank])
+        if update.places:
+            places[name] = update.places[index].fd, update.places[index].offset
         if each.whole or each.bytes == 0:
             tensors[name] = lend(each.whole, shape, dtype)
         else:
@@ -202,4 +224,9 @@ def _read_update(update: _abi.spw_update, lent: list[Tensor]) -> Update:
         for each in update.files[: update.file_count]
     }
     version = read_version(update.version.contents)
-    return Update(version=version, tensors=tensors, patches=patches, files=files)
+    plain = Update(version=version, tensors=tensors, patches=patches, files=files)
+    if not update.places:
+        return plain
+    return SharedUpdate(
+        **vars(plain), places=places, require_whole=lambda: handle.call("require_contents")
+    )

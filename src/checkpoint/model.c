@@ -1,10 +1,19 @@
 #include "checkpoint/model.h"
 
+#include "base/room.h"
+#include "base/text.h"
+
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #define MAPPED_FROM_BYTES (256 * KIB)
+#define SHARED_ALIGNMENT 64
+
+typedef enum {
+    MEMORY_PRIVATE,
+    MEMORY_SHARED,
+    MEMORY_RESERVED
+} memory_kind;
 
 /* Large tensors are mapped, so that freeing them returns the memory, and so that they can have
  * huge pages: a sparse step touches every small one. */
@@ -19,51 +28,107 @@ static uint8_t *allocate_tensor(uint64_t bytes, bool whole) {
     return memory;
 }
 
-static void free_tensor(uint8_t *memory, uint64_t bytes) {
-    if (bytes < MAPPED_FROM_BYTES)
-        free(memory);
-    else if (memory)
-        munmap(memory, bytes);
+static void free_tensor(const tensor_place *place, uint64_t bytes) {
+    if (place->shared)
+        shared_memory_release(place->shared, place->offset, bytes);
+    else if (bytes < MAPPED_FROM_BYTES)
+        free(place->memory);
+    else if (place->memory)
+        munmap(place->memory, bytes);
 }
 
-static spw_status place_tensors(model *out, const model *lender, bool whole, spw_error *err) {
+/* Linux would grant the memory, and kill the process once it had been written. */
+static spw_status require_ram(uint64_t bytes, spw_error *err) {
+    ram_room room = ram_room_read("");
+    if (bytes <= room.limit - min_u64(room.own, room.limit))
+        return SPW_OK;
+    return FAIL(err, SPW_NO_MEMORY,
+                "the model takes %s of RAM beside the %s that this process holds, and %s %s",
+                human_bytes(bytes).text, human_bytes(room.own).text,
+                room.by_cgroup ? "its container or control group allows" : "this machine has",
+                human_bytes(room.limit).text);
+}
+
+static uint64_t aligned(uint64_t bytes) {
+    return (bytes + SHARED_ALIGNMENT - 1) / SHARED_ALIGNMENT * SHARED_ALIGNMENT;
+}
+
+/* Returns whether any tensor is left without memory, and the bytes that those need. */
+static bool borrow_tensors(model *out, const model *lender, uint64_t *lacking) {
     const manifest *m = &out->manifest;
-    uint64_t ram = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    if (whole && m->tensor_bytes > ram)
-        return FAIL(err, SPW_NO_MEMORY, "the model takes %.1f GiB, and this machine has %.1f GiB",
-                    (double)m->tensor_bytes / GIB, (double)ram / GIB);
-    out->places = calloc(m->tensor_count + 1, sizeof *out->places);
-    if (!out->places)
-        return FAIL_MEMORY(err);
+    bool any_left = false;
     for (size_t i = 0; i < m->tensor_count; i++) {
         const tensor_info *old =
             lender ? manifest_tensor_like(&lender->manifest, &m->tensors[i]) : NULL;
+        if (old)
+            out->places[i] = *model_place(lender, old);
+        else
+            *lacking += aligned(m->tensors[i].bytes);
+        out->places[i].borrowed = old != NULL;
+        any_left |= !old;
+    }
+    return any_left;
+}
+
+/* One mapping holds them all, since a large model has more tensors than a process may map. */
+static spw_status share_tensors(model *out, uint64_t bytes, spw_error *err) {
+    shared_memory *shared;
+    TRY(shared_memory_create(bytes, &shared, err));
+    uint64_t offset = 0;
+    for (size_t i = 0; i < out->manifest.tensor_count; i++) {
+        if (out->places[i].borrowed)
+            continue;
+        out->places[i] = (tensor_place){.memory = shared->start + offset,
+                                        .offset = offset,
+                                        .shared = shared_memory_retain(shared)};
+        offset += aligned(out->manifest.tensors[i].bytes);
+    }
+    shared_memory_release(shared, 0, 0);
+    return SPW_OK;
+}
+
+static spw_status place_tensors(model *out, const model *lender, memory_kind kind, spw_error *err) {
+    const manifest *m = &out->manifest;
+    out->places = calloc(m->tensor_count + 1, sizeof *out->places);
+    if (!out->places)
+        return FAIL_MEMORY(err);
+    uint64_t lacking = 0;
+    if (!borrow_tensors(out, lender, &lacking))
+        return SPW_OK;
+    if (kind != MEMORY_RESERVED)
+        TRY(require_ram(lacking, err));
+    if (kind == MEMORY_SHARED)
+        return share_tensors(out, lacking, err);
+    for (size_t i = 0; i < m->tensor_count; i++) {
         tensor_place *place = &out->places[i];
-        place->borrowed = old != NULL;
-        place->memory =
-            old ? model_place(lender, old)->memory : allocate_tensor(m->tensors[i].bytes, whole);
+        if (!place->borrowed)
+            place->memory = allocate_tensor(m->tensors[i].bytes, kind == MEMORY_PRIVATE);
         if (!place->memory)
             return FAIL_MEMORY(err);
     }
     return SPW_OK;
 }
 
-static spw_status make_model(model *out, manifest *m, const model *lender, bool whole,
+static spw_status make_model(model *out, manifest *m, const model *lender, memory_kind kind,
                              spw_error *err) {
     *out = (model){.manifest = *m};
     *m = (manifest){0};
-    spw_status status = place_tensors(out, lender, whole, err);
+    spw_status status = place_tensors(out, lender, kind, err);
     if (status != SPW_OK)
         model_free(out);
     return status;
 }
 
 spw_status model_allocate(model *out, manifest *m, const model *lender, spw_error *err) {
-    return make_model(out, m, lender, true, err);
+    return make_model(out, m, lender, MEMORY_PRIVATE, err);
+}
+
+spw_status model_share(model *out, manifest *m, const model *lender, spw_error *err) {
+    return make_model(out, m, lender, MEMORY_SHARED, err);
 }
 
 spw_status model_reserve(model *out, manifest *m, const model *lender, spw_error *err) {
-    return make_model(out, m, lender, false, err);
+    return make_model(out, m, lender, MEMORY_RESERVED, err);
 }
 
 void model_inherit(model *heir, model *lender) {
@@ -80,7 +145,7 @@ void model_inherit(model *heir, model *lender) {
 void model_free(model *weights) {
     for (size_t i = 0; weights->places && i < weights->manifest.tensor_count; i++)
         if (!weights->places[i].borrowed)
-            free_tensor(weights->places[i].memory, weights->manifest.tensors[i].bytes);
+            free_tensor(&weights->places[i], weights->manifest.tensors[i].bytes);
     for (size_t i = 0; weights->files && i < weights->manifest.shard_count; i++)
         file_close(&weights->files[i]);
     free(weights->places);

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "base/file.h"
+#include "base/shared_memory.h"
 #include "checkpoint/manifest.h"
 
 typedef struct {
     uint8_t *memory; /* NULL if the tensor is at `offset` in its shard's file */
     uint64_t offset;
-    bool borrowed; /* the memory is another model's */
+    shared_memory *shared; /* if not NULL, `memory` is at `offset` in it */
+    bool borrowed;         /* the memory is another model's */
 } tensor_place;
 
 /* All zeros is a model that holds nothing. */
@@ -20,6 +22,9 @@ typedef struct {
 /* Makes a model in RAM, taking over `*m` even on failure. A tensor that `lender` (which may be
  * NULL) also has shares its memory; the rest are uninitialised. */
 spw_status model_allocate(model *out, manifest *m, const model *lender, spw_error *err);
+
+/* The same in memory that other processes can map. */
+spw_status model_share(model *out, manifest *m, const model *lender, spw_error *err);
 
 /* The same for a model of which only some ranges will be written: the rest takes no RAM. */
 spw_status model_reserve(model *out, manifest *m, const model *lender, spw_error *err);

@@ -64,7 +64,8 @@ spw_status run_follow(const arguments *args, spw_error *err) {
     options.whole_tensors = true;
     client_extras extras = {.resume_file = folder.download,
                             .kept = folder.shown[0] ? folder.current : NULL,
-                            .target = SPW_NO_VERSION};
+                            .target = SPW_NO_VERSION,
+                            .models_on_disk = 2};
     if (status == SPW_OK)
         status = follower_open(&options, &extras, &f, err);
     if (status == SPW_OK)

@@ -32,10 +32,17 @@ void replica_close(replica *r) {
     codec_close(&r->codec);
 }
 
+static spw_status allocate(const replica *r, model *out, manifest *m, const model *lender,
+                           spw_error *err) {
+    if (r->partial)
+        return model_reserve(out, m, lender, err);
+    return (r->shared ? model_share : model_allocate)(out, m, lender, err);
+}
+
 static spw_status load(replica *r, const model *checkpoint, spw_error *err) {
     manifest m;
     TRY(manifest_copy(&m, &checkpoint->manifest, err));
-    TRY(model_allocate(&r->weights, &m, NULL, err));
+    TRY(allocate(r, &r->weights, &m, NULL, err));
     for (size_t i = 0; i < checkpoint->manifest.tensor_count; i++) {
         const tensor_info *tensor = &checkpoint->manifest.tensors[i];
         const uint8_t *data;
@@ -75,7 +82,7 @@ static spw_status begin_step(replica *r, manifest *next, bool has_base, spw_erro
     spw_status status = manifest_inherit_files(next, has_base ? &r->weights.manifest : NULL, err);
     const model *lender = r->holds_weights ? &r->weights : NULL;
     if (status == SPW_OK)
-        status = (r->partial ? model_reserve : model_allocate)(&r->next, next, lender, err);
+        status = allocate(r, &r->next, next, lender, err);
     manifest_free(next);
     TRY(status);
     journal_open(&r->undo, change_budget(&r->next.manifest), r->scratch_folder);
@@ -106,17 +113,25 @@ spw_status replica_check_applied(replica *r, const spw_digest *expected, spw_err
     return applier_finish(r->applier, expected, &r->stats, err);
 }
 
-spw_status replica_apply_records(replica *r, delta_reader *in, spw_error *err) {
+spw_status replica_begin_records(replica *r, delta_reader *in, spw_error *err) {
     buffer header = {0};
     record_kind kind;
     spw_status status = delta_reader_next(in, &header, &kind, err);
     if (status == SPW_OK)
         status = replica_begin_applying(r, buffer_slice(&header), err);
     buffer_free(&header);
-    TRY(status);
+    return status;
+}
+
+spw_status replica_finish_records(replica *r, delta_reader *in, spw_error *err) {
     spw_digest expected;
     TRY(applier_feed_file(r->applier, in, &expected, err));
     return replica_check_applied(r, &expected, err);
+}
+
+spw_status replica_apply_records(replica *r, delta_reader *in, spw_error *err) {
+    TRY(replica_begin_records(r, in, err));
+    return replica_finish_records(r, in, err);
 }
 
 spw_status replica_apply_file(replica *r, const char *path, spw_error *err) {

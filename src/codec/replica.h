@@ -19,6 +19,8 @@ typedef struct {
     /* Set it after opening, for one whose steps are added to a patch: most of that work is then
      * done while they are applied. */
     bool drafts_patches;
+    /* Set it after opening, for one whose weights other processes will map. */
+    bool shared;
 
     /* The step under way. Until it ends, `weights` are partly the next version's. */
     bool stepping;
@@ -48,7 +50,9 @@ spw_status replica_adopt_layout(replica *r, manifest *m, spw_error *err);
 spw_status replica_begin_applying(replica *r, slice header, spw_error *err);
 spw_status replica_check_applied(replica *r, const spw_digest *expected, spw_error *err);
 
-/* Both of those, for the records that `in` has. */
+/* The same two for the records that `in` has, and both in one call. */
+spw_status replica_begin_records(replica *r, delta_reader *in, spw_error *err);
+spw_status replica_finish_records(replica *r, delta_reader *in, spw_error *err);
 spw_status replica_apply_records(replica *r, delta_reader *in, spw_error *err);
 
 /* The same and the commit, for a delta file. */

@@ -1,5 +1,6 @@
 /* The thread that brings a client's weights up to date, one parcel at a time. It holds the loop's
  * lock except while it works on the weights. Its waits end when the connection does. */
+#include "base/text.h"
 #include "checkpoint/checkpoint.h"
 #include "codec/survey.h"
 #include "sync/arrival.h"
@@ -98,6 +99,24 @@ static void make_way_for_anchor(client *c) {
     drop_weights(c);
 }
 
+/* These are estimates: an anchor's size is not known yet, and other processes may free memory. */
+static void warn_of_little_room(const client *c, const parcel *p) {
+    const disk_room *disk = &c->transfer.disk;
+    uint64_t model_bytes = c->replica.next.manifest.tensor_bytes;
+    uint64_t on_disk = model_bytes / 3 * 2 + c->models_on_disk * model_bytes;
+    uint64_t in_ram =
+        model_bytes + model_bytes / 100 * 15 + 128 * MIB + (disk->in_ram ? on_disk : 0);
+    uint64_t free_ram = ram_room_read("").free;
+    if (on_disk - min_u64(on_disk, p->leftover_bytes) > disk->free)
+        log_line(&c->log,
+                 "this model may not fit on disk: it needs about %s at %s, where %s is free",
+                 human_bytes(on_disk).text, p->file.path, human_bytes(disk->free).text);
+    if (in_ram > free_ram)
+        log_line(&c->log, "this model may not fit in RAM: it needs up to %s%s, and %s is free",
+                 human_bytes(in_ram).text, disk->in_ram ? " with its files on tmpfs" : "",
+                 human_bytes(free_ram).text);
+}
+
 static spw_status decode(catch_up *u, const parcel *p, parcel_kind kind, delta_header *cover,
                          spw_error *err) {
     client *c = u->client;
@@ -106,7 +125,10 @@ static spw_status decode(catch_up *u, const parcel *p, parcel_kind kind, delta_h
     TRY(arrival_start(&in, &c->loop, p, err));
     if (kind == PARCEL_COVER)
         return delta_read_header(&in.reader, cover, err);
-    TRY(replica_apply_records(&c->replica, &in.reader, err));
+    TRY(replica_begin_records(&c->replica, &in.reader, err));
+    if (kind == PARCEL_ANCHOR)
+        warn_of_little_room(c, p);
+    TRY(replica_finish_records(&c->replica, &in.reader, err));
     int64_t busy_ms = clock_ms() - began - in.waited_ms;
     if (kind == PARCEL_DELTA && busy_ms > 0)
         u->need.decode_rate = c->replica.stats.dense_bytes * 1000 / (uint64_t)busy_ms;

@@ -103,6 +103,7 @@ spw_status client_open(client *c, const spw_client_options *options, const clien
     *c = (client){.role = role,
                   .owner = owner,
                   .target = extras->target,
+                  .models_on_disk = extras->models_on_disk,
                   .following = true,
                   .held = version_none()};
     TRY(sized_read(&c->options, sizeof c->options, options, err));
@@ -124,6 +125,7 @@ spw_status client_open(client *c, const spw_client_options *options, const clien
     TRY(introduce(c, aim, err));
     TRY(replica_open(&c->replica, c->options.threads, c->scratch, err));
     c->replica.drafts_patches = aim == FOR_FOLLOWER && !c->options.whole_tensors;
+    c->replica.shared = aim == FOR_FOLLOWER && c->options.shared_weights;
     TRY(take_part(c, aim, err));
     TRY(thread_start(&c->catch_up_thread, catch_up_run, c, err));
     c->catch_up_started = true;

@@ -2,6 +2,7 @@
  * a thread of its own brings up to date. The loop's lock guards all but what `use` gives away. */
 #pragma once
 
+#include "base/room.h"
 #include "codec/patch.h"
 #include "sync/relay.h"
 #include "sync/source.h"
@@ -23,6 +24,7 @@ typedef struct {
     spw_version version; /* once the hub has committed it */
     int64_t first_piece_at;
     uint64_t bytes_before, bandwidth;
+    disk_room disk; /* for the parcel's file, when it was opened */
 } transfer;
 
 /* What the command needs beyond the public options. */
@@ -30,6 +32,7 @@ typedef struct {
     const char *resume_file; /* where a download outlives the process */
     const char *kept;        /* a checkpoint to start from, if it is still sound */
     int64_t target;          /* stop at this version, or SPW_NO_VERSION to follow the newest */
+    unsigned models_on_disk; /* how many whole models the caller will write beside the download */
 } client_extras;
 
 typedef struct {
@@ -42,6 +45,7 @@ typedef struct {
     spw_client_options options; /* its strings are not kept */
     char *scratch, *seed, *kept, *resume_file;
     int64_t target;
+    unsigned models_on_disk;
     const client_role *role;
     void *owner;
     logger log;

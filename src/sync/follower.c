@@ -72,8 +72,10 @@ spw_status spw_follower_open(const spw_client_options *options, spw_follower **o
 static void free_update(spw_follower *f) {
     free(f->update_tensors);
     free(f->update_files);
+    free(f->update_places);
     f->update_tensors = NULL;
     f->update_files = NULL;
+    f->update_places = NULL;
 }
 
 void spw_follower_close(spw_follower *f) {
@@ -122,7 +124,7 @@ static bool update_is_readable(const spw_follower *f) {
     const client *c = &f->client;
     if (!c->staged || c->taken || c->reading)
         return false;
-    if (f->patch_outdated || (f->uses_previews && is_new_to_preview(f)))
+    if (f->patch_outdated || f->needs_contents || (f->uses_previews && is_new_to_preview(f)))
         return c->use == WEIGHTS_IDLE;
     /* A sparse patch stands on its own, so it can be taken while the next step is under way. */
     return c->use == WEIGHTS_IDLE || (c->use == WEIGHTS_STEPPING && patch_is_sparse(&c->patch));
@@ -141,7 +143,8 @@ static spw_status describe_update(spw_follower *f, spw_error *err) {
     const manifest *m = &weights->manifest;
     f->update_tensors = calloc(m->tensor_count + 1, sizeof *f->update_tensors);
     f->update_files = calloc(m->file_count + 1, sizeof *f->update_files);
-    if (!f->update_tensors || !f->update_files) {
+    f->update_places = calloc(m->tensor_count + 1, sizeof *f->update_places);
+    if (!f->update_tensors || !f->update_files || !f->update_places) {
         free_update(f);
         return FAIL_MEMORY(err);
     }
@@ -157,12 +160,16 @@ static spw_status describe_update(spw_follower *f, spw_error *err) {
                                 .indices = owed.indices,
                                 .values = owed.values,
                                 .contents = settled ? weights->places[i].memory : NULL};
+        if (weights->places[i].shared)
+            f->update_places[i] =
+                (spw_place){weights->places[i].shared->fd, weights->places[i].offset};
     }
     for (size_t i = 0; i < m->file_count; i++)
         f->update_files[i] = (spw_file){m->files[i].name, m->files[i].data, m->files[i].size};
     f->update_version = f->client.held;
-    f->update = (spw_update){&f->update_version, f->update_tensors, m->tensor_count,
-                             f->update_files, m->file_count};
+    f->update = (spw_update){
+        &f->update_version, f->update_tensors, m->tensor_count,
+        f->update_files,    m->file_count,     f->client.replica.shared ? f->update_places : NULL};
     return SPW_OK;
 }
 
@@ -215,6 +222,7 @@ static void note_engine_holds(spw_follower *f, holding weights) {
     f->active = weights;
     f->client.taken = weights.any;
     f->previewed = HOLDING_NOTHING;
+    f->needs_contents = false;
     grants_note_update(f);
 }
 
@@ -231,6 +239,12 @@ void spw_follower_end_update(spw_follower *f, int applied) {
     c->reading = f->previewing = false;
     free_update(f);
     client_unlock(c, SPW_OK);
+}
+
+void spw_follower_require_contents(spw_follower *f) {
+    client_lock(&f->client);
+    f->needs_contents = true;
+    client_unlock(&f->client, SPW_OK);
 }
 
 spw_status spw_follower_reset_engine(spw_follower *f, uint32_t capacity, int must_drain,

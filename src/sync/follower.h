@@ -22,6 +22,7 @@ struct spw_follower {
     bool must_drain;
     bool patch_outdated; /* it leads from weights that the engine has lost */
     bool previewing;     /* the open update is only being looked at */
+    bool needs_contents; /* the engine will read whole tensors in the next update */
     bool uses_previews;
     holding previewed;
 
@@ -29,6 +30,7 @@ struct spw_follower {
     spw_version update_version;
     spw_tensor_update *update_tensors;
     spw_file *update_files;
+    spw_place *update_places;
 
     lease_list leases;
 };

@@ -1,4 +1,5 @@
 /* The loop's half of catching up: takes the hub's answer to a NEED, and fetches the parcel. */
+#include "base/text.h"
 #include "sync/client.h"
 
 /* A shorter transfer says more about the round trip than about bandwidth. */
@@ -32,12 +33,24 @@ static spw_status take_offer(client *c, reader *body, spw_error *err) {
     }
     t->kind = kind;
     t->head = head;
+    t->disk = disk_room_read(&t->parcel->file);
     source_want(&c->source, t->parcel);
     /* A relay keeps only the newest few, and finding out that it lacks one takes a second. */
     if (c->held.number + 1 >= head)
         source_end_bypass(&c->source);
     relay_stock(&c->relay, t->parcel);
     return SPW_OK;
+}
+
+/* The hashes run far ahead of the pieces, so they tell early that a file will not fit. */
+static void require_disk(transfer *t) {
+    parcel *p = t->parcel;
+    uint64_t known = p->sealed ? p->size : p->hashed * PIECE_BYTES;
+    if (known - min_u64(known, p->leftover_bytes) > t->disk.free && !parcel_failed(p))
+        error_set(&p->failure, SPW_IO,
+                  "No space left on device for a download of %s%s: there is room for %s at %s",
+                  p->sealed ? "" : "over ", human_bytes(known).text,
+                  human_bytes(t->disk.free + p->leftover_bytes).text, p->file.path);
 }
 
 spw_status transfer_on_frame(client *c, unsigned type, reader *body, spw_error *err) {
@@ -52,8 +65,11 @@ spw_status transfer_on_frame(client *c, unsigned type, reader *body, spw_error *
     /* The hub may go on about a parcel for a moment after this side has given it up. */
     if (read_u64(body) != (t->parcel ? t->parcel->id : 0) || !t->parcel || !t->open)
         return message_check(body, err);
-    if (type == MSG_HASHES)
-        return parcel_take_hashes(t->parcel, body, err);
+    if (type == MSG_HASHES) {
+        TRY(parcel_take_hashes(t->parcel, body, err));
+        require_disk(t);
+        return SPW_OK;
+    }
     if (type == MSG_COMMITTED) {
         spw_version version = version_read(body);
         t->version = body->failed ? version_none() : version;

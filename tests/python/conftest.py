@@ -8,7 +8,7 @@ import sparrowrl
 from clocks import add_actor, clock, run  # noqa: F401
 from cluster import Hub
 from command import ROOT
-from sync_lab import lab, large, small  # noqa: F401
+from sync_lab import lab, large, small, small_disk  # noqa: F401
 
 
 @pytest.fixture

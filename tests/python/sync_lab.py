@@ -3,6 +3,7 @@ test."""
 
 import contextlib
 import shutil
+import subprocess
 
 import pytest
 
@@ -87,6 +88,17 @@ def lab(tmp_path):
     tokens = [url.read_text()[10:42] for url in tmp_path.glob("*/*.url")]
     for log in tmp_path.glob("*.log"):
         assert not [token for token in tokens if token in log.read_text()], log
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    folder = tmp_path / "disk"
+    folder.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", folder]
+    if subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("mounting is not allowed")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 @pytest.fixture(scope="session")

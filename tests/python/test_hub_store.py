@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -97,17 +96,6 @@ def test_a_cap_that_is_too_small_refuses_the_version(lab, small, large):
     assert "Raise --max-disk" in command.failure(*publish)
     assert hub.publish(small[2])["version"] == 2
     lab.assert_exports(hub, 2, small[2])
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    folder = tmp_path / "disk"
-    folder.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", folder]
-    if subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("mounting is not allowed")
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def fill(disk, leaving=0):
