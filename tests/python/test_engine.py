@@ -59,6 +59,15 @@ def assert_logprobs_match(model, rollouts, temperature):
     torch.testing.assert_close(reported, expected, rtol=0, atol=2e-5)
 
 
+def test_cudnn_attention_is_off_only_while_it_generates(engine):
+    enabled, seen = torch.backends.cuda.cudnn_sdp_enabled, []
+    engine._model.register_forward_pre_hook(lambda *_: seen.append(enabled()))
+    assert enabled()
+    engine.generate(JOB)
+    assert seen == [False] * JOB.max_new_tokens
+    assert enabled()
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.parametrize("tied", [True, False])
 def test_logprobs_equal_the_trainers(tmp_path, family, tied):

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.initialization import no_init_weights
 
+from sparrowrl._attention import without_cudnn_attention
 from sparrowrl._errors import EngineLostError
 from sparrowrl._follower import Patch, Update
 from sparrowrl._rollouts import Job, Rollout, Span
@@ -169,6 +170,7 @@ class TransformersEngine:
         return list_names(self._slots.missing(self._written_dtypes))
 
     @torch.inference_mode()
+    @without_cudnn_attention()
     def _sample_group(self, job: Job) -> list[Rollout]:
         prompt = tokenize(self._tokenizer, job.prompt, self._vocabulary)
         generator = torch.Generator().manual_seed(job.seed)
