@@ -1,9 +1,10 @@
 # make test-slow     runs the tests that wait out real timeouts, in about two minutes
-# make test-memory   checks the one-copy bound on a 1.5 GiB model; it needs 6 GB of RAM and 20 of disk
+# make test-memory   checks the one-copy bound on a 1.5 GiB model, and the loss's memory at 32k
+#                    tokens; it needs 6 GB of RAM and 20 of disk
 
 .PHONY: test-slow test-memory
 test-slow: all $(VENV)/dev-installed
 	$(PYTHON) -m pytest -q $(wildcard tests/python/slow_*.py)
 
 test-memory: all $(VENV)/dev-installed
-	$(PYTHON) -m pytest -qs tests/python/large_memory.py
+	$(PYTHON) -m pytest -qs tests/python/large_memory.py tests/python/large_logits.py

@@ -5,7 +5,9 @@ import torch
 
 import tiny
 from sparrowrl import Rollout
+from sparrowrl._attention import without_cudnn_attention
 from sparrowrl._train import losses
+from sparrowrl._train.policy import Policy
 
 ALGORITHMS = ["grpo", "rloo", "opo"]
 
@@ -101,7 +103,7 @@ def test_loss_and_gradient_equal_a_token_by_token_calculation(family, algorithm)
     gradients = torch.autograd.grad(expected, list(model.parameters()))
 
     sizes = []
-    model.register_forward_hook(lambda _, __, output: sizes.append(len(output.logits)))
+    model.get_input_embeddings().register_forward_hook(lambda *call: sizes.append(len(call[2])))
     for tokens, expected_sizes in ((1, [1] * 5), (16, [2, 2, 1]), (4096, [5])):
         model.zero_grad()
         sizes.clear()
@@ -118,3 +120,34 @@ def test_loss_and_gradient_equal_a_token_by_token_calculation(family, algorithm)
 def test_a_token_outside_the_vocabulary_is_refused():
     with pytest.raises(ValueError, match="token 257, but the model has only 257"):
         losses.completion_logprobs(tiny.make_model(), [rollout([1], [257], [-1.0])])
+
+
+def test_cudnn_attention_is_off_in_both_passes_and_then_as_it_was(tmp_path, monkeypatch):
+    enabled, seen = torch.backends.cuda.cudnn_sdp_enabled, []
+    attend = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "scaled_dot_product_attention",
+        lambda *arguments, **options: seen.append(enabled()) or attend(*arguments, **options),
+    )
+    policy = Policy(tiny.make_folder(tmp_path), learning_rate=1e-3, recompute=True, device="cpu")
+    assert enabled()
+    losses.accumulate_gradients(policy.model, GROUPS, REWARDS)
+    assert seen == [False] * 4  # two layers, each computed twice
+    assert enabled()
+
+
+@pytest.mark.parametrize("users_choice", [False, True])
+def test_cudnn_attention_stays_off_until_the_last_of_two_has_ended(users_choice):
+    """As with an actor and a trainer on two threads."""
+    first, second = without_cudnn_attention(), without_cudnn_attention()
+    torch.backends.cuda.enable_cudnn_sdp(users_choice)
+    try:
+        first.__enter__()
+        second.__enter__()
+        first.__exit__(None, None, None)
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+        second.__exit__(None, None, None)
+        assert torch.backends.cuda.cudnn_sdp_enabled() == users_choice
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)

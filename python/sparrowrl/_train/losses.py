@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from sparrowrl import InvalidError, Rollout
-from sparrowrl._train import world
+from sparrowrl._attention import without_cudnn_attention
+from sparrowrl._train import head, world
 
 # Keeps rewards that barely differ from being blown up into full-size advantages.
 _MIN_DEVIATION = 1e-4
@@ -69,6 +70,8 @@ def clipped_loss(logprobs: Tensor, actor_logprobs: Tensor, advantage: Tensor) ->
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - _CLIP, 1 + _CLIP) * advantage)
 
 
+# Around the backward passes too, in which a layer may be computed again.
+@without_cudnn_attention()
 def accumulate_gradients(
     model: nn.Module,
     groups: Sequence[Sequence[Rollout]],
@@ -114,23 +117,17 @@ def completion_logprobs(
     """The model's logprob of every completion token, flat, one rollout after another."""
     _require_known_tokens(model, rollouts)
     device = next(model.parameters()).device
-    # Prompts are padded on the left, so that all completions start in one column
-    # and the head, whose output is as wide as the vocabulary, runs on those columns alone.
+    # Prompts are padded on the left, so that all completions start in one column.
     prompts = _pad([rollout.prompt_tokens for rollout in rollouts], "left").to(device)
     completions = _pad([rollout.completion_tokens for rollout in rollouts], "right").to(device)
     tokens = torch.cat([prompts, completions[:, :-1]], dim=1)
     mask = (tokens >= 0).long()
-    logits: Tensor = model(
-        input_ids=tokens.clamp(min=0),
-        attention_mask=mask,
-        position_ids=(mask.cumsum(1) - 1).clamp(min=0),
-        logits_to_keep=completions.shape[1],
-        use_cache=False,
-    ).logits
-    real = completions >= 0
-    return -nn.functional.cross_entropy(
-        logits[real].float() / temperature, completions[real], reduction="none"
-    )
+    inputs = {
+        "input_ids": tokens.clamp(min=0),
+        "attention_mask": mask,
+        "position_ids": (mask.cumsum(1) - 1).clamp(min=0),
+    }
+    return head.logprobs_of(completions, model, inputs, temperature=temperature)
 
 
 def _mask(rollout: Rollout) -> Sequence[int]:
@@ -167,7 +164,6 @@ def _lengths(sample: _Sample) -> tuple[int, int]:
 
 def _require_known_tokens(model: nn.Module, rollouts: Sequence[Rollout]) -> None:
     """Tokens come from other machines, and on a GPU a bad index ends the process."""
-    # Not get_input_embeddings, which a DDP wrapper hides.
     vocabulary = max(
         each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)
     )

@@ -1,0 +1,91 @@
+"""A model's logprobs of given tokens, with the logits of only a few positions alive at a time.
+
+Families do different things around their head: a bias, a scale, a soft cap, another layer. So the
+model's own forward makes each piece of the logits, while its body answers with states that it has
+already computed.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from sparrowrl import InvalidError
+
+# A logit costs 12 to 16 bytes in the backward pass, so a piece costs at most 2.2 GB.
+LOGITS_AT_ONCE = 2**27
+
+
+class _Body(NamedTuple):
+    """The part of a model that comes before its head, and what that returned."""
+
+    module: nn.Module
+    output: Any
+
+
+def logprobs_of(
+    targets: Tensor, model: nn.Module, inputs: Mapping[str, Tensor], *, temperature: float
+) -> Tensor:
+    """`targets` follow the last columns of `inputs`. The result is flat, less negative ones."""
+    real = targets >= 0
+
+    def score(_: nn.Module, __: object, output: Any) -> Tensor:  # noqa: ANN401
+        hooks.close()
+        if not finished:
+            raise InvalidError(f"cannot tell the head of {type(model).__name__} from its body")
+        body = finished[-1]
+        states = body.output[0][:, -targets.shape[1] :][real]
+        rows = max(LOGITS_AT_ONCE // output.logits.shape[-1], 1)
+        split = torch.split(states, rows), torch.split(targets[real], rows)
+        *earlier, last = zip(*split, strict=True)
+        # The backward pass starts at the last piece, so only the earlier ones are computed twice.
+        pieces = [
+            checkpoint(_score_piece, model, body, *each, temperature, use_reentrant=False)
+            for each in earlier
+        ]
+        return torch.cat([*pieces, _score_piece(model, body, *last, temperature)])
+
+    finished: list[_Body] = []
+    with ExitStack() as hooks:
+        for part in _parts_without_head(model):
+            noting = part.register_forward_hook(lambda m, _, out: finished.append(_Body(m, out)))
+            hooks.enter_context(noting)
+        # Ahead of FSDP2's hook, all pieces belong to one pass, and need no collective of their own.
+        hooks.enter_context(model.register_forward_hook(score, prepend=True))
+        logprobs: Tensor = model(**inputs, logits_to_keep=1, use_cache=False)
+    return logprobs
+
+
+def _parts_without_head(model: Any) -> list[nn.Module]:  # noqa: ANN401
+    """Of those that run, the outermost ends last. `base_model` is not that one in every family."""
+    head = model.get_output_embeddings()
+    parts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    return [each for each in parts if head not in each.modules()]
+
+
+def _score_piece(
+    model: nn.Module, body: _Body, states: Tensor, targets: Tensor, temperature: float
+) -> Tensor:
+    first_field = dataclasses.fields(body.output)[0].name
+    with _answering(body.module, dataclasses.replace(body.output, **{first_field: states[None]})):
+        # Not model(), whose hooks would start another of FSDP2's passes.
+        logits = model.forward(input_ids=targets[None], use_cache=False).logits.squeeze(0)
+    logits = logits.float() / temperature
+    return -nn.functional.cross_entropy(logits, targets, reduction="none")
+
+
+@contextmanager
+def _answering(module: nn.Module, output: object) -> Iterator[None]:
+    own = vars(module).get("forward")
+    module.forward = lambda *_, **__: output
+    try:
+        yield
+    finally:
+        del module.forward
+        if own:
+            module.forward = own
