@@ -23,7 +23,7 @@ from sparrowrl._train.policy import Policy
 
 _FORMAT = 1
 # Whatever is being written or deleted has this name, so no checkpoint is ever seen in part.
-_UNFINISHED = ".checkpoint.unfinished"
+UNFINISHED = ".checkpoint.unfinished"
 
 
 class Progress(NamedTuple):
@@ -33,7 +33,7 @@ class Progress(NamedTuple):
 
 
 def save(run: Path, policy: Policy, progress: Progress, *, keep: int) -> Path:
-    draft, final = run / _UNFINISHED, run / f"checkpoint-{progress.step:06}"
+    draft, final = run / UNFINISHED, run / f"checkpoint-{progress.step:06}"
     try:
         if world.rank() == 0:
             shutil.rmtree(draft, ignore_errors=True)
@@ -47,7 +47,7 @@ def save(run: Path, policy: Policy, progress: Progress, *, keep: int) -> Path:
             _flush(draft)
             draft.rename(final)
             _flush(run)
-            for old in _checkpoints(run)[:-keep]:
+            for old in existing(run)[:-keep]:
                 old.rename(draft)
                 shutil.rmtree(draft)
     except (OSError, SafetensorError) as error:
@@ -58,7 +58,7 @@ def save(run: Path, policy: Policy, progress: Progress, *, keep: int) -> Path:
 
 def load(run: Path, policy: Policy, *, prompts: str) -> Progress | None:
     """Puts the newest checkpoint into the policy, if there is one."""
-    found = _checkpoints(run)
+    found = existing(run)
     if world.add_up(torch.tensor(len(found))) != len(found) * world.size():
         raise FileError(f"the ranks see different checkpoints: {run} must be shared by all")
     if not found:
@@ -86,10 +86,16 @@ def load(run: Path, policy: Policy, *, prompts: str) -> Progress | None:
     return progress
 
 
-def _checkpoints(run: Path) -> list[Path]:
+def existing(run: Path) -> list[Path]:
     """Oldest first."""
     found = [each for each in run.iterdir() if re.fullmatch(r"checkpoint-[0-9]+", each.name)]
     return sorted(found, key=lambda each: int(each.name.partition("-")[2]))
+
+
+def tensor_bytes(policy: Policy) -> int:
+    """Of one checkpoint, from all ranks together. Its headers and JSON are small beside them."""
+    own = sum(each.nbytes for kind in policy.state().values() for each in kind.values())
+    return int(world.add_up(torch.tensor(own)))
 
 
 def _shapes(policy: Policy) -> dict[str, list[int]]:

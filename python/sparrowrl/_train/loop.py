@@ -20,6 +20,7 @@ from sparrowrl import Batch, Group, InvalidError, Rollout, SparrowError, Trainer
 from sparrowrl._train import checkpoints, losses, world
 from sparrowrl._train.policy import Policy
 from sparrowrl._train.prompts import Prompts
+from sparrowrl._train.room import require_room
 from sparrowrl._train.step_log import open_log
 
 Reward = Callable[[Group, Rollout], float]
@@ -45,6 +46,14 @@ def train(flags: Namespace, prompts: Prompts, reward: Reward | None) -> None:
         saved = checkpoints.load(flags.dir, policy, prompts=prompts.fingerprint)
         step = saved.step if saved else 0
         last_step = flags.steps or math.ceil(len(prompts) / flags.batch_size)
+        require_room(
+            flags.dir,
+            policy,
+            done=step,
+            last=last_step,
+            save_every=flags.save_every,
+            keep=flags.keep_checkpoints,
+        )
         with Trainer(
             flags.hub,
             policy.model,
