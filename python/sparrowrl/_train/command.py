@@ -16,7 +16,7 @@ from sparrowrl._library import DEFAULT_TIMEOUT
 from sparrowrl._loading import load_function, require_packages
 from sparrowrl._train.prompts import PROMPT_COLUMNS, Prompts
 
-_NEEDED = ("torch", "transformers", "safetensors", "datasets", "math_verify")
+_NEEDED = ("torch", "transformers", "safetensors")
 _EXAMPLE = """example:
   sparrow train --hub @run/trainer.url --dir train/ --model Qwen/Qwen3-0.6B \\
       --prompts sums.jsonl --reward math
@@ -113,6 +113,8 @@ def _run(flags: argparse.Namespace) -> None:
         raise UsageError("--system needs the chat template, which --raw leaves out")
     if flags.reward not in (None, "math") and ":" not in flags.reward:
         raise UsageError(f"--reward is math or module:function, not {flags.reward!r}")
+    if flags.reward == "math":
+        require_packages("--reward math", "math_verify", extra="train")
 
     prompts = Prompts(
         flags.prompts,

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from sparrowrl import InvalidError
+from sparrowrl._loading import require_packages
 
 Row = dict[str, Any]
 # By each row's place, as an error would name it.
@@ -205,6 +206,7 @@ def _find_header(lines: list[str], wanted: Sequence[str]) -> tuple[int, str, lis
 
 
 def _read_parquet(path: Path) -> Table:
+    require_packages("Parquet", "pyarrow", extra="train")
     import pyarrow.parquet
 
     # `datasets` would take the name for a pattern, and keep a second copy in its cache.
@@ -214,6 +216,9 @@ def _read_parquet(path: Path) -> Table:
 
 
 def _read_data_set(name: str, subset: str | None, split: str) -> Table:
+    # A slip in a file's name leads here too.
+    what = "" if Path(name).exists() else "no such file, and as a Hugging Face data set: "
+    require_packages(f"{what}loading it", "datasets", extra="train")
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
@@ -227,7 +232,6 @@ def _read_data_set(name: str, subset: str | None, split: str) -> Table:
         else:
             found = datasets.load_dataset(name, subset, split=split)
     except Exception as error:  # it has no common base for what it raises
-        what = "" if Path(name).exists() else "no such file, and as a Hugging Face data set: "
         raise ValueError(what + " ".join(str(error.__cause__ or error).split())) from error
     return _numbered(iter(found), len(found))
 
