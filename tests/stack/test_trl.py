@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from contextlib import contextmanager
+from itertools import count, pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,11 +16,12 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from torch.distributed.distributed_c10d import _set_pg_timeout
 from trl.experimental.async_grpo import AsyncGRPOConfig
 
 import sparrowrl
 import tiny
-from cluster import Hub
+from cluster import Hub, wait_for
 from sparrowrl.integrations.trl import RemoteGRPOTrainer
 
 ROWS = [{"prompt": [{"role": "user", "content": f"q{n}"}], "number": n} for n in range(64)]
@@ -172,24 +175,82 @@ def test_settings_that_actors_cannot_honour_are_refused(served_hub, tmp_path, se
         make_trainer(served_hub, "unused", make_config(tmp_path, **setting), token_sum)
 
 
-def test_two_processes_train_together(served_hub, tmp_path):
-    model = tiny.make_folder(tmp_path / "model")
+DDP_TIMEOUT = 15
+
+
+@contextmanager
+def two_processes(hub, folder, timeout):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    script = ["--nproc-per-node=2", __file__, served_hub.trainer_url, tmp_path]
-    subprocess.run([sys.executable, *torchrun, *script], check=True, timeout=600)
-    trained = sparrowrl.digest(tmp_path / "trained")
-    assert newest_digest(served_hub) == trained != sparrowrl.digest(model)
+    script = ["--nproc-per-node=2", __file__, hub.trainer_url, folder, str(timeout)]
+    with subprocess.Popen([sys.executable, *torchrun, *script]) as job:
+        try:
+            yield job
+        finally:
+            job.terminate()
 
 
-def train_as_one_of_two(hub_url, folder):
+def assert_outlasts_ddp_timeout(job):
+    with pytest.raises(subprocess.TimeoutExpired):
+        job.wait(DDP_TIMEOUT + 10)
+
+
+def test_two_processes_train_together_though_actor_and_hub_are_late(tmp_path):
+    model, stop = tiny.make_folder(tmp_path / "model"), threading.Event()
+    with (
+        Hub(tmp_path / "hub") as hub,
+        ThreadPoolExecutor(1) as pool,
+        two_processes(hub, tmp_path, timeout=600) as job,
+    ):
+        wait_for(lambda: hub.status()["version"], "the first version", 600)
+        assert_outlasts_ddp_timeout(job)
+        pool.submit(sparrowrl.run_actor, hub.actor_url, stop=stop)
+        try:
+            # With samples in hand, the trainer next waits for the hub to take a version.
+            wait_for((tmp_path / "scoring").exists, "the first batch", 600)
+            hub.process.send_signal(signal.SIGSTOP)
+            (tmp_path / "scoring").unlink()
+            assert_outlasts_ddp_timeout(job)
+            hub.process.send_signal(signal.SIGCONT)
+            assert job.wait(600) == 0
+        finally:
+            stop.set()
+        trained = sparrowrl.digest(tmp_path / "trained")
+        assert newest_digest(hub) == trained != sparrowrl.digest(model)
+
+
+def test_the_trainers_own_timeout_ends_both_processes(tmp_path):
+    tiny.make_folder(tmp_path / "model")
+    with Hub(tmp_path / "hub") as hub, two_processes(hub, tmp_path, timeout=10) as job:
+        assert job.wait(600) == 0
+    assert "gave up after 10 seconds" in (tmp_path / "error-0").read_text()
+    assert "the main process failed" in (tmp_path / "error-1").read_text()
+
+
+def train_as_one_of_two(hub_url, folder, timeout):
     replace_gpu_calls(pytest.MonkeyPatch())
-    hub = SimpleNamespace(trainer_url=hub_url)
-    trainer = make_trainer(hub, folder / "model", make_config(folder), token_sum)
-    trainer.train()
+    calls = count()
+
+    def reward(**columns):
+        if next(calls) == 0:
+            (folder / "scoring").touch()
+            wait_for(lambda: not (folder / "scoring").exists(), "the test to stop the hub")
+        return token_sum(**columns)
+
+    config = make_config(folder, ddp_timeout=DDP_TIMEOUT, token_budget=48)
+    remote = {"hub": hub_url, "batch_size": 16, "hub_options": {"timeout": timeout}}
+    rows = Dataset.from_list(ROWS)
+    trainer = RemoteGRPOTrainer(str(folder / "model"), reward, config, rows, **remote)
     assert trainer.accelerator.num_processes == 2
-    if trainer.accelerator.is_main_process:
-        tiny.save(trainer.model, folder / "trained")
+    # The config made the process group, and gives it the timeout only where there is a GPU.
+    _set_pg_timeout(config.ddp_timeout_delta)
+    try:
+        trainer.train()
+    except sparrowrl.SparrowError as error:
+        (folder / f"error-{trainer.accelerator.process_index}").write_text(str(error))
+    else:
+        if trainer.accelerator.is_main_process:
+            tiny.save(trainer.model, folder / "trained")
 
 
 if __name__ == "__main__":
-    train_as_one_of_two(sys.argv[1], Path(sys.argv[2]))
+    train_as_one_of_two(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))

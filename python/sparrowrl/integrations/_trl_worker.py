@@ -67,6 +67,11 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
     def resume(self) -> None:
         """Nothing was paused."""
 
+    def wait_for_hub(self) -> None:
+        """Until it holds the last version, if this process has sent one."""
+        if self._run is not None:
+            self._run.wait()
+
     def send_weights(self, iterator: Iterable[tuple[str, torch.Tensor]]) -> None:
         weights = self._as_saved(iterator)
         if self._run is not None:
@@ -89,10 +94,10 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
         self._trl_version = model_version
 
     def start(self) -> None:
-        if self._run is None or (first := self._run.wait()) is None:
+        if self._run is None:
             raise InvalidError("TRL asked for rollouts before it had sent any weights")
         self._stopping.clear()
-        arguments = self._run, self._trl_version - first.number
+        arguments = self._run, self._trl_version
         self._thread = threading.Thread(target=self._produce, args=arguments, daemon=True)
         self._thread.start()
 
@@ -114,11 +119,14 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
             for region in self._regions[name]:
                 yield region.name, region.view(tensor).to(self._dtypes[name])
 
-    def _produce(self, run: Trainer, version_offset: int) -> None:
+    def _produce(self, run: Trainer, trl_version: int) -> None:
         try:
+            # Not in start(), during which TRL's other processes are left in a collective.
+            first = run.wait()
+            assert first is not None
             # One loop for all calls: an async reward's client belongs to the first that it ran on.
             with closing(asyncio.new_event_loop()) as loop:
-                self._fill_buffer(run, version_offset, loop)
+                self._fill_buffer(run, trl_version - first.number, loop)
         # TRL would wait for good if sys.exit() in a reward ended this thread alone.
         except BaseException as error:
             if not self._stopping.is_set():

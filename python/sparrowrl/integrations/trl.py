@@ -1,6 +1,7 @@
 """TRL's AsyncGRPOTrainer with remote actors. It needs the `trl` extra."""
 
 import inspect
+import itertools
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 
 from sparrowrl._errors import InvalidError
 from sparrowrl.integrations._trl_names import AsyncGRPOTrainer
+from sparrowrl.integrations._trl_waiting import waiting_together
 from sparrowrl.integrations._trl_worker import RemoteActors
 
 __all__ = ["RemoteGRPOTrainer"]
@@ -42,6 +44,7 @@ class RemoteGRPOTrainer(AsyncGRPOTrainer):  # type: ignore[misc]
         _require_supported(given)
         reward_funcs = given.get("reward_funcs") or []
         remote = RemoteActors(self, hub, batch_size, reward_funcs, hub_options or {})
+        self._remote = remote
         if "rollout_worker" in signature.parameters:
             super().__init__(**given, rollout_worker=remote, weight_transfer=remote)
         else:
@@ -49,6 +52,26 @@ class RemoteGRPOTrainer(AsyncGRPOTrainer):  # type: ignore[misc]
                 super().__init__(**given)
         if self.args.token_budget is None:  # else TRL asks a vLLM server
             self.args.token_budget = self.model.config.get_text_config().max_position_embeddings
+
+    def get_train_dataloader(self) -> Any:  # noqa: ANN401
+        """Its fetch would broadcast on the other processes while the main one awaits actors."""
+        loader = super().get_train_dataloader()
+        fetch = loader._fetch_batches
+
+        def fetch_once_ready(batches: Iterator[object]) -> object:
+            with waiting_together(self.accelerator.device):
+                # TRL splits one batch among the processes.
+                ready = list(itertools.islice(batches, int(self.accelerator.is_main_process)))
+            return fetch(iter(ready))
+
+        loader._fetch_batches = fetch_once_ready
+        return loader
+
+    def _sync_weight(self) -> None:
+        """Publishing would wait for the version before, with the others in a collective."""
+        with waiting_together(self.accelerator.device):
+            self._remote.wait_for_hub()
+        super()._sync_weight()
 
     def _init_lora_sync(self, model: object) -> bool:
         """TRL would ask a vLLM server whether it takes adapters. Actors take merged weights."""
