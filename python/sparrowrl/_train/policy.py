@@ -1,14 +1,15 @@
 """The model under training: fp32 masters and their AdamW state."""
 
 import functools
+import logging
 import math
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch import Tensor, distributed, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -19,6 +20,8 @@ from sparrowrl._weights import serving_dtypes
 
 _MAX_GRADIENT_NORM = 1.0
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+
+logger = logging.getLogger("sparrowrl.train")
 
 
 class Policy:
@@ -124,9 +127,12 @@ class Policy:
             for parameter in module.parameters():
                 if type(parameter) is nn.Parameter:  # not yet sharded
                     parameter.data = parameter.data.to(device, torch.float32).contiguous()
-            if world.size() > 1:
+            if distributed.is_initialized():
                 fully_shard(module, mp_policy=precision)
-        if world.size() == 1:
+        if isinstance(self.model, FSDPModule):
+            backend = distributed.get_backend()
+            logger.info("sharded with FSDP2 over %s, world size %d", backend, world.size())
+        else:
             self.model.to(device)
         # Not transformers' own switch, which works only with dropout on.
         for layer in layers if recompute else ():

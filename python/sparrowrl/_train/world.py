@@ -12,7 +12,8 @@ from torch.distributed.tensor import DTensor
 
 @contextmanager
 def joined(timeout: float) -> Iterator[None]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    # Some schedulers set WORLD_SIZE=1, and none of what a process group needs.
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not distributed.is_torchelastic_launched():
         yield
         return
     backend = "gloo"
@@ -35,7 +36,7 @@ def size() -> int:
 
 def add_up(tensor: Tensor) -> Tensor:
     """Replaces the tensor with its sum over the ranks."""
-    if size() > 1:
+    if distributed.is_initialized():
         distributed.all_reduce(tensor)
     return tensor
 
