@@ -1,12 +1,20 @@
-# make test-gpu                   tests the CUDA paths, then times them; it skips without a GPU
+# make gpu-kit                    builds build/gpu-kit, to copy to a GPU host: see docs/gpu-kit.md
+# make test-gpu                   runs the kit's script on this checkout; it skips without a GPU
 # make test-gpu PYTHON=PATH       the same with a Python of your own, in which it installs nothing
-# make test-gpu ARGS=--help       the timing's options
+# make test-gpu ARGS=--help       the script's options
 
+GPU_KIT := build/gpu-kit
+GPU_KIT_FILES := $(wildcard tests/gpu/*.py) tests/gpu/requirements.txt \
+	$(addprefix tests/python/,cluster.py command.py pieces.py tiny.py)
 GPU_VENV := .venv-gpu
 GPU_PYTHON := $(if $(filter command line,$(origin PYTHON)),$(PYTHON),$(SPARROW_PYTHON))
-GPU_MODULES := torch transformers peft safetensors numpy pytest
 
-.PHONY: test-gpu gpu-checks
+.PHONY: gpu-kit test-gpu gpu-checks
+
+gpu-kit: wheel
+	@rm -rf $(GPU_KIT) && mkdir -p $(GPU_KIT)
+	@cp dist/sparrowrl-*.whl $(GPU_KIT_FILES) $(GPU_KIT)
+	@echo "Copy $(GPU_KIT) to a GPU host, and run its run.py there"
 
 test-gpu:
 	@if ! nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then \
@@ -17,14 +25,5 @@ test-gpu:
 		$(MAKE) --no-print-directory all $(GPU_VENV)/dev-installed gpu-checks VENV=$(GPU_VENV); \
 	fi
 
-# With a GPU present, a Python that cannot use it is a failure and not a skip.
 gpu-checks:
-	@for module in $(GPU_MODULES); do \
-		$(PYTHON) -c "import importlib.util as u, sys; sys.exit(not u.find_spec('$$module'))" || \
-		{ echo "test-gpu: $(PYTHON) lacks $$module; it needs $(GPU_MODULES)" >&2; exit 1; }; \
-	done
-	@$(PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else \
-		f"test-gpu: PyTorch {torch.__version__} cannot use the GPU; give PYTHON=PATH " \
-		"of one with a CUDA build that suits the driver")'
-	$(PYTHON) -m pytest -q tests/python/gpu_weights.py
-	PYTHONPATH=python:tests/python $(PYTHON) bench/gpu/publish.py $(ARGS)
+	$(PYTHON) tests/gpu/run.py --checkout . --out build/gpu-report $(ARGS)

@@ -1,9 +1,12 @@
 # make wheel          builds a wheel in dist/ that needs nothing of the system but glibc
 # make test-install   installs that wheel, the last commit and the C files, each as a user would;
-#                     it needs root, for a bare system in build/install/; ARGS go to pytest
+#                     it needs root, for a bare system in build/install/; ARGS go to pytest.
+#                     It runs the GPU kit on the CPU, in an environment made by KIT_PYTHON=python3
 
 WHEEL_VENV := .venv-wheel
 BARE_ROOT := build/install/root
+KIT_PYTHON := python3
+KIT_VENV := build/install/kit-venv
 
 .PHONY: wheel test-install
 
@@ -31,6 +34,14 @@ $(BARE_ROOT):
 		$$([ $$ID = ubuntu ] && echo --components=main,universe) $$VERSION_CODENAME $@.part >$@.log
 	@mv $@.part $@
 
-test-install: all wheel $(BARE_ROOT)
-	@$(INSTALL) git mandoc systemd util-linux
+# PyTorch's CUDA build, as a GPU host has, though it takes several GB.
+$(KIT_VENV)/installed: tests/gpu/requirements.txt
+	@$(INSTALL) python3 python3-venv
+	@echo "Installing what the GPU kit needs into $(KIT_VENV)"
+	@$(KIT_PYTHON) -m venv --clear $(KIT_VENV)
+	@$(KIT_VENV)/bin/pip --disable-pip-version-check install --quiet --no-compile -r $<
+	@touch $@
+
+test-install: all wheel gpu-kit $(BARE_ROOT) $(KIT_VENV)/installed
+	@$(INSTALL) git iproute2 mandoc systemd util-linux
 	$(WHEEL_VENV)/bin/python -m pytest -q tests/install $(ARGS)

@@ -1,4 +1,4 @@
-"""The CUDA paths, for `make test-gpu`. Each is compared with the same weights read on the CPU."""
+"""Reading weights from the device. Each case is compared with the same weights read on the CPU."""
 
 import pytest
 import torch
@@ -41,12 +41,13 @@ def test_any_dtype_layout_and_device_is_read_exactly():
     assert_same(served(spread, torch.bfloat16), {key: expected[key.split()[0]] for key in spread})
 
 
-def test_every_bf16_pattern_survives():
+def test_every_bf16_pattern_survives(device):
     patterns = torch.arange(-(2**15), 2**15).short()
-    found = served({"w": patterns.view(torch.bfloat16).cuda()})["w"]
+    found = served({"w": patterns.view(torch.bfloat16).to(device)})["w"]
     assert torch.equal(found.view(torch.int16), patterns)
 
 
+@pytest.mark.cuda
 def test_pieces_are_pinned_and_no_second_model_is_made():
     weights = {f"w{index}": torch.randn(LARGE, device="cuda") for index in range(4)}
     torch.cuda.reset_peak_memory_stats()
@@ -57,6 +58,7 @@ def test_pieces_are_pinned_and_no_second_model_is_made():
     assert extra <= 2 * PIECE_ELEMENTS * torch.bfloat16.itemsize
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("same_stream", [True, False])
 def test_it_waits_for_a_step_that_is_still_queued(same_stream):
     weight = torch.zeros(LARGE, device="cuda")
@@ -68,6 +70,7 @@ def test_it_waits_for_a_step_that_is_still_queued(same_stream):
     assert served({"w": weight}, torch.bfloat16)["w"].eq(1).all()
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("stream", [torch.cuda.default_stream, torch.cuda.Stream])
 def test_an_iterator_may_reuse_its_buffer(stream):
     def pairs():
@@ -83,6 +86,7 @@ def test_an_iterator_may_reuse_its_buffer(stream):
         assert [each.unique().tolist() for each in found.values()] == [[0], [1], [2], [3]]
 
 
+@pytest.mark.cuda
 def test_an_iterator_may_free_what_it_made_on_another_stream():
     side = torch.cuda.Stream()
 
@@ -100,9 +104,9 @@ def test_an_iterator_may_free_what_it_made_on_another_stream():
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_a_model_has_the_digest_of_its_checkpoint(lora, hub, tmp_path):
+def test_a_model_has_the_digest_of_its_checkpoint(lora, hub, device, tmp_path):
     model = tiny.make_model("qwen3_moe")
-    model = (tiny.add_lora(model) if lora else model).cuda()
+    model = (tiny.add_lora(model) if lora else model).to(device)
     with sparrowrl.Publisher(hub.trainer_url) as publisher:
         for _ in range(2):
             tiny.save(model, tmp_path / "saved")
@@ -113,13 +117,26 @@ def test_a_model_has_the_digest_of_its_checkpoint(lora, hub, tmp_path):
             assert publisher.wait().digest == command.digest(tmp_path / "saved")
 
 
-@pytest.mark.parametrize("offload", [OffloadPolicy, CPUOffloadPolicy])
-def test_fsdp2_under_nccl(offload, tmp_path, monkeypatch):
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+@pytest.fixture
+def world_of_one(device):
+    backend = {"cuda": "nccl", "cpu": "gloo"}[device]
+    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "offload", [OffloadPolicy, pytest.param(CPUOffloadPolicy, marks=pytest.mark.cuda)]
+)
+def test_a_model_under_fsdp2_is_read_exactly(offload, world_of_one, device, tmp_path):
     model = tiny.add_lora(tiny.make_model("qwen3_moe"))
-    saved = tiny.save(model.cuda() if offload is OffloadPolicy else model, tmp_path)
-    distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
-    try:
-        assert_same(served(fully_shard(model, offload_policy=offload())), saved)
-    finally:
-        distributed.destroy_process_group()
+    saved = tiny.save(model.to(device) if offload is OffloadPolicy else model, tmp_path)
+    assert_same(served(fully_shard(model, offload_policy=offload())), saved)
+
+
+def test_it_reads_what_a_collective_has_gathered(world_of_one, device):
+    """With one rank FSDP2 skips its collectives, so nothing else starts NCCL."""
+    shard = torch.randn(PIECE_ELEMENTS + 1)
+    gathered = torch.zeros_like(shard, device=device)
+    distributed.all_gather_into_tensor(gathered, shard.to(device))
+    assert_same(served({"w": gathered}), {"w": shard})
