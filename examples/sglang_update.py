@@ -3,7 +3,10 @@
     sparrow follow --dir /dev/shm/model --hub @actor.url \\
         --exec 'python3 examples/sglang_update.py http://127.0.0.1:30000'
 
-It needs only the standard library. $SGLANG_API_KEY is sent if it is set.
+It needs only the standard library. The server needs an admin key, which both it and this script
+take from $SGLANG_ADMIN_API_KEY. $SGLANG_API_KEY is sent if that is not set.
+
+It exits 1 if the server did not take the version. sglang.sh then stops the server.
 """
 
 import json
@@ -24,7 +27,7 @@ def update(server: str) -> None:
         "flush_cache": True,
     }
     headers = {"Content-Type": "application/json"}
-    if key := os.environ.get("SGLANG_API_KEY"):
+    if key := os.environ.get("SGLANG_ADMIN_API_KEY") or os.environ.get("SGLANG_API_KEY"):
         headers["Authorization"] = f"Bearer {key}"
     url = f"{server.rstrip('/')}/update_weights_from_disk"
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
@@ -38,6 +41,8 @@ def update(server: str) -> None:
             return
         except urllib.error.HTTPError as error:
             said = error.read(1000).decode(errors="replace")
+            if error.code in (401, 403):
+                said += "; give the server and this script the same $SGLANG_ADMIN_API_KEY"
             sys.exit(f"SGLang refused version {body['weight_version']}: {error.code} {said}")
         except urllib.error.URLError as error:
             # A server that is still starting refuses connections.

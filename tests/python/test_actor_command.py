@@ -117,13 +117,16 @@ def test_a_mistake_is_told_in_one_line_before_any_download(hub, actor, flags, st
 
 
 class SglangStandIn(BaseHTTPRequestHandler):
-    """Answers as SGLang's source says that it does, and fails to load version 1."""
+    """Answers as SGLang 1.0.1 does, and fails to load version 1."""
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         digest = command.digest(Path(body.pop("model_path")))
         self.server.requests.append((self.path, self.headers["Authorization"], digest, body))
         success = body["weight_version"] != "1"
+        if self.headers["Authorization"] != "Bearer key":
+            self.send_error(401)
+            return
         self.send_response(200 if success else 400)
         self.end_headers()
         self.wfile.write(json.dumps({"success": success, "message": "no room"}).encode())
@@ -136,7 +139,7 @@ def test_the_sglang_recipe_against_a_stand_in(hub, tmp_path):
     port = free_port()
     script = f"'{sys.executable}' '{ROOT}/examples/sglang_update.py' http://127.0.0.1:{port}"
     folders = [tiny.make_folder(tmp_path / f'a "{seed}"', seed=seed) for seed in range(3)]
-    environment = os.environ | {"SGLANG_API_KEY": "key"}
+    environment = os.environ | {"SGLANG_ADMIN_API_KEY": "key", "SGLANG_API_KEY": "for requests"}
     hub.publish(folders[0])
     with Follow(
         tmp_path / 'the "model"', hub.actor_url, "--exec", script, env=environment
@@ -162,3 +165,16 @@ def test_the_sglang_recipe_against_a_stand_in(hub, tmp_path):
         )
         for version, folder in enumerate(folders)
     ]
+
+
+@pytest.mark.parametrize(("key", "status"), [("key", 0), ("another", 1)])
+def test_the_sglang_script_falls_back_on_the_plain_key(start, tmp_path, key, status):
+    version = {"SPARROW_MODEL": str(tiny.make_folder(tmp_path)), "SPARROW_VERSION": "0"}
+    with HTTPServer(("127.0.0.1", 0), SglangStandIn) as server:
+        server.requests, server.timeout = [], 60
+        line = ROOT / "examples/sglang_update.py", f"http://127.0.0.1:{server.server_port}"
+        script = start(sys.executable, *line, env=version | {"SGLANG_API_KEY": key})
+        server.handle_request()
+    errors = script.communicate(timeout=60)[1]
+    assert script.returncode == status
+    assert ("the same $SGLANG_ADMIN_API_KEY" in errors) == bool(status)
