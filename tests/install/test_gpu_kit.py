@@ -24,7 +24,8 @@ def test_every_part_passes_and_nothing_is_left_on_the_host(tmp_path):
     kit = shutil.copytree(KIT, tmp_path / "a kit")
     (scratch := tmp_path / "scratch").mkdir()
     before = files_in(VENV, scratch)
-    line = [PYTHON, kit / "run.py", "--device=cpu", "--seconds=3000", f"--scratch={scratch}"]
+    # -B is for Python's own start, which compiles what its .pth files import. Parts do not get it.
+    line = [PYTHON, "-B", kit / "run.py", "--device=cpu", "--seconds=3000", f"--scratch={scratch}"]
     run(ROOT / "tools/loopback-only", *line, cwd=tmp_path, OMP_NUM_THREADS=1)
 
     report = (tmp_path / "gpu-report/report.md").read_text()
