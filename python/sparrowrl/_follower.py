@@ -65,11 +65,11 @@ class Update:
 class SharedUpdate(Update):
     """An update whose whole tensors an engine's other processes can map, with no copy.
 
-    `places` has each tensor's memory file, as a descriptor, and its offset there. After a call of
-    `require_whole`, the update that is activated has `whole` in every patch.
+    `places` leads from a whole tensor's address to the descriptor of its memory file and its offset
+    there. After a call of `require_whole`, the update that is activated has `whole` in every patch.
     """
 
-    places: Mapping[str, tuple[int, int]]
+    places: Mapping[int, tuple[int, int]]
     require_whole: Callable[[], None]
 
 
@@ -208,8 +208,8 @@ def _read_update(update: _abi.spw_update, lent: list[Tensor], handle: Handle) ->
     for index, each in enumerate(update.tensors[: update.tensor_count]):
         name, dtype = from_text(each.tensor.name), from_text(each.tensor.dtype)
         shape = tuple(each.tensor.shape[: each.tensor.rank])
-        if update.places:
-            places[name] = update.places[index].fd, update.places[index].offset
+        if update.places and each.contents and each.bytes:
+            places[each.contents] = update.places[index].fd, update.places[index].offset
         if each.whole or each.bytes == 0:
             tensors[name] = lend(each.whole, shape, dtype)
         else:

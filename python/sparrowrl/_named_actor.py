@@ -34,6 +34,10 @@ def run_named_actor(
     _require_accepts(
         factory, f"{engine} cannot be built from a folder and its options", 1, engine_options
     )
+    if engine == "vllm":
+        from sparrowrl.engines._vllm.options import check_options
+
+        check_options(engine_options)
     _share_logging()
 
     def build(folder: Path) -> Engine:

@@ -40,13 +40,16 @@ static void free_tensor(const tensor_place *place, uint64_t bytes) {
 /* Linux would grant the memory, and kill the process once it had been written. */
 static spw_status require_ram(uint64_t bytes, spw_error *err) {
     ram_room room = ram_room_read("");
-    if (bytes <= room.limit - min_u64(room.own, room.limit))
-        return SPW_OK;
-    return FAIL(err, SPW_NO_MEMORY,
-                "the model takes %s of RAM beside the %s that this process holds, and %s %s",
-                human_bytes(bytes).text, human_bytes(room.own).text,
-                room.by_cgroup ? "its container or control group allows" : "this machine has",
-                human_bytes(room.limit).text);
+    if (!room.by_cgroup && bytes > room.limit)
+        return FAIL(err, SPW_NO_MEMORY, "the model takes %s of RAM, and this machine has %s",
+                    human_bytes(bytes).text, human_bytes(room.limit).text);
+    if (room.by_cgroup && bytes > room.limit - min_u64(room.own, room.limit))
+        return FAIL(err, SPW_NO_MEMORY,
+                    "the model takes %s of RAM beside the %s that this process holds, and its "
+                    "container or control group allows %s",
+                    human_bytes(bytes).text, human_bytes(room.own).text,
+                    human_bytes(room.limit).text);
+    return SPW_OK;
 }
 
 static uint64_t aligned(uint64_t bytes) {

@@ -28,8 +28,9 @@ def memory_files():
 
 
 def assert_files_hold(update, weights):
-    assert update.places.keys() == weights.keys()
-    for name, (descriptor, offset) in update.places.items():
+    found = {name: patch.whole for name, patch in update.patches.items()} | update.tensors
+    for name in (name for name in weights if weights[name].numel()):
+        descriptor, offset = update.places[found[name].data_ptr()]
         expected = weights[name].numpy().tobytes()
         assert os.pread(descriptor, len(expected), offset) == expected
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -29,7 +30,8 @@ pytestmark = pytest.mark.timeout(3600)
 # Family, whether the head is tied, vLLM's options, and how versions should reach it.
 SETUPS = {
     "qwen3": ("qwen3", True, IN_PLACE, "patched"),
-    "llama": ("llama", False, IN_PLACE, "patched"),
+    # A follower of the user's own shares no memory, so its tensors are copied to the workers.
+    "llama": ("llama", False, {**IN_PLACE, "follower": sparrowrl.Follower}, "patched"),
     "moe-tp2": ("qwen3_moe", False, {**IN_PLACE, "tensor_parallel_size": 2}, "patched"),
     "moe-stock": ("qwen3_moe", True, {}, "reloaded"),
 }
@@ -258,7 +260,7 @@ def test_a_quantized_weight_or_its_scale_alone_equals_a_cold_start(tmp_path):
         tensors[name], tensors[f"{name}_scale"] = (tensors[name] / scale).round().char(), scale
 
     with Rig(tmp_path, tensors, files) as rig:
-        assert "will reload the whole model at each version" in rig.log[0]
+        assert "will reload the whole model at each version" in rig.log[1]
         seen = [rig.probe()]
         for name in ("self_attn.v_proj.weight", "mlp.up_proj.weight_scale"):
             tensors[f"model.layers.0.{name}"][:4] *= -1
@@ -266,6 +268,17 @@ def test_a_quantized_weight_or_its_scale_alone_equals_a_cold_start(tmp_path):
             seen.append(rig.probe())
             assert seen[-1] not in seen[:-1]
         assert seen[-1] == rig.probe_cold()
+
+
+def test_a_context_that_does_not_fit_is_lowered_and_never_cuts_a_sample_short(tmp_path):
+    model = make_model("qwen3", max_position_embeddings=262144, eos_token_id=None)
+    with make_rig(tmp_path, model, kv_cache_memory_bytes=1 << 17) as rig:
+        room = int(re.search(r"of up to (\d+) tokens", rig.log[0])[1])
+        assert len(PROBE.prompt) + PROBE.max_new_tokens < room <= 256
+        assert rig.probe()
+        job = dataclasses.replace(PROBE, prompt=[1] * (room - 2), samples=4)
+        with pytest.raises(sparrowrl.SparrowError, match=f"outgrew the {room} tokens"):
+            rig.engine.generate(job)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -131,6 +132,24 @@ def test_a_stock_server_follows_the_hub_and_serves_nothing_else(hub, tmp_path):
             nudge(*model.parameters())
             serve(model, "patched to")
         assert overlapped.result() in (before, long_answer())
+
+        # Requests that come during an update wait for it, and none is refused.
+        def ask_until_updated():
+            statuses = set()
+            while not updated.is_set():
+                statuses.add(complete(max_tokens=4).status_code)
+            return statuses
+
+        updated = threading.Event()
+        with ThreadPoolExecutor(4) as pool:
+            askers = [pool.submit(ask_until_updated) for _ in range(4)]
+            try:
+                for _ in range(3):
+                    nudge(*model.parameters())
+                    serve(model, "patched to")
+            finally:
+                updated.set()
+        assert set.union(*(each.result() for each in askers)) == {200}
 
         healthy = probe()
         publisher.publish(tensors_of(model) | {"stray": torch.ones(2)})

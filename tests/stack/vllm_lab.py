@@ -6,6 +6,7 @@ import logging
 import os
 import random
 import tempfile
+from importlib.util import find_spec
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
@@ -17,8 +18,7 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
     VLLM_LOGGING_LEVEL="WARNING",
-    # The second runner needs Triton for the CPU.
-    VLLM_USE_V2_MODEL_RUNNER="0",
+    VLLM_TARGET_DEVICE="cpu",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
     OMP_NUM_THREADS="1",
     VLLM_ENGINE_READY_TIMEOUT_S="1800",
@@ -26,6 +26,9 @@ os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     TORCHDYNAMO_DISABLE="1",
 )
+# The newer runner needs Triton for the CPU, so the older is used for as long as there is one.
+if Path(find_spec("vllm").origin).with_name("v1").joinpath("worker/cpu_model_runner.py").exists():
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
 
 import torch
 from vllm import LLM, SamplingParams
@@ -34,6 +37,7 @@ import command
 import sparrowrl
 import tiny
 from cluster import Hub, wait_for
+from sparrowrl._follower import SharingFollower
 from sparrowrl._weights import serving_tensors
 from sparrowrl.engines.vllm import VllmEngine
 
@@ -83,7 +87,7 @@ def export(hub, number):
 
 def probe_cold(hub, number, **options):
     """The tokens and logprobs of a stock engine, started on the exported version."""
-    engine = LLM(str(export(hub, number)), **OPTIONS | options)
+    engine = LLM(str(export(hub, number)), language_model_only=True, **OPTIONS | options)
     try:
         sampling = SamplingParams(max_tokens=PROBE.max_new_tokens, seed=PROBE_SEED, logprobs=0)
         [result] = engine.generate({"prompt_token_ids": list(PROBE.prompt)}, sampling)
@@ -97,7 +101,7 @@ def probe_cold(hub, number, **options):
 class Rig(contextlib.ExitStack):
     """A hub, and an engine that follows it one step at a time. `first` is version 0."""
 
-    def __init__(self, folder, first, files, **options):
+    def __init__(self, folder, first, files, follower=SharingFollower, **options):
         super().__init__()
         self.options = options
         self._log = BufferingHandler(10_000)
@@ -107,7 +111,7 @@ class Rig(contextlib.ExitStack):
         with contextlib.ExitStack() as stack:
             self.hub = stack.enter_context(Hub(folder / "hub"))
             self.publisher = stack.enter_context(sparrowrl.Publisher(self.hub.trainer_url))
-            self.follower = stack.enter_context(sparrowrl.Follower(self.hub.actor_url))
+            self.follower = stack.enter_context(follower(self.hub.actor_url))
             (folder / "files").mkdir()
             for name, contents in files.items():
                 (folder / "files" / name).write_bytes(contents)

@@ -7,31 +7,25 @@ import threading
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import Future
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from vllm import AsyncEngineArgs, CompletionOutput, SamplingParams, envs
+from vllm import CompletionOutput, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from sparrowrl._engine import MAX_CAPACITY, Engine
 from sparrowrl._errors import EngineLostError, SparrowError
 from sparrowrl._follower import Update
+from sparrowrl._library import logger
 from sparrowrl._rollouts import Job, Rollout, Span
 from sparrowrl.engines._prompts import room_after, tokenize
-from sparrowrl.engines._vllm import ACTOR_BACKEND, PLUGIN
-from sparrowrl.engines._vllm.updater import Updater, require_supported
+from sparrowrl.engines._vllm.options import check_options, make_config
+from sparrowrl.engines._vllm.orphans import own_later_processes
+from sparrowrl.engines._vllm.updater import Updater
 
 __all__ = ["VllmEngine"]
 
-# Sparrow supplies the weights, runs no code that it is sent, and reports what was sampled from.
-_FIXED_OPTIONS = {
-    "load_format": "dummy",
-    "trust_remote_code": False,
-    "logprobs_mode": "processed_logprobs",
-    "weight_transfer_config": {"backend": ACTOR_BACKEND},
-}
 # vLLM would quietly raise a lower one to this.
 _MIN_TEMPERATURE = 0.01
 _USUAL_GROUP = 8
@@ -57,21 +51,25 @@ class VllmEngine(Engine):
         # vLLM would take a missing folder for a name and ask the Hugging Face Hub.
         if not Path(folder, "config.json").is_file():
             raise FileNotFoundError(f"{folder} has no config.json")
-        if fixed := options.keys() & {"model", *_FIXED_OPTIONS}:
-            raise ValueError(f"Sparrow sets vLLM's {', '.join(sorted(fixed))} itself")
-        _require_plugin()
+        check_options(options)
         # A forked worker would inherit the follower's sockets and memory, but not its threads.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        options = {"disable_log_stats": True, **options, **_FIXED_OPTIONS}
-        config = AsyncEngineArgs(model=os.fspath(folder), **options).create_engine_config()
-        require_supported(config)
+        own_later_processes()
+        config = make_config(folder, options)
         sequences = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         usual = min(max(2, sequences // _USUAL_GROUP), MAX_CAPACITY)
         self.capacity = usual if capacity is None else capacity
 
+        # vLLM lowers max_model_len as it starts, if that is more than the GPU has room for.
+        self._context = config.model_config.max_model_len
         self._client = AsyncLLM.from_vllm_config(
-            config, disable_log_stats=options["disable_log_stats"]
+            config, disable_log_stats=options.get("disable_log_stats", True)
+        )
+        logger.info(
+            "vLLM runs up to %d sequences at once, of up to %d tokens each",
+            sequences,
+            self._client.model_config.max_model_len,
         )
         self._tokenizer = self._client.get_tokenizer()
         self._loop = asyncio.new_event_loop()
@@ -88,7 +86,7 @@ class VllmEngine(Engine):
 
     def activate(self, update: Update) -> None:
         try:
-            self._updater.activate("keep")
+            self._updater.activate(update, "keep")
         except BaseException:
             self._leave_service("vLLM's last update failed")
             raise
@@ -102,10 +100,11 @@ class VllmEngine(Engine):
             if self._outage:
                 raise EngineLostError(self._outage)
             prompt = tokenize(self._tokenizer, job.prompt, config.get_vocab_size())
+            wanted = room_after(prompt, job.max_new_tokens, self._context)
             sampling = SamplingParams(
                 n=job.samples,
                 temperature=job.temperature,
-                max_tokens=room_after(prompt, job.max_new_tokens, config.max_model_len),
+                max_tokens=room_after(prompt, wanted, config.max_model_len),
                 # vLLM adds each sample's index, so jobs with close seeds would share samples.
                 seed=random.Random(job.seed).getrandbits(62),
                 logprobs=0,
@@ -123,6 +122,12 @@ class VllmEngine(Engine):
         finally:
             with self._lock:
                 self._running.discard(future)
+        # Cut short by this GPU's memory, it would be trained on as if the model had run too long.
+        if sampling.max_tokens < wanted and any(o.finish_reason == "length" for o in outputs):
+            raise SparrowError(
+                f"a sample outgrew the {config.max_model_len} tokens that this GPU has room for: "
+                "use a larger one, or set max_model_len to end samples there"
+            )
         with self._lock:
             return [self._rollout(prompt, output) for output in outputs]
 
@@ -174,10 +179,3 @@ async def _end_tasks() -> None:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks, timeout=_CLOSE_SECONDS)
-
-
-def _require_plugin() -> None:
-    if not entry_points(group="vllm.general_plugins", name=PLUGIN):
-        raise SparrowError('vLLM finds Sparrow only once it is installed: pip install ".[vllm]"')
-    if envs.VLLM_PLUGINS is not None and PLUGIN not in envs.VLLM_PLUGINS:
-        raise SparrowError(f"VLLM_PLUGINS is set, so it must name {PLUGIN}")

@@ -12,5 +12,8 @@ ACTOR_BACKEND = "sparrow-actor"
 def register() -> None:
     from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
+    from sparrowrl.engines._vllm.orphans import end_with_parent
+
+    end_with_parent()
     for backend in (SERVER_BACKEND, ACTOR_BACKEND):
         WeightTransferEngineFactory.register_engine(backend, f"{__name__}.receiver", "Receiver")

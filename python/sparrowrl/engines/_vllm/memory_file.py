@@ -18,8 +18,9 @@ from torch import Tensor
 
 # A path, and the name that the file must have there.
 Address = tuple[str, str]
-# Each tensor's dtype, shape and offset.
-Table = Mapping[str, tuple[str, tuple[int, ...], int]]
+# A tensor's dtype, shape and offset.
+Entry = tuple[str, tuple[int, ...], int]
+Table = Mapping[str, Entry]
 
 _ALIGNMENT = 64
 
@@ -28,14 +29,13 @@ class MemoryFile:
     def __init__(self) -> None:
         name = f"sparrow-{secrets.token_hex(8)}"
         self._file = os.fdopen(os.memfd_create(name), "r+b")
-        self.address: Address = (f"/proc/{os.getpid()}/fd/{self._file.fileno()}", name)
+        self.address = address_of(self._file.fileno())
 
     def write_tensors(self, tensors: Iterable[tuple[str, Tensor]]) -> Table:
         table = {}
         for name, tensor in tensors:
             self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            table[name] = (dtype, tuple(tensor.shape), self._file.tell())
+            table[name] = entry_of(tensor, self._file.tell())
             dense = tensor.contiguous()
             if dense.nbytes:
                 self._file.write((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
@@ -47,6 +47,15 @@ class MemoryFile:
 
     def close(self) -> None:
         self._file.close()
+
+
+def address_of(descriptor: int) -> Address:
+    path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
+    return str(path), str(path.readlink())
+
+
+def entry_of(tensor: Tensor, offset: int) -> Entry:
+    return str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), offset
 
 
 def map_tensors(address: Address, table: Table) -> dict[str, Tensor]:
@@ -73,6 +82,6 @@ def append_message(address: Address, message: object) -> None:
 
 def _find(address: Address) -> Path:
     path, name = Path(address[0]), address[1]
-    if not (path.is_symlink() and name in str(path.readlink())):
+    if not (path.is_symlink() and name == str(path.readlink())):
         raise OSError("vLLM's workers must run on the follower's host, and as the same user")
     return path

@@ -13,6 +13,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+# vLLM leaves little of a GPU's memory free, so only this many elements go there at a time.
+_CHUNK_ELEMENTS = 1 << 24
+
 
 class NotPatchableError(Exception):
     """Writing to the weights in place might not do what loading them does."""
@@ -97,7 +100,8 @@ def locate_patches(
 def write_located(weight: Tensor, indices: Tensor, values: Tensor) -> None:
     elements = weight.untyped_storage().nbytes() // weight.element_size()
     storage = weight.data.as_strided((elements,), (1,), 0)
-    storage.index_copy_(0, indices.to(storage.device).long(), values.to(storage))
+    for where, new in zip(_chunks(indices), _chunks(values), strict=True):
+        storage.index_copy_(0, where.to(storage.device).long(), new.to(storage))
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
@@ -140,7 +144,8 @@ class _Tracer(TorchDispatchMode):
         weight, target_dtype = self._targets.get(_storage(target), ("a buffer of its own", None))
         if (source.dtype, target.dtype) != (source_dtype, target_dtype) or not _is_block(source):
             raise NotPatchableError(f"the loader does not plainly copy {name} to {weight}")
-        if not same_bits(source.to(target), target):
+        pairs = zip(_chunks(source), _chunks(target), strict=True)
+        if source.shape != target.shape or not all(same_bits(a.to(b), b) for a, b in pairs):
             raise NotPatchableError(f"{weight} is repacked after loading")
         self.layout.setdefault(name, []).append(
             Placement(
@@ -152,6 +157,13 @@ class _Tracer(TorchDispatchMode):
                 target.stride(),
             )
         )
+
+
+def _chunks(tensor: Tensor) -> Sequence[Tensor]:
+    if tensor.numel() <= _CHUNK_ELEMENTS:
+        return [tensor]
+    longest = tensor.shape.index(max(tensor.shape))
+    return tensor.chunk(-(-tensor.numel() // _CHUNK_ELEMENTS), longest)
 
 
 def _storage(tensor: Tensor) -> tuple[torch.device, int]:

@@ -1,7 +1,7 @@
 """The part that runs in each of vLLM's workers."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from vllm.distributed.weight_transfer.base import (
 
 from sparrowrl.engines._vllm import PLUGIN, SERVER_BACKEND
 from sparrowrl.engines._vllm.memory_file import Address, Table, append_message, map_tensors
+from sparrowrl.engines._vllm.patchable import require_in_place_weights
 from sparrowrl.engines._vllm.placement import (
     Layout,
     NotPatchableError,
@@ -22,23 +23,20 @@ from sparrowrl.engines._vllm.placement import (
     trace_layout,
     write_located,
 )
-from sparrowrl.engines._vllm.reloading import (
-    reload_model,
-    require_in_place_weights,
-    require_reloadable,
-)
+from sparrowrl.engines._vllm.reloading import reload_model, require_reloadable
 
 _logger = logging.getLogger("vllm.sparrow")
 
 
 @dataclass
 class Order(WeightTransferUpdateInfo):  # type: ignore[misc]
-    """With no `base`, `whole` is the entire model. `patches` has a table for each layout."""
+    """With no `base`, `whole` is the entire model. `patches` has two tables of `data` for each
+    layout: the indices and the values."""
 
     digest: str
     base: str | None
     data: Address
-    whole: Table
+    whole: Sequence[tuple[Address, Table]]
     patches: Mapping[str, tuple[Table, Table]]
     replies: Address
 
@@ -64,7 +62,9 @@ class Receiver(WeightTransferEngine):  # type: ignore[misc]
         # raises. So the outcome goes back another way.
         held, self._digest = self._digest, None
         try:
-            tensors = map_tensors(order.data, order.whole)
+            tensors: dict[str, Tensor] = {}
+            for address, table in order.whole:
+                tensors |= map_tensors(address, table)
             if order.base is None:
                 reply = self._reload(tensors)
             elif order.base == held:
@@ -78,7 +78,7 @@ class Receiver(WeightTransferEngine):  # type: ignore[misc]
         append_message(order.replies, reply)
 
     def _reload(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        self._in_use = reload_model(self.model, self.model_config, tensors)
+        self._in_use = reload_model(self.model, self.model_config, self.device, tensors)
         self._weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         try:
             require_in_place_weights(self.model)

@@ -1,37 +1,50 @@
-"""Loads a whole model into a running worker, and knows when less than that will do."""
+"""Loads a whole model into a running worker, and refuses one that leaves a part unloaded.
 
+vLLM reloads in one of two ways. Up to 0.34 it builds each layer again in temporary tensors. From
+0.35 it writes straight into the parameters, where the model allows that.
+"""
+
+from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.fused_moe import MoERunner, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
-from vllm.model_executor.model_loader.reload import layerwise
+from vllm.model_executor.model_loader import reload
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
+from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from sparrowrl._weights.reader import list_names
-from sparrowrl.engines._vllm.placement import NotPatchableError
+from sparrowrl.engines._vllm.patchable import expert_backend, fuses_gates
 
-_UNQUANTIZED = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod, UnquantizedFusedMoEMethod)
-# Those that compute from the parameters themselves.
-_IN_PLACE_EXPERT_BACKENDS = ("TRITON", "BATCHED_TRITON", "CPU")
-# They derive nothing but attention sinks and fused gates, which are looked for apart.
-_HARMLESS_HOOKS = [
-    getattr(kind, "process_weights_after_loading", None)
-    for kind in (nn.Module, Attention, MoERunner)
-]
+# From 0.34, these two calls pick the way, and end with every module's own post-load step.
+_HAS_LIFECYCLE = hasattr(reload, "start_reload")
+
+
+def require_reloadable(model: nn.Module) -> None:
+    """Refuses the models of which an older vLLM's reload may leave a part stale."""
+    if _HAS_LIFECYCLE:
+        return
+    if hasattr(model, "process_weights_after_loading"):
+        raise ValueError(f"{type(model).__name__} derives tensors that vLLM's reload may miss")
+    if any(fuses_gates(module) for module in model.modules()):
+        raise ValueError("vLLM's reload may miss fused shared experts' gates: turn that fusion off")
 
 
 def reload_model(
-    model: nn.Module, config: ModelConfig, tensors: Mapping[str, Tensor]
+    model: nn.Module, config: ModelConfig, device: torch.device, tensors: Mapping[str, Tensor]
 ) -> list[Tensor]:
     """Returns tensors that must be kept until the next reload.
 
-    vLLM reloads each layer in temporary tensors, and its CPU kernels keep bare pointers to scales.
+    vLLM's CPU kernels keep bare pointers to the scales of its temporary layers.
     """
     scales = []
 
@@ -45,63 +58,63 @@ def reload_model(
         set_default_torch_dtype(config.dtype),
         nn.modules.module.register_module_parameter_registration_hook(keep_scale),
     ):
-        _reload(model, config, tensors)
+        _reload(model, config, device, tensors)
     return scales
 
 
-def _reload(model: nn.Module, config: ModelConfig, tensors: Mapping[str, Tensor]) -> None:
+def _reload(
+    model: nn.Module, config: ModelConfig, device: torch.device, tensors: Mapping[str, Tensor]
+) -> None:
     for module in model.modules():
         # vLLM's CPU backend packs experts only when it builds their kernel.
-        if _expert_backend(module) == "CPU":
+        if expert_backend(module) == "CPU":
             module.quant_method.moe_kernel = None  # type: ignore[union-attr]
-    parameters = [name for name, _ in model.named_parameters()]
-    layerwise.initialize_layerwise_reload(model)
+    parameters = [name for name, _ in model.named_parameters() if _is_loadable(model, name)]
+    (reload.start_reload if _HAS_LIFECYCLE else reload.initialize_layerwise_reload)(model)
+    by_layers = any(get_layerwise_info(module).can_load() for module in model.modules())
     try:
-        loaded = model.load_weights(tensors.items())  # type: ignore[operator]
+        with _CopyCounter() as counter:
+            loaded = model.load_weights(tensors.items())  # type: ignore[operator]
         missing = _find_missing(model, parameters, loaded, quantized=bool(config.quantization))
+        missing += _find_partly_loaded(model, None if by_layers else counter.elements)
         if missing:
             raise ValueError(f"no tensor for {list_names(missing)}")
     except Exception:
-        # Half-loaded layers then get their old tensors back, and the next reload starts clean.
-        for module in model.modules():
-            info = layerwise.get_layerwise_info(module)
-            info.loaded_weights.clear()
-            info.load_numel = 0
+        if by_layers:
+            _restore_layers(model, config)
         raise
-    finally:
-        layerwise.finalize_layerwise_reload(model, config)
-    _repack_tied(model)
+    if _HAS_LIFECYCLE:
+        reload.finish_reload(model, config, device)
+    else:
+        reload.finalize_layerwise_reload(model, config)
+    if by_layers:
+        _repack_tied(model)
 
 
-def require_reloadable(model: nn.Module) -> None:
-    """Refuses the models of which vLLM's reload may leave a part stale."""
-    if hasattr(model, "process_weights_after_loading"):
-        raise ValueError(f"{type(model).__name__} derives tensors that vLLM's reload may miss")
-    if any(getattr(module, "_fse_fuse_gate", False) for module in model.modules()):
-        raise ValueError("vLLM's reload may miss fused shared experts' gates: turn that fusion off")
+def _is_loadable(model: nn.Module, name: str) -> bool:
+    """Not so a parameter that is derived after loading, such as latent attention's W_UV."""
+    layer, _, own_name = name.rpartition(".")
+    as_built, _ = get_layerwise_info(model.get_submodule(layer)).restore_metadata
+    return own_name in as_built or own_name in SKIP_TENSORS
 
 
-def require_in_place_weights(model: nn.Module) -> None:
-    """Raises NotPatchableError unless every layer is known to keep no other form of its weights."""
-    for name, module in model.named_modules():
-        if isinstance(module, QuantizeMethodBase):
-            continue
-        method = getattr(module, "quant_method", None)
-        if method is not None and type(method) not in _UNQUANTIZED:
-            raise NotPatchableError(f"{name} uses {type(method).__name__}")
-        if getattr(module, "cpu_linear", nn.functional.linear) is not nn.functional.linear:
-            raise NotPatchableError(f"the CPU backend keeps a packed copy of {name}")
-        if (backend := _expert_backend(module)) not in (None, *_IN_PLACE_EXPERT_BACKENDS):
-            raise NotPatchableError(f"{name} uses the {backend} backend")
-        hook = getattr(type(module), "process_weights_after_loading", None)
-        if hook not in _HARMLESS_HOOKS or getattr(module, "has_sink", False):
-            raise NotPatchableError(f"{name} derives tensors from its weights")
+class _CopyCounter(TorchDispatchMode):
+    """Counts the elements that are copied into each storage."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.elements: Counter[int] = Counter()
 
-def _expert_backend(module: nn.Module) -> str | None:
-    method = getattr(module, "quant_method", None)
-    is_experts = isinstance(method, UnquantizedFusedMoEMethod)
-    return str(getattr(method, "unquantized_backend").name) if is_experts else None  # noqa: B009
+    def __torch_dispatch__(
+        self,
+        func: Any,  # noqa: ANN401
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        if func is torch.ops.aten.copy_.default:
+            self.elements[args[0].untyped_storage().data_ptr()] += args[0].numel()
+        return func(*args, **(kwargs or {}))
 
 
 def _find_missing(
@@ -109,22 +122,45 @@ def _find_missing(
 ) -> list[str]:
     """vLLM would leave these as they were, or fill them with whatever was in memory."""
     missing = [] if loaded is None else [name for name in parameters if name not in loaded]
-    if quantized:
-        # Scales may be computed, or have defaults: ask only for something of each layer.
-        touched = {name.rpartition(".")[0] for name in loaded or ()}
-        missing = [
-            name
-            for name in missing
-            if (layer := name.rpartition(".")[0]) not in touched
-            and not isinstance(model.get_submodule(layer), Attention)
-        ]
+    if not quantized:
+        return missing
+    # Scales may be computed, or have defaults: ask only for something of each layer.
+    touched = {name.rpartition(".")[0] for name in loaded or ()}
+    return [
+        name
+        for name in missing
+        if (layer := name.rpartition(".")[0]) not in touched
+        and not isinstance(model.get_submodule(layer), Attention)
+    ]
+
+
+def _find_partly_loaded(model: nn.Module, copied: Counter[int] | None) -> list[str]:
+    """vLLM reports a fused tensor as loaded once any of its parts is."""
+    found = []
     for name, module in model.named_modules():
-        info = layerwise.get_layerwise_info(module)
         method = getattr(module, "quant_method", None)
-        can_be_fused = isinstance(method, UnquantizedLinearMethod | UnquantizedFusedMoEMethod)
-        if can_be_fused and info.can_load() and 0 < info.load_numel < info.load_numel_total:
-            missing.append(f"a part of {name}")
-    return missing
+        if not isinstance(method, UnquantizedLinearMethod | UnquantizedFusedMoEMethod):
+            continue
+        if copied is None:
+            info = get_layerwise_info(module)
+            counts = [(info.load_numel, info.load_numel_total)] if info.can_load() else []
+        else:
+            counts = [
+                (copied[each.untyped_storage().data_ptr()], get_tensor_load_numel(each))
+                for each in module.parameters(recurse=False)
+            ]
+        if any(0 < count < total for count, total in counts):
+            found.append(f"a part of {name}")
+    return found
+
+
+def _restore_layers(model: nn.Module, config: ModelConfig) -> None:
+    """Half-loaded layers get their old tensors back, so that the next reload starts clean."""
+    for module in model.modules():
+        info = get_layerwise_info(module)
+        info.loaded_weights.clear()
+        info.load_numel = 0
+    reload.finalize_layerwise_reload(model, config)
 
 
 def _repack_tied(model: nn.Module) -> None:

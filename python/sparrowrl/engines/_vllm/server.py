@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Any
 
 from fastapi import FastAPI
@@ -12,18 +12,52 @@ from fastapi.responses import JSONResponse
 from vllm.engine.protocol import EngineClient
 
 from sparrowrl._errors import WaitTimeoutError
-from sparrowrl._follower import Follower
+from sparrowrl._follower import Follower, SharingFollower
 from sparrowrl._library import logger as package_logger
 from sparrowrl.engines._vllm import PLUGIN, SERVER_BACKEND
-from sparrowrl.engines._vllm.updater import NeedsWholeTensorsError, Updater, require_supported
+from sparrowrl.engines._vllm.options import require_supported
+from sparrowrl.engines._vllm.updater import NeedsWholeTensorsError, Updater
 
 _App = Callable[[dict[str, Any], object, object], Awaitable[None]]
 
 _POLL_SECONDS = 0.5
 _MAX_RETRY_SECONDS = 60
 _JOIN_SECONDS = 10
+_ENTRY_SECONDS = 5
 
 _logger = logging.getLogger("vllm.sparrow")
+
+
+class _Turnstile:
+    """Holds new requests back during an update, where vLLM's own pause would refuse them."""
+
+    def __init__(self) -> None:
+        self._open, self._empty = asyncio.Event(), asyncio.Event()
+        self._open.set()
+        self._empty.set()
+        self._inside = 0
+
+    @asynccontextmanager
+    async def passing(self) -> AsyncIterator[None]:
+        while not self._open.is_set():
+            await self._open.wait()
+        self._inside += 1
+        self._empty.clear()
+        try:
+            yield
+        finally:
+            self._inside -= 1
+            if not self._inside:
+                self._empty.set()
+
+    async def close(self) -> None:
+        """Gives those that were let in the time to reach the engine, which then waits for them."""
+        self._open.clear()
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._empty.wait(), _ENTRY_SECONDS)
+
+    async def open(self) -> None:
+        self._open.set()
 
 
 class ServerPlugin:
@@ -32,6 +66,7 @@ class ServerPlugin:
 
     def __init__(self) -> None:
         self._outage: str | None = "no version has come from the hub yet"
+        self._turnstile = _Turnstile()
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -48,8 +83,12 @@ class ServerPlugin:
             raise ValueError("add --api-server-count 1: each API server would follow the hub")
         if not package_logger.hasHandlers():
             package_logger.parent = _logger
+        if getattr(config.cache_config, "enable_extensible_kv_cache", False):
+            _logger.warning(
+                "Add --no-enable-extensible-kv-cache, or each update frees and commits the KV cache"
+            )
         options = config.additional_config.get(PLUGIN, {})
-        follower = await asyncio.to_thread(Follower, None, **options)
+        follower = await asyncio.to_thread(SharingFollower, None, **options)
         updater = Updater(client, asyncio.get_running_loop())
         self._thread = threading.Thread(
             target=self._follow, args=(follower, updater, client), name="sparrow", daemon=True
@@ -60,17 +99,20 @@ class ServerPlugin:
         """vLLM itself would serve the weights that it started on, and call itself healthy."""
 
         async def gated(scope: dict[str, Any], receive: object, send: object) -> None:
-            outage = self._outage
             if scope["type"] == "lifespan":
                 try:
                     await app(scope, receive, self._stopping_first(send))
                 finally:
                     self._stop.set()
-            elif outage is None or scope["path"] == "/metrics":
-                await app(scope, receive, send)
-            else:
-                error = {"message": outage, "type": "ServiceUnavailableError", "code": 503}
-                await JSONResponse({"error": error}, status_code=503)(scope, receive, send)
+                return
+            may_generate = scope.get("method") == "POST" and self._outage is None
+            async with self._turnstile.passing() if may_generate else nullcontext():
+                outage = self._outage
+                if outage is None or scope["path"] == "/metrics":
+                    await app(scope, receive, send)
+                else:
+                    error = {"message": outage, "type": "ServiceUnavailableError", "code": 503}
+                    await JSONResponse({"error": error}, status_code=503)(scope, receive, send)
 
         return gated
 
@@ -94,6 +136,7 @@ class ServerPlugin:
                     _logger.error("Out of service until the model is reloaded: %s", error)
                     # Or those that came in during the pause would wait for as long.
                     with suppress(Exception):
+                        updater.call(self._turnstile.open())
                         updater.call(client.pause_generation(mode="abort"))
                     self._stop.wait(delay)
                     delay = min(2 * delay, _MAX_RETRY_SECONDS)
@@ -107,5 +150,7 @@ class ServerPlugin:
             follower.update(timeout=_POLL_SECONDS) as update,
         ):
             updater.stage(update)
-            updater.activate("wait")
+            updater.call(self._turnstile.close())
+            updater.activate(update, "wait")
             self._outage = None
+            updater.call(self._turnstile.open())

@@ -10,14 +10,20 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor
-from vllm.config import VllmConfig
 from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 from vllm.engine.protocol import EngineClient
 
 from sparrowrl._errors import SparrowError
-from sparrowrl._follower import Update
+from sparrowrl._follower import SharedUpdate, Update
 from sparrowrl._library import logger
-from sparrowrl.engines._vllm.memory_file import MemoryFile, Table
+from sparrowrl.engines._vllm.memory_file import (
+    Address,
+    Entry,
+    MemoryFile,
+    Table,
+    address_of,
+    entry_of,
+)
 from sparrowrl.engines._vllm.placement import (
     Layout,
     Placement,
@@ -41,8 +47,10 @@ class _Staged:
     digest: str
     base: str | None
     file: MemoryFile
-    whole: Table
+    whole: Mapping[Address, Table]
     patches: Mapping[str, tuple[Table, Table]]
+    # The workers will read the whole model from the follower's own memory.
+    borrows_model: bool
 
 
 class Updater:
@@ -58,7 +66,7 @@ class Updater:
         self._obstacle: str | None = None
 
     def stage(self, update: Update) -> None:
-        """Copies out all that the workers will need, without disturbing them."""
+        """Readies all that the workers will need, without disturbing them."""
         self.discard()
         tensors = {name: patch.whole for name, patch in update.patches.items()}
         tensors |= update.tensors
@@ -71,27 +79,36 @@ class Updater:
         file = MemoryFile()
         try:
             if self._can_patch(set(tensors), replaced, set(patches)):
-                base, whole = self._digest, file.write_tensors(replaced.items())
+                base, whole = self._digest, _place_tensors(file, update, replaced)
                 located = {
                     key: _write_patches(file, layout, patches)
                     for key, layout in self._layouts.items()
                 }
             else:
                 base, located = None, {}
-                whole = file.write_tensors((name, _whole(each)) for name, each in tensors.items())
+                whole = _place_tensors(file, update, {n: _whole(t) for n, t in tensors.items()})
         except BaseException:
             file.close()
             raise
-        version = update.version
-        self._staged = _Staged(version.number, version.digest, base, file, whole, located)
+        borrows_model = False
+        if base is None and isinstance(update, SharedUpdate):
+            borrows_model = True
+            update.require_whole()
+        number, digest = update.version.number, update.version.digest
+        self._staged = _Staged(number, digest, base, file, whole, located, borrows_model)
 
-    def activate(self, requests: Literal["keep", "wait"]) -> None:
+    def activate(self, update: Update, requests: Literal["keep", "wait"]) -> None:
         """Running requests go on under the new weights, or are waited for.
 
         If this raises, the engine stays paused until an update has reloaded it.
         """
         if self._staged is None:
             raise SparrowError("no update is staged")
+        if self._staged.borrows_model and (
+            update.version.digest != self._staged.digest
+            or any(patch.whole is None for patch in update.patches.values())
+        ):
+            raise NeedsWholeTensorsError("the follower no longer holds the staged version whole")
         self._digest = None
         try:
             self.call(self._activate(self._staged, requests))
@@ -124,7 +141,7 @@ class Updater:
                 "digest": staged.digest,
                 "base": staged.base,
                 "data": staged.file.address,
-                "whole": staged.whole,
+                "whole": list(staged.whole.items()),
                 "patches": staged.patches,
                 "replies": replies.address,
             }
@@ -152,8 +169,12 @@ class Updater:
             1000 * (time.monotonic() - paused),
         )
 
-    def _learn(self, whole: Table, outcomes: list[Any]) -> None:
-        self._kinds = {name: (f"torch.{dtype}", shape) for name, (dtype, shape, _) in whole.items()}
+    def _learn(self, whole: Mapping[Address, Table], outcomes: list[Any]) -> None:
+        self._kinds = {
+            name: (f"torch.{dtype}", shape)
+            for table in whole.values()
+            for name, (dtype, shape, _) in table.items()
+        }
         obstacle = next((each["obstacle"] for each in outcomes if "obstacle" in each), None)
         if obstacle and not self._obstacle:
             logger.warning("vLLM will reload the whole model at each version: %s", obstacle)
@@ -192,26 +213,27 @@ class Updater:
         return heads
 
 
-def require_supported(config: VllmConfig) -> None:
-    """Refuses the settings under which weights move, vanish or are out of reach."""
-    parallel, offload = config.parallel_config, config.offload_config
-    for setting, is_set in {
-        "enable_sleep_mode": config.model_config.enable_sleep_mode,
-        "enable_lora": config.lora_config is not None,
-        "enable_eplb": parallel.enable_eplb,
-        "enable_elastic_ep": parallel.enable_elastic_ep,
-        "offloaded weights": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
-        "an engine on several hosts": parallel.nnodes > 1
-        or parallel.data_parallel_size_local != parallel.data_parallel_size,
-    }.items():
-        if is_set:
-            raise ValueError(f"Sparrow cannot update vLLM with {setting}")
-
-
 def _whole(tensor: Tensor | None) -> Tensor:
     if tensor is None:
         raise NeedsWholeTensorsError("this update needs every tensor whole")
     return tensor
+
+
+def _place_tensors(
+    file: MemoryFile, update: Update, tensors: Mapping[str, Tensor]
+) -> dict[Address, Table]:
+    """Says where the workers can map each tensor. Only those that they could not are copied."""
+    places = update.places if isinstance(update, SharedUpdate) else {}
+    shared: dict[int, dict[str, Entry]] = {}
+    private = []
+    for name, tensor in tensors.items():
+        if tensor.is_contiguous() and tensor.data_ptr() in places:
+            descriptor, offset = places[tensor.data_ptr()]
+            shared.setdefault(descriptor, {})[name] = entry_of(tensor, offset)
+        else:
+            private.append((name, tensor))
+    tables: dict[Address, Table] = {address_of(each): table for each, table in shared.items()}
+    return tables | {file.address: file.write_tensors(private)}
 
 
 def _write_patches(
