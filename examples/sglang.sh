@@ -22,7 +22,9 @@ trap 'exit 0' INT TERM
 
 sparrow follow --hub "$hub" --dir "$folder" --until 0 &
 wait $!
-python3 -m sglang.launch_server --model-path "$folder/current" --port "$PORT" "$@" &
+# This sets no time limit. It passes SIGTERM on, and kills a server that hangs on its way out.
+timeout --foreground --kill-after=20 0 \
+    python3 -m sglang.launch_server --model-path "$folder/current" --port "$PORT" "$@" &
 export SERVER=$!
 sparrow follow --hub "$hub" --dir "$folder" \
     --exec 'python3 "$UPDATE" "http://127.0.0.1:$PORT" || kill "$SERVER"' &

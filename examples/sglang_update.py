@@ -15,6 +15,7 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Mapping
 
 # For the server to start, and again for it to load. `follow` allows half an hour in all.
 PATIENCE_SECONDS = 14 * 60
@@ -26,10 +27,17 @@ def update(server: str) -> None:
         "weight_version": os.environ["SPARROW_VERSION"],
         "flush_cache": True,
     }
+    # A busy server cannot flush its cache unless it is paused. After a refusal it stays so.
+    post(server, "pause_generation", {"mode": "retract"})
+    post(server, "update_weights_from_disk", body)
+    post(server, "continue_generation", {})
+
+
+def post(server: str, route: str, body: Mapping[str, object]) -> None:
     headers = {"Content-Type": "application/json"}
     if key := os.environ.get("SGLANG_ADMIN_API_KEY") or os.environ.get("SGLANG_API_KEY"):
         headers["Authorization"] = f"Bearer {key}"
-    url = f"{server.rstrip('/')}/update_weights_from_disk"
+    url = f"{server.rstrip('/')}/{route}"
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
     # The server reads this machine's files, so no proxy lies on the way to it.
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -43,7 +51,7 @@ def update(server: str) -> None:
             said = error.read(1000).decode(errors="replace")
             if error.code in (401, 403):
                 said += "; give the server and this script the same $SGLANG_ADMIN_API_KEY"
-            sys.exit(f"SGLang refused version {body['weight_version']}: {error.code} {said}")
+            sys.exit(f"SGLang refused version {os.environ['SPARROW_VERSION']}: {error.code} {said}")
         except urllib.error.URLError as error:
             # A server that is still starting refuses connections.
             if not isinstance(error.reason, ConnectionRefusedError) or time.monotonic() > deadline:

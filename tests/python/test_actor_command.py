@@ -116,17 +116,25 @@ def test_a_mistake_is_told_in_one_line_before_any_download(hub, actor, flags, st
     assert running.returncode == status
 
 
+PAUSE, UPDATE, CONTINUE = "/pause_generation", "/update_weights_from_disk", "/continue_generation"
+
+
 class SglangStandIn(BaseHTTPRequestHandler):
     """Answers as SGLang 1.0.1 does, and fails to load version 1."""
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        digest = command.digest(Path(body.pop("model_path")))
-        self.server.requests.append((self.path, self.headers["Authorization"], digest, body))
-        success = body["weight_version"] != "1"
         if self.headers["Authorization"] != "Bearer key":
             self.send_error(401)
             return
+        self.server.routes.append(self.path)
+        if self.path in (PAUSE, CONTINUE):
+            self.send_response(200)
+            self.end_headers()
+            return
+        digest = command.digest(Path(body.pop("model_path")))
+        self.server.requests.append((self.path, self.headers["Authorization"], digest, body))
+        success = body["weight_version"] != "1"
         self.send_response(200 if success else 400)
         self.end_headers()
         self.wfile.write(json.dumps({"success": success, "message": "no room"}).encode())
@@ -147,15 +155,17 @@ def test_the_sglang_recipe_against_a_stand_in(hub, tmp_path):
         # The server comes up only after the first version has.
         follow.wait_for_version(0)
         with HTTPServer(("127.0.0.1", port), SglangStandIn) as server:
-            server.requests = []
+            server.requests, server.routes = [], []
             threading.Thread(target=server.serve_forever, daemon=True).start()
             for count, folder in enumerate(folders[1:], 1):
                 wait_for(lambda count=count: len(server.requests) == count, "an update")
                 hub.publish(folder)
-            wait_for(lambda: len(server.requests) == 3, "the last update")
+            wait_for(lambda: server.routes.count(CONTINUE) == 2, "the last update")
             server.shutdown()
         assert follow.log.count("SGLang refused") == 1
         assert 'refused version 1: 400 {"success": false, "message": "no room"}' in follow.log
+    # It is left paused from the refusal until the next version.
+    assert server.routes == [PAUSE, UPDATE, CONTINUE, PAUSE, UPDATE, PAUSE, UPDATE, CONTINUE]
     assert server.requests == [
         (
             "/update_weights_from_disk",
@@ -167,14 +177,17 @@ def test_the_sglang_recipe_against_a_stand_in(hub, tmp_path):
     ]
 
 
-@pytest.mark.parametrize(("key", "status"), [("key", 0), ("another", 1)])
-def test_the_sglang_script_falls_back_on_the_plain_key(start, tmp_path, key, status):
+@pytest.mark.parametrize(
+    ("key", "requests", "complaint"), [("key", 1, ""), ("other", 0, "$SGLANG_ADMIN_API_KEY")]
+)
+def test_the_sglang_hook_with_a_plain_key(start, tmp_path, key, requests, complaint):
     version = {"SPARROW_MODEL": str(tiny.make_folder(tmp_path)), "SPARROW_VERSION": "0"}
     with HTTPServer(("127.0.0.1", 0), SglangStandIn) as server:
-        server.requests, server.timeout = [], 60
+        server.requests, server.routes = [], []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         line = ROOT / "examples/sglang_update.py", f"http://127.0.0.1:{server.server_port}"
-        script = start(sys.executable, *line, env=version | {"SGLANG_API_KEY": key})
-        server.handle_request()
-    errors = script.communicate(timeout=60)[1]
-    assert script.returncode == status
-    assert ("the same $SGLANG_ADMIN_API_KEY" in errors) == bool(status)
+        hook = start(sys.executable, *line, env=version | {"SGLANG_API_KEY": key})
+        errors = hook.communicate(timeout=60)[1]
+        server.shutdown()
+    assert (hook.returncode, len(server.requests)) == (1 if complaint else 0, requests)
+    assert complaint in errors
