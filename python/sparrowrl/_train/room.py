@@ -41,13 +41,10 @@ def require_room(
 
 def _peak(held: Sequence[int], size: int, saves: int, keep: int) -> int:
     """The most that the folder grows by. A checkpoint is written before older ones are removed."""
-    kept, peak = list(held), 0
-    # Later saves only repeat the last of these.
-    for _ in range(min(saves, keep + 1)):
-        kept.append(size)
-        peak = max(peak, sum(kept) - sum(held))
-        del kept[:-keep]
-    return peak
+    # Each later save takes the room of one of the run's own.
+    written = min(saves, keep + 1)
+    removed = max(len(held) + written - 1 - keep, 0)
+    return max(size, written * size - sum(held[:removed]))
 
 
 def _free_bytes(folder: Path) -> int | None:
