@@ -7,4 +7,5 @@ test-slow: all $(VENV)/dev-installed
 	$(PYTHON) -m pytest -q $(wildcard tests/python/slow_*.py)
 
 test-memory: all $(VENV)/dev-installed
-	$(PYTHON) -m pytest -qs tests/python/large_memory.py tests/python/large_logits.py
+	$(PYTHON) -m pytest -qs tests/python/large_memory.py
+	THP_MEM_ALLOC_ENABLE=1 $(PYTHON) -m pytest -qs tests/python/large_logits.py
