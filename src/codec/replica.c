@@ -1,5 +1,7 @@
 #include "codec/replica.h"
 
+#include <malloc.h>
+
 spw_status replica_open(replica *r, unsigned threads, const char *scratch_folder, spw_error *err) {
     *r = (replica){.scratch_folder = scratch_folder};
     return codec_open(&r->codec, threads, err);
@@ -179,6 +181,11 @@ void replica_commit(replica *r) {
     r->digest = r->stats.digest;
     r->holds_weights = true;
     end_step(r);
+#ifdef __GLIBC__
+    /* malloc would keep the journal's memory, and the engine's copy of the patch needs as much. */
+    if (r->shared)
+        malloc_trim(0);
+#endif
 }
 
 void replica_abort(replica *r) {
