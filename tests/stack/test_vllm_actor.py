@@ -136,5 +136,6 @@ def test_it_holds_one_copy_of_the_weights_beside_the_engines(hub, tmp_path, caps
     in_mib = {what: peak // MIB for what, peak in peaks.items()}
     with capsys.disabled():
         print(f"\npeaks in MiB, for a model of {model // MIB}: {in_mib}")
-    # Half of the bound's 128 MiB, which at this size would hide a share that grows with the model.
-    assert all(0.9 * model < peak <= 1.15 * model + 64 * MIB for peak in peaks.values()), in_mib
+    assert all(0.9 * model < peak <= 1.15 * model + 128 * MIB for peak in peaks.values()), in_mib
+    # At this size, those 128 MiB would hide a step's share being too large.
+    assert peaks["a step of 2%"] - peaks["the start"] <= 0.15 * model + 32 * MIB, in_mib
