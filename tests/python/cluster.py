@@ -28,9 +28,9 @@ def free_port():
 class Process(contextlib.AbstractContextManager):
     """A `sparrow` command in the background, whose output goes to a file."""
 
-    def __init__(self, log, *arguments, **options):
+    def __init__(self, log, *arguments, program=command.SPARROW, **options):
         self.log_path = Path(log)
-        self.line = [command.SPARROW, *map(str, arguments)]
+        self.line = [program, *map(str, arguments)]
         self.options = options
         self.start()
 

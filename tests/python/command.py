@@ -10,9 +10,9 @@ ROOT = Path(__file__).resolve().parents[2]
 SPARROW = Path(os.environ.get("SPARROW_BINARY", ROOT / "build" / "sparrow"))
 
 
-def run(*arguments, status=0, timeout=120, **options):
+def run(*arguments, status=0, timeout=120, program=SPARROW, **options):
     """Runs the command, and checks its exit status. `options` go to subprocess.run()."""
-    line = [SPARROW, *map(str, arguments)]
+    line = [program, *map(str, arguments)]
     done = subprocess.run(line, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == status, f"{line} exited with {done.returncode}:\n{done.stderr}"
     return done

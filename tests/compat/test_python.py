@@ -1,0 +1,57 @@
+"""The Python trainer and actor of each release work with the other's, and the old examples run on
+today's package."""
+
+import json
+import sys
+
+import pytest
+
+import tiny
+from releases import NEW, OLD
+
+EXAMPLES = OLD.root / "examples"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.make_folder(tmp_path_factory.mktemp("qwen3"), max_position_embeddings=256)
+
+
+def finish(process):
+    assert process.process.wait(timeout=600) == 0, process.log
+    return process.log
+
+
+def test_an_old_training_run_is_resumed_by_todays_trainer(lab, model):
+    """Each trainer has an actor of the other release, which runs the old example's task."""
+    prompts, folder = lab.folder / "prompts.json", lab.folder / "train"
+    prompts.write_text(json.dumps([{"prompt": "Guess:", "secret": n} for n in range(8)]))
+    flags = f"""--model {model} --prompts {prompts} --dir {folder} --raw --batch-size 2 --group 2
+        --max-new-tokens 3 --max-lag 0 --precision fp32""".split()
+    hub = NEW.hub(lab)
+    for trainer, actor, steps in [(OLD, NEW, 2), (NEW, OLD, 4)]:
+        task = "--name", actor.name, "--rollout", f"{EXAMPLES}/two_turns.py:rollout"
+        acting = actor.start(lab, actor.name, actor.sparrow, "actor", "--hub", hub.actor_url, *task)
+        line = "train", "--hub", hub.trainer_url, "--steps", steps, *flags
+        finish(trainer.start(lab, f"train-{steps}", trainer.sparrow, *line))
+        acting.stop()
+
+    log = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in log] == [1, 2, 3, 4]
+    assert [list(line["logprob_gaps"]) for line in log] == [["new"], ["new"], ["old"], ["old"]]
+    assert all(gap < 1e-4 for line in log for gap in line["logprob_gaps"].values())
+    assert log[-1]["digest"] == hub.status()["version"]["digest"]
+
+
+def test_the_old_training_examples_run_on_todays_package_and_the_old_hub(lab, model):
+    hub = OLD.hub(lab)
+    NEW.start(lab, "actor", sys.executable, EXAMPLES / "actor.py", hub.actor_url)
+    line = EXAMPLES / "train.py", hub.trainer_url, model, 2
+    assert "version 2: reward" in finish(NEW.start(lab, "train", sys.executable, *line))
+    assert hub.status()["accepted"] == 8
+
+
+def test_the_old_weight_sync_example_runs_on_todays_package(lab):
+    hub = NEW.hub(lab)
+    line = EXAMPLES / "sync_weights.py", hub.trainer_url, hub.actor_url
+    assert finish(NEW.start(lab, "sync", sys.executable, *line)).count("exact: True") == 3

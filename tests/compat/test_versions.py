@@ -1,0 +1,79 @@
+"""Weights go from a publisher of one release to followers of the other, through either's hub."""
+
+import json
+
+import pytest
+
+import command
+from cluster import wait_for
+from releases import NEW, OLD, other_than
+from sync_lab import assert_same, stored, wait_for_follower
+
+
+def test_publishers_and_followers_of_both_releases_share_a_hub(lab, small, hub_release):
+    hub = hub_release.hub(lab)
+    followers = [each.follow(lab, each.name, hub.actor_url) for each in (OLD, NEW)]
+    for number, publisher in enumerate([OLD, NEW, NEW, OLD]):
+        publisher.run("publish", small[number], "--hub", hub.trainer_url)
+        for follower in followers:
+            lab.assert_reaches(follower, number, small[number])
+
+    client = other_than(hub_release)
+    client.run("export", 2, "-o", lab.folder / "out", "--hub", hub.actor_url, "--seed", small[1])
+    assert_same(lab.folder / "out", small[2])
+    status = json.loads(client.run("status", "--json", "--hub", hub.actor_url).stdout)
+    assert status["version"]["digest"] == command.digest(small[3])
+    assert "version     3 " in client.run("status", "--hub", hub.actor_url).stdout
+
+
+@pytest.mark.parametrize("relaying", [OLD, NEW], ids=["old-relay", "new-relay"])
+def test_a_relay_serves_the_other_release(lab, small, hub_release, relaying):
+    hub = hub_release.hub(lab)
+    relaying.follow(lab, "relay", hub.actor_url, "--region", "r", "--relay", "127.0.0.1:0")
+    wait_for_follower(hub, "relay")
+    follower = other_than(relaying).follow(lab, "served", hub.actor_url, "--region", "r")
+    wait_for_follower(hub, "served", relay="relay")
+    for number in range(3):
+        hub.publish(small[number])
+        lab.assert_reaches(follower, number, small[number])
+    assert hub.followers()["served"]["sent_bytes"] == 0
+
+
+@pytest.mark.parametrize(
+    "parts", [(OLD, OLD), (NEW, NEW), (OLD, NEW)], ids=["old-parts", "new-parts", "one-of-each"]
+)
+def test_a_sharded_publisher(lab, programs, hub_release, parts):
+    hub = hub_release.hub(lab)
+    follower = other_than(hub_release).follow(lab, "model", hub.actor_url)
+    running = [
+        release.start(lab, f"part-{part}", programs / "part", hub.trainer_url, part)
+        for part, release in enumerate(parts)
+    ]
+    assert [part.wait() for part in running] == [0, 0], [part.log for part in running]
+    assert running[0].log == running[1].log
+    follower.wait_for_version(2)
+    assert command.digest(follower.current) == running[0].log.split()[2]
+    weights = bytes(i % 251 + (0 if i % 100 else 2) for i in range(200_000))
+    assert (follower.current / "model.safetensors").read_bytes().endswith(weights)
+
+
+def test_the_old_run_and_follow_folders_open_whole(lab, small):
+    hub = OLD.hub(lab)
+    follower = OLD.follow(lab, "model", hub.actor_url)
+    for number in range(3):
+        OLD.run("publish", small[number], "--hub", hub.trainer_url)
+    follower.wait_for_version(2)
+    url = (hub.folder / "actor.url").read_text()
+    follower.stop()
+    hub.stop()
+
+    hub.line[0] = follower.line[0] = NEW.sparrow
+    hub.start()
+    assert (hub.folder / "actor.url").read_text() == url
+    for number in range(3):
+        lab.assert_exports(hub, number, small[number])
+    hub.publish(small[3])
+    follower.start()
+    lab.assert_reaches(follower, 3, small[3])
+    sent = wait_for(lambda: hub.followers()["model"]["sent_bytes"], "the follower's bytes")
+    assert sent < stored(hub, 0, "anchor").stat().st_size / 2
