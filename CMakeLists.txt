@@ -42,7 +42,7 @@ function(sources_of variable)
 endfunction()
 
 # The library: all that a trainer or an actor needs.
-sources_of(core_sources base checkpoint codec codec/kernels wire sync)
+sources_of(core_sources base checkpoint codec codec/kernels protocol net sync)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set_source_files_properties(src/base/hash_avx2.c src/codec/kernels/avx2.c
         PROPERTIES COMPILE_OPTIONS "-mavx2;-mbmi;-mbmi2;-mpopcnt")

@@ -54,21 +54,16 @@ static void note_wait(buffer *waits, int64_t ms) {
 }
 
 static void report_and_ask(member *m) {
-    buffer *out = conn_begin(m->link.up, MSG_REPORT);
-    holding_put(out, &m->active);
-    version_number_put(out, m->active.version);
-    buffer_put_varint(out, CROWD_CAPACITY);
-    conn_end(m->link.up);
-    need_send(m->link.up, &(need){.held = m->active, .target = SPW_NO_VERSION});
+    const msg_report report = {m->active, m->active.version, CROWD_CAPACITY};
+    const msg_need need = {.held = m->active, .target = SPW_NO_VERSION};
+    conn_send(m->link.up, &(message){MSG_REPORT, .report = report});
+    conn_send(m->link.up, &(message){MSG_NEED, .need = need});
 }
 
 static void on_up(void *owner) {
     member *m = owner;
     report_and_ask(m);
-    buffer *out = conn_begin(m->link.up, MSG_JOIN);
-    buffer_put_u8(out, false);
-    buffer_put_varint(out, 0);
-    conn_end(m->link.up);
+    conn_send(m->link.up, &(message){MSG_JOIN, .join = {0}});
     m->lease_count = 0;
     for (m->free_slots = 0; m->free_slots < CROWD_CAPACITY; m->free_slots++)
         m->free_since[m->free_slots] = 0;
@@ -99,16 +94,16 @@ static void free_slot(member *m) {
     m->free_since[m->free_slots++] = m->crowd->loop.now;
 }
 
-static void end_lease(member *m, uint64_t id, unsigned type, reader *body) {
+static void end_lease(member *m, uint64_t id, const msg_verdict *verdict) {
     crowd *c = m->crowd;
     held_lease *l = m->leases, *end = m->leases + m->lease_count;
     while (l < end && l->id != id)
         l++;
     if (l == end)
         return;
-    if (type == MSG_REVOKE) {
+    if (!verdict) {
         c->tally.revoked++;
-    } else if (read_blob(body).size) {
+    } else if (verdict->refusal[0]) {
         c->tally.refused++;
     } else {
         c->tally.acknowledged++;
@@ -120,33 +115,30 @@ static void end_lease(member *m, uint64_t id, unsigned type, reader *body) {
     m->lease_count--;
 }
 
-static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
+static spw_status on_message(void *owner, const message *said, spw_error *err) {
     member *m = owner;
-    if (type == MSG_ROUTE)
-        return source_take_route(&m->source, body, err);
-    uint64_t id = read_u64(body);
-    if (type == MSG_OFFER)
-        return begin_fetch(m, id, err);
-    if (type == MSG_HASHES && m->parcel)
-        return parcel_take_hashes(m->parcel, body, err);
-    if (type == MSG_COMMITTED) {
-        spw_version version = version_read(body);
-        m->offered = (holding){true, version.number, version.digest};
-    } else if (type == MSG_GRANT && m->lease_count < MAX_LEASES) {
-        m->leases[m->lease_count++] = (held_lease){.id = id};
-    } else if (type == MSG_VERDICT || type == MSG_REVOKE) {
-        end_lease(m, id, type, body);
-    } else {
-        return message_unexpected(type, err);
-    }
-    return message_check(body, err);
+    if (said->type == MSG_OFFER)
+        return begin_fetch(m, said->offer.parcel, err);
+    if (said->type == MSG_HASHES && m->parcel)
+        return parcel_take_hashes(m->parcel, &said->hashes, err);
+    if (said->type == MSG_SOURCE)
+        source_assign(&m->source, &said->source);
+    else if (said->type == MSG_COMMITTED)
+        m->offered =
+            (holding){true, said->committed.version.number, said->committed.version.digest};
+    else if (said->type == MSG_GRANT && m->lease_count < MAX_LEASES)
+        m->leases[m->lease_count++] = (held_lease){.id = said->grant.lease};
+    else if (said->type == MSG_VERDICT)
+        end_lease(m, said->verdict.lease, &said->verdict);
+    else if (said->type == MSG_REVOKE)
+        end_lease(m, said->revoke, NULL);
+    else
+        return message_unexpected(said->type, err);
+    return SPW_OK;
 }
 
 static void send_progress(const member *m, const held_lease *l) {
-    buffer *out = conn_begin(m->link.up, MSG_PROGRESS);
-    buffer_put_u64(out, l->id);
-    buffer_put_varint(out, 0);
-    conn_end(m->link.up);
+    conn_send(m->link.up, &(message){MSG_PROGRESS, .progress = {l->id, 0}});
 }
 
 static void start_job(member *m, held_lease *l) {
@@ -161,16 +153,11 @@ static void start_job(member *m, held_lease *l) {
 }
 
 static void finish_job(member *m, held_lease *l) {
-    buffer *out = conn_begin(m->link.up, MSG_RESULT);
-    buffer_put_u64(out, l->id);
-    buffer_put_varint(out, 1000);
-    bool has_activated = l->started_on.version != m->active.version;
-    buffer_put_varint(out, 1 + has_activated);
-    holding_put(out, &l->started_on);
-    if (has_activated)
-        holding_put(out, &m->active);
-    buffer_put_blob(out, m->crowd->result, CROWD_RESULT_BYTES);
-    conn_end(m->link.up);
+    const holding used[] = {l->started_on, m->active};
+    const job_output output = {used,
+                               1 + (l->started_on.version != m->active.version),
+                               {m->crowd->result, CROWD_RESULT_BYTES}};
+    conn_send(m->link.up, &(message){MSG_RESULT, .result = {l->id, 1000, output}});
     l->stage = SENT;
     l->sent_at = clock_ms();
     free_slot(m);
@@ -202,7 +189,7 @@ static void settle_member(member *m) {
 }
 
 static bool is_connected(const member *m) {
-    return m->link.up && bundle_open_count(&m->source.streams);
+    return m->link.up && streams_open_count(&m->source.streams);
 }
 
 static void settle(void *owner) {
@@ -215,7 +202,7 @@ static void settle(void *owner) {
 
 static spw_status start(crowd *c, const char *hub, size_t count, const spw_version *first,
                         spw_error *err) {
-    static const link_handler handler = {on_up, on_down, on_frame};
+    static const link_handler handler = {on_up, on_down, on_message};
     TRY(random_fill(c->result, sizeof c->result, err));
     TRY(loop_open(&c->loop, settle, c, err));
     TRY(tls_open_client(&c->tls, err));
@@ -258,7 +245,7 @@ void crowd_close(crowd *c) {
         return;
     loop_stop(&c->loop);
     for (member *m = c->members; m < c->members + c->count; m++) {
-        bundle_reset(&m->source.streams);
+        streams_reset(&m->source.streams);
         parcel_release(&m->parcel);
         link_close(&m->link);
     }

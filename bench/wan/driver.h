@@ -2,7 +2,7 @@
  * and reports as lines of JSON on stdout. A failure ends it. */
 #pragma once
 
-#include "wire/tls.h"
+#include "net/tls.h"
 
 #include <inttypes.h>
 #include <stdio.h>

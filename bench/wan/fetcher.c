@@ -17,17 +17,18 @@ static void do_nothing(void *owner) {
     (void)owner;
 }
 
-static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
-    bool about_parcel = type >= MSG_CURRENT && type <= MSG_WITHDRAWN;
-    return about_parcel ? transfer_on_frame(owner, type, body, err) : SPW_OK;
+static spw_status on_message(void *owner, const message *m, spw_error *err) {
+    bool about_parcel = m->type >= MSG_CURRENT && m->type <= MSG_WITHDRAWN;
+    return about_parcel ? transfer_on_message(owner, m, err) : SPW_OK;
 }
 
 static const client_role role = {
-    .link = {.on_up = on_up, .on_down = do_nothing, .on_frame = on_frame}, .settle = do_nothing};
+    .link = {.on_up = on_up, .on_down = do_nothing, .on_message = on_message},
+    .settle = do_nothing};
 
 static bool has_streams(const client *c) {
-    const bundle *streams = &c->source.streams;
-    return c->link.up && streams->count && bundle_open_count(streams) == streams->count;
+    const stream_set *streams = &c->source.streams;
+    return c->link.up && streams->count && streams_open_count(streams) == streams->count;
 }
 
 static bool has_file(const client *c) {
@@ -47,7 +48,8 @@ static void await(client *c, bool (*condition)(const client *), const char *what
 static void fetch(client *c) {
     await(c, has_streams, "the streams");
     c->transfer = (transfer){.open = true, .version = version_none()};
-    need_send(c->link.up, &(need){.held = HOLDING_NOTHING, .target = SPW_NO_VERSION});
+    const msg_need whole = {.held = HOLDING_NOTHING, .target = SPW_NO_VERSION};
+    conn_send(c->link.up, &(message){MSG_NEED, .need = whole});
     loop_wake(&c->loop);
     await(c, has_file, "the file");
     printf("{\"received\":%" PRIu64 ",\"at\":%.6f}\n", c->source.streams.receiving.bytes,

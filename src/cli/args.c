@@ -3,7 +3,7 @@
 #include "base/pool.h"
 #include "base/text.h"
 #include "cli/suggest.h"
-#include "wire/address.h"
+#include "protocol/address.h"
 
 #include <ctype.h>
 #include <inttypes.h>

@@ -2,7 +2,7 @@
 
 #include "base/thread.h"
 #include "checkpoint/digest.h"
-#include "wire/url.h"
+#include "protocol/url.h"
 
 #include <inttypes.h>
 #include <limits.h>

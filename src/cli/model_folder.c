@@ -3,7 +3,7 @@
 #include "base/draft.h"
 #include "base/text.h"
 #include "checkpoint/checkpoint.h"
-#include "wire/tls.h"
+#include "net/tls.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -143,6 +143,7 @@ static const struct {
     {"leases", "leases", "%.0f", 1},
     {"refused", "refused", "%.0f", 1},
     {"behind", "behind", NULL, 0},
+    {"release", "release", NULL, 0},
 };
 
 /* With no follower, the title. */
@@ -206,8 +207,10 @@ void status_write_text(const json_t *status, FILE *to) {
     write_reasons(followers, to);
     write_versions(status, to);
     write_jobs(status, to);
-    fprintf(to, "publisher   %s\npage        %s\n", plain(status, "publisher").text,
-            plain(status, "page").text);
+    fprintf(to, "publisher   %s\n", plain(status, "publisher").text);
+    fprintf(to, "releases    hub %s, publisher %s\n", plain(status, "release").text,
+            plain(status, "publisher_release").text);
+    fprintf(to, "page        %s\n", plain(status, "page").text);
     if (json_array_size(followers))
         write_fleet(followers, to);
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "hub/hub.h"
-#include "wire/messages.h"
+#include "net/conn.h"
 
 #include <jansson.h>
 

@@ -15,21 +15,18 @@ static bool is_upload(const hub *h, const parcel *p) {
 }
 
 static void suspect(hub *h, int64_t number, parcel_kind kind) {
-    if (kind == PARCEL_COVER || h->keeper.suspect != SPW_NO_VERSION)
+    if (kind == PARCEL_LAYOUT || h->keeper.suspect != SPW_NO_VERSION)
         return;
     h->keeper.suspect = number;
     h->keeper.suspect_kind = kind == PARCEL_ANCHOR ? STORED_ANCHOR : STORED_DELTA;
 }
 
-spw_status delivery_take_need(peer *p, reader *body, spw_error *err) {
-    need n = need_read(body);
-    TRY(message_check(body, err));
+void delivery_take_need(peer *p, const msg_need *n) {
     delivery *d = &p->delivery;
-    if (n.last_failed && d->parcel && !is_upload(p->hub, d->parcel))
+    if (n->last_failed && d->parcel && !is_upload(p->hub, d->parcel))
         suspect(p->hub, d->number, d->kind);
     parcel_release(&d->parcel);
-    *d = (delivery){.waiting = true, .need = n};
-    return SPW_OK;
+    *d = (delivery){.waiting = true, .need = *n};
 }
 
 parcel *delivery_find_parcel(void *owner, uint64_t id) {
@@ -40,11 +37,8 @@ parcel *delivery_find_parcel(void *owner, uint64_t id) {
 static void offer(peer *p, parcel *offered, parcel_kind kind, int64_t number) {
     delivery *d = &p->delivery;
     *d = (delivery){.need = d->need, .parcel = offered, .kind = kind, .number = number};
-    buffer *out = conn_begin(p->control, MSG_OFFER);
-    buffer_put_u64(out, offered->id);
-    buffer_put_u8(out, (uint8_t)kind);
-    version_number_put(out, store_head_number(&p->hub->store));
-    conn_end(p->control);
+    const int64_t newest = store_head_number(&p->hub->store);
+    conn_send(p->control, &(message){MSG_OFFER, .offer = {offered->id, kind, newest}});
 }
 
 /* For one who has the newest version: the next is passed on while it is still arriving. */
@@ -53,8 +47,8 @@ static void answer_at_head(peer *p) {
     /* Whether a seed is the first version shows only once that is committed. */
     bool may_hold_it = in->number == 0 && p->delivery.need.held.any;
     if (p == p->hub->publisher && !in->parcel) {
-        version_number_put(conn_begin(p->control, MSG_CURRENT), store_head_number(&p->hub->store));
-        conn_end(p->control);
+        conn_send(p->control,
+                  &(message){MSG_CURRENT, .current = store_head_number(&p->hub->store)});
         p->delivery.waiting = false;
     } else if (p != p->hub->publisher && in->parcel && !parcel_failed(in->parcel) && !may_hold_it) {
         offer(p, parcel_retain(in->parcel), in->number ? PARCEL_DELTA : PARCEL_ANCHOR, in->number);
@@ -71,14 +65,13 @@ static void refuse_target(peer *p) {
     else
         error_set(&why, SPW_REFUSED, "no version has been published");
     /* The client hangs up on reading this. */
-    reason_put(conn_begin(p->control, MSG_DENY), &why);
-    conn_end(p->control);
+    conn_send(p->control, &(message){MSG_DENY, .deny = why});
     p->delivery.waiting = false;
 }
 
 static void answer(peer *p) {
     hub *h = p->hub;
-    need *n = &p->delivery.need;
+    msg_need *n = &p->delivery.need;
     if (n->last_failed && h->keeper.suspect != SPW_NO_VERSION)
         return;
     bool follows = n->target == SPW_NO_VERSION;
@@ -99,13 +92,13 @@ static void answer(peer *p) {
     }
     parcel_kind kind = step.kind == ROUTE_DELTA    ? PARCEL_DELTA
                        : step.kind == ROUTE_ANCHOR ? PARCEL_ANCHOR
-                                                   : PARCEL_COVER;
+                                                   : PARCEL_LAYOUT;
     parcel *found;
     spw_error err;
     if (shelf_get(h, step.number, kind, &found, &err) == SPW_OK) {
         offer(p, found, kind, step.number);
         h->loop.busy = true;
-    } else if (kind == PARCEL_COVER) {
+    } else if (kind == PARCEL_LAYOUT) {
         n->held = HOLDING_NOTHING;
     } else {
         suspect(h, step.number, kind);
@@ -147,7 +140,7 @@ void delivery_settle(hub *h) {
         bool trickles =
             p->hello.offers_relay && h->loop.now - p->streams.sending.sent_at >= RELAY_TRICKLE_MS;
         if (is_live(p) || !cold_yields || trickles)
-            bundle_send(&p->streams);
+            streams_send(&p->streams);
         if (is_live(p) && p->streams.sending.sent_at == h->loop.now)
             h->live_sent_at = h->loop.now;
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/thread.h"
-#include "wire/address.h"
+#include "net/endpoint.h"
 
 #define HTTP_MAX_CLIENTS 32
 #define HTTP_MAX_REQUEST_BYTES 16384

@@ -17,7 +17,7 @@ void hub_fail(hub *h, const spw_error *why) {
 
 static void settle(void *owner) {
     hub *h = owner;
-    gate_settle(&h->gate);
+    listener_settle(&h->listener);
     peers_settle(h);
     routing_settle(h);
     intake_settle(h);
@@ -47,7 +47,7 @@ static spw_status open_gate(hub *h, const address *at, spw_error *err) {
     buffer pem = {0};
     spw_status status = identity_load_certificate(h->folder, &pem, err);
     if (status == SPW_OK)
-        status = gate_open(&h->gate, &h->loop, at, buffer_slice(&pem), peers_admit, h, err);
+        status = listener_open(&h->listener, &h->loop, at, buffer_slice(&pem), peers_admit, h, err);
     if (status == SPW_FORMAT)
         error_prefix(err, "%s/" IDENTITY_FILE, h->folder);
     buffer_free(&pem);
@@ -55,7 +55,7 @@ static spw_status open_gate(hub *h, const address *at, spw_error *err) {
 }
 
 static void advertise_own_address(hub *h) {
-    h->advertised = h->gate.bound;
+    h->advertised = h->listener.bound;
     if (!address_is_wildcard(&h->advertised))
         return;
     gethostname(h->advertised.host, MAX_HOST);
@@ -78,11 +78,11 @@ static spw_status start(hub *h, const hub_options *options, spw_error *err) {
     TRY(jobs_open(h, err));
     if (!options->advertise)
         advertise_own_address(h);
-    TRY(identity_write_urls(h->folder, &h->advertised, &h->gate.fingerprint, &h->tokens, err));
+    TRY(identity_write_urls(h->folder, &h->advertised, &h->listener.fingerprint, &h->tokens, err));
     activity_open(h);
     TRY(web_start(h, err));
     log_line(&h->log, "listening on %s; the URLs are in %s, as trainer.url and actor.url",
-             address_format(&h->gate.bound).text, h->folder);
+             address_format(&h->listener.bound).text, h->folder);
     if (h->store.count)
         log_line(&h->log, "resuming at version %" PRId64, store_head_number(&h->store));
     TRY(thread_start(&h->keeper.thread, keeper_run, h, err));
@@ -139,7 +139,7 @@ void hub_close(hub *h) {
     shelf_close(h);
     jobs_close(h);
     activity_close(h);
-    gate_close(&h->gate);
+    listener_close(&h->listener);
     loop_close(&h->loop);
     replica_close(&h->keeper.replica);
     store_close(&h->store);

@@ -2,6 +2,7 @@
 
 #include "base/draft.h"
 #include "base/text.h"
+#include "net/endpoint.h"
 #include "store/stored_json.h"
 
 #include <stdio.h>

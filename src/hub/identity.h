@@ -2,7 +2,7 @@
 #pragma once
 
 #include "checkpoint/checkpoint.h"
-#include "wire/url.h"
+#include "net/tls.h"
 
 #define IDENTITY_FILE HUB_KEY_FILE
 #define TOKENS_FILE "tokens.json"

@@ -27,38 +27,25 @@ uint64_t intake_bytes(const intake *in) {
     return in->parcel->sealed ? in->parcel->size : in->parcel->hashed * PIECE_BYTES;
 }
 
-upload_offer intake_read_offer(reader *body) {
-    upload_offer offer = {.id = read_u64(body)};
-    offer.parent = holding_read(body);
-    offer.step = read_bounded(body, INT64_MAX);
-    return offer;
-}
-
-static spw_status take_offer(intake *in, reader *body, spw_error *err) {
-    in->offer = intake_read_offer(body);
-    in->has_offer = !body->failed;
-    return message_check(body, err);
-}
-
-spw_status intake_on_frame(peer *p, unsigned type, reader *body, spw_error *err) {
+spw_status intake_on_message(peer *p, const message *m, spw_error *err) {
     hub *h = p->hub;
     intake *in = &h->intake;
-    if (type == MSG_UPLOAD)
-        return take_offer(in, body, err);
-    uint64_t id = read_u64(body);
-    bool current = in->parcel && in->parcel->id == id && p->streams.receiving.parcel == in->parcel;
-    if (type == MSG_WITHDRAWN) {
-        spw_error why = reason_read(body);
-        in->has_offer &= in->offer.id != id;
-        if (current && !parcel_complete(in->parcel))
-            fail_upload(in, &why);
-        return message_check(body, err);
+    if (m->type == MSG_UPLOAD) {
+        in->offer = m->upload;
+        in->has_offer = true;
+        return SPW_OK;
     }
-    if (type != MSG_HASHES)
-        return message_unexpected(type, err);
+    uint64_t id = m->type == MSG_WITHDRAWN ? m->withdrawn.parcel : m->hashes.parcel;
+    bool current = in->parcel && in->parcel->id == id && p->streams.receiving.parcel == in->parcel;
+    if (m->type == MSG_WITHDRAWN) {
+        in->has_offer &= in->offer.parcel != id;
+        if (current && !parcel_complete(in->parcel))
+            fail_upload(in, &m->withdrawn.why);
+        return SPW_OK;
+    }
     if (!current)
         return SPW_OK;
-    TRY(parcel_take_hashes(in->parcel, body, err));
+    TRY(parcel_take_hashes(in->parcel, &m->hashes, err));
     spw_error why;
     if (delivery_make_room(h, true, &why) != SPW_OK)
         fail_upload(in, &why);
@@ -75,7 +62,7 @@ static void note_start(hub *h) {
     h->cold_yields_until = now + (int64_t)min_u64((uint64_t)(now - before) / 2, MAX_YIELD_MS);
 }
 
-spw_status intake_open_upload(hub *h, const upload_offer *offer, bool merged, spw_error *err) {
+spw_status intake_open_upload(hub *h, const msg_upload *offer, bool merged, spw_error *err) {
     intake *in = &h->intake;
     const store_entry *head = store_head(&h->store);
     if (offer->parent.version != store_head_number(&h->store) ||
@@ -88,7 +75,7 @@ spw_status intake_open_upload(hub *h, const upload_offer *offer, bool merged, sp
         path_remove(path.text);
     TRY(merged ? delta_file_create(&incoming, path.text, err)
                : file_reopen(&incoming, path.text, err));
-    TRY(parcel_open(offer->id, &incoming, &in->parcel, err));
+    TRY(parcel_open(offer->parcel, &incoming, &in->parcel, err));
     in->taken = *offer;
     in->number = store_head_number(&h->store) + 1;
     in->progress_at = h->loop.now;
@@ -103,13 +90,13 @@ static void start_upload(hub *h) {
     conn *publisher = h->publisher->control;
     spw_error why;
     in->has_offer = false;
-    if (head && head->upload == in->offer.id) {
+    if (head && head->upload == in->offer.parcel) {
         committed_send(publisher, head->upload, &head->version);
     } else if (intake_open_upload(h, &in->offer, false, &why) != SPW_OK) {
-        withdrawn_send(publisher, in->offer.id, &why);
+        withdrawn_send(publisher, in->offer.parcel, &why);
     } else {
-        bundle_want(&h->publisher->streams, in->parcel);
-        id_send(publisher, MSG_READY, in->offer.id);
+        streams_want(&h->publisher->streams, in->parcel);
+        conn_send(publisher, &(message){MSG_READY, .ready.parcel = in->offer.parcel});
     }
 }
 
@@ -138,7 +125,7 @@ static void end_upload(hub *h) {
         }
     }
     if (sender)
-        bundle_want(&sender->streams, NULL);
+        streams_want(&sender->streams, NULL);
     if (in->portions)
         parts_end_upload(h, entry ? &entry->version : NULL);
     parcel_release(&in->parcel);
@@ -170,6 +157,6 @@ void intake_settle(hub *h) {
     else if (in->has_offer)
         start_upload(h);
     if (h->publisher && h->publisher->hello.parts <= 1)
-        bundle_settle(&h->publisher->streams);
+        streams_settle(&h->publisher->streams);
     parts_settle(h);
 }

@@ -8,6 +8,8 @@
 _Static_assert(MAX_OPEN_BATCHES == LEDGER_MAX_BATCHES && MAX_OPEN_JOBS == LEDGER_MAX_JOBS &&
                    MAX_OPEN_JOB_BYTES == LEDGER_MAX_PAYLOAD_BYTES,
                "a trainer that keeps to the protocol's limits is never refused");
+_Static_assert(MAX_NAME <= STORED_ACTOR_NAME && MAX_RESULT_VERSIONS == STORED_VERSIONS,
+               "every result can be stored, and sent on");
 
 /* While the hub stands still, paused or waiting for its disk, renewals lie unread. Leaving that
  * time out keeps it from costing every running job an attempt. */
@@ -40,9 +42,9 @@ static void carry_out(hub *h, const ledger_action *action, const ledger_event *e
         break;
     case LEDGER_ADD_JOB:
         ledger_db_save_job(db, job);
-        if (bytes->payloads)
+        if (bytes->jobs)
             ledger_db_put(db, job->batch, job->index, JOB_PAYLOAD,
-                          bytes->payloads[job->index - event->first_index]);
+                          bytes->jobs[job->index - event->first_index].payload);
         break;
     case LEDGER_SAVE_JOB:
         ledger_db_save_job(db, job);
@@ -79,11 +81,10 @@ void jobs_step(hub *h, ledger_event event) {
     jobs_step_with(h, event, (baggage){0}, NULL, NULL);
 }
 
-spw_status jobs_on_frame(peer *p, unsigned type, reader *body, spw_error *err) {
+spw_status jobs_on_message(peer *p, const message *m, spw_error *err) {
     /* A takeover earlier in this turn must count before any result that follows it. */
     trainer_discard_if_replaced(p->hub);
-    return p == p->hub->publisher ? trainer_on_frame(p, type, body, err)
-                                  : actors_on_frame(p, type, body, err);
+    return p == p->hub->publisher ? trainer_on_message(p, m, err) : actors_on_message(p, m, err);
 }
 
 void jobs_on_gone(peer *p) {

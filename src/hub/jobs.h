@@ -2,10 +2,11 @@
 #pragma once
 
 #include "hub/state.h"
+#include "hub/stored_result.h"
 
 /* The bytes that belong with an event. */
 typedef struct {
-    const slice *payloads;
+    const submitted_job *jobs;
     slice result;
 } baggage;
 
@@ -21,14 +22,14 @@ static inline bool job_is_finished(const ledger_job_row *job) {
 }
 
 /* jobs_trainer.c */
-spw_status trainer_on_frame(peer *p, unsigned type, reader *body, spw_error *err);
+spw_status trainer_on_message(peer *p, const message *m, spw_error *err);
 void trainer_on_gone(hub *h);
 void trainer_queue_outcome(hub *h, job_key key);
 void trainer_discard_if_replaced(hub *h);
 void trainer_settle(hub *h);
 
 /* jobs_actors.c */
-spw_status actors_on_frame(peer *p, unsigned type, reader *body, spw_error *err);
+spw_status actors_on_message(peer *p, const message *m, spw_error *err);
 void actors_on_gone(peer *p);
 void actors_queue_grant(hub *h, const ledger_action *grant);
 void actors_revoke(hub *h, const ledger_job_row *job);

@@ -1,6 +1,8 @@
 /* The actors' frames about jobs: grants out; progress, results and failures in. */
 #include "hub/jobs.h"
 
+#include <stdio.h>
+
 #define GRANT_BACKLOG MIB
 
 static peer *find_actor(const hub *h, uint64_t id) {
@@ -20,20 +22,23 @@ void actors_queue_grant(hub *h, const ledger_action *grant) {
 void actors_revoke(hub *h, const ledger_job_row *job) {
     const peer *actor = find_actor(h, job->actor);
     if (actor)
-        id_send(actor->control, MSG_REVOKE, job->lease);
+        conn_send(actor->control, &(message){MSG_REVOKE, .revoke = job->lease});
 }
 
 static void send_grant(const peer *actor, const ledger_job_row *job, uint64_t min_version) {
     job_service *j = &actor->hub->jobs;
-    buffer *out = conn_begin(actor->control, MSG_GRANT);
-    buffer_put_u64(out, job->lease);
-    buffer_put_varint(out, job->batch);
-    buffer_put_varint(out, job->index);
-    buffer_put_varint(out, min_version);
-    buffer_put_u8(out, ledger_run(j->ledger)->options.in_flight);
-    buffer_put_varint(out, job->size);
-    ledger_db_get(j->db, job->batch, job->index, JOB_PAYLOAD, out);
-    conn_end(actor->control);
+    buffer payload = {0};
+    ledger_db_get(j->db, job->batch, job->index, JOB_PAYLOAD, &payload);
+    const msg_grant grant = {job->lease,
+                             job->batch,
+                             job->index,
+                             min_version,
+                             ledger_run(j->ledger)->options.in_flight,
+                             buffer_slice(&payload)};
+    if (payload.failed)
+        jobs_out_of_memory(actor->hub);
+    conn_send(actor->control, &(message){MSG_GRANT, .grant = grant});
+    buffer_free(&payload);
 }
 
 /* An engine's worth of large jobs is more than a connection may queue, so grants wait for room. */
@@ -79,28 +84,30 @@ void actors_on_gone(peer *p) {
         jobs_step(p->hub, event_from(p, LEDGER_DISCONNECT));
 }
 
-static spw_status take_join(peer *p, reader *body, spw_error *err) {
-    uint64_t leases[MAX_HELD_LEASES];
-    bool draining = read_u8(body);
+static spw_status take_join(peer *p, const msg_join *join, spw_error *err) {
     ledger_event event = event_from(p, LEDGER_JOIN);
-    event.leases = leases;
-    event.count = read_bounded(body, MAX_HELD_LEASES);
-    for (size_t i = 0; i < event.count; i++)
-        leases[i] = read_u64(body);
-    TRY(message_check(body, err));
+    event.leases = join->leases;
+    event.count = join->count;
     p->joined = true;
     /* Weights that are no version of this run only mean no jobs until it has caught up. */
     spw_status status = jobs_step_with(p->hub, event, (baggage){0}, NULL, err);
-    if (draining)
+    if (join->draining)
         jobs_step(p->hub, event_from(p, LEDGER_DRAIN));
     return status == SPW_MISMATCH ? SPW_OK : status;
 }
 
 static void answer_ending(const peer *p, uint64_t lease, const char *refusal) {
-    buffer *out = conn_begin(p->control, MSG_VERDICT);
-    buffer_put_u64(out, lease);
-    buffer_put_text(out, refusal);
-    conn_end(p->control);
+    message m = {MSG_VERDICT, .verdict.lease = lease};
+    snprintf(m.verdict.refusal, sizeof m.verdict.refusal, "%s", refusal);
+    conn_send(p->control, &m);
+}
+
+static ledger_event lease_event(const peer *p, ledger_event_kind kind, uint64_t lease,
+                                uint64_t tokens) {
+    ledger_event event = event_from(p, kind);
+    event.lease = lease;
+    event.tokens = tokens;
+    return event;
 }
 
 /* False if the actor does not hold the lease. */
@@ -118,82 +125,64 @@ static bool fail_job(peer *p, ledger_event event, const char *reason) {
     return true;
 }
 
-static spw_status settle_result(peer *p, ledger_event event, slice result, spw_error *err) {
-    /* It is stored as OUTCOME spells it. */
-    buffer stored = {0};
-    buffer_put_text(&stored, p->hello.name);
-    buffer_put(&stored, result.data, result.size);
-    ledger_verdict verdict = LEDGER_NO_VERDICT;
-    spw_status status = buffer_status(&stored, err);
-    if (status == SPW_OK)
-        status = jobs_step_with(p->hub, event, (baggage){.result = buffer_slice(&stored)}, &verdict,
-                                err);
-    buffer_free(&stored);
-    TRY(status);
+static spw_status judge_result(peer *p, ledger_event event, slice stored, spw_error *err) {
+    const job_service *j = &p->hub->jobs;
+    if (ledger_db_stored_bytes(j->db) + stored.size > j->max_stored_bytes &&
+        fail_job(p, event, "the hub's ledger had no room for the result made")) {
+        answer_ending(p, event.lease, "the ledger is full");
+        return SPW_OK;
+    }
+    ledger_verdict verdict;
+    TRY(jobs_step_with(p->hub, event, (baggage){.result = stored}, &verdict, err));
     bool taken = verdict == LEDGER_ACCEPTED || verdict == LEDGER_REPEATED;
     answer_ending(p, event.lease, taken ? "" : ledger_verdict_name(verdict));
     return SPW_OK;
 }
 
-static spw_status take_result(peer *p, ledger_event event, reader *body, spw_error *err) {
-    const job_service *j = &p->hub->jobs;
-    ledger_weights used[MAX_RESULT_VERSIONS];
-    const uint8_t *start = body->at;
-    event.used = used;
-    event.count = read_bounded(body, MAX_RESULT_VERSIONS);
-    for (size_t i = 0; i < event.count; i++) {
-        holding weights = holding_read(body);
-        used[i] = (ledger_weights){ledger_number(weights.version), weights.digest};
+static spw_status take_result(peer *p, const msg_result *sent, spw_error *err) {
+    stored_result result;
+    memcpy(result.actor, p->hello.name, sizeof p->hello.name);
+    result.used_count = sent->output.used_count;
+    result.payload = sent->output.payload;
+    for (size_t i = 0; i < result.used_count; i++) {
+        const holding *used = &sent->output.used[i];
+        result.used[i] = (ledger_weights){ledger_number(used->version), used->digest};
     }
-    size_t payload_size = read_blob(body).size;
-    body->failed |= payload_size > MAX_PAYLOAD_BYTES;
-    TRY(message_check(body, err));
-    slice result = {start, (size_t)(body->at - start)};
-    if (ledger_db_stored_bytes(j->db) + result.size <= j->max_stored_bytes ||
-        !fail_job(p, event, "the hub's ledger had no room for the result made"))
-        return settle_result(p, event, result, err);
-    answer_ending(p, event.lease, "the ledger is full");
-    return SPW_OK;
+    ledger_event event = lease_event(p, LEDGER_RESULT, sent->lease, sent->tokens);
+    event.used = result.used;
+    event.count = result.used_count;
+    buffer stored = {0};
+    stored_result_write(&result, &stored);
+    spw_status status =
+        stored.failed ? FAIL_MEMORY(err) : judge_result(p, event, buffer_slice(&stored), err);
+    buffer_free(&stored);
+    return status;
 }
 
-static spw_status hear_of_lease(peer *p, unsigned type, reader *body, spw_error *err) {
-    ledger_event event = event_from(p, type == MSG_RESULT ? LEDGER_RESULT : LEDGER_PROGRESS);
-    event.lease = read_u64(body);
-    event.tokens = read_bounded(body, UINT32_MAX);
-    if (type == MSG_RESULT)
-        return take_result(p, event, body, err);
-    char reason[256];
-    if (type == MSG_FAIL)
-        read_text(body, reason, sizeof reason);
-    TRY(message_check(body, err));
-    if (type == MSG_FAIL) {
-        fail_job(p, event, reason);
-        answer_ending(p, event.lease, "");
-    } else {
-        jobs_step(p->hub, event);
-    }
-    return SPW_OK;
-}
-
-spw_status actors_on_frame(peer *p, unsigned type, reader *body, spw_error *err) {
-    if (type == MSG_JOIN)
-        return take_join(p, body, err);
+spw_status actors_on_message(peer *p, const message *m, spw_error *err) {
+    if (m->type == MSG_JOIN)
+        return take_join(p, &m->join, err);
     if (!p->joined)
-        return message_unexpected(type, err);
-    switch (type) {
+        return message_unexpected(m->type, err);
+    switch (m->type) {
     case MSG_PROGRESS:
+        jobs_step(p->hub, lease_event(p, LEDGER_PROGRESS, m->progress.lease, m->progress.tokens));
+        return SPW_OK;
     case MSG_RESULT:
+        return take_result(p, &m->result, err);
     case MSG_FAIL:
-        return hear_of_lease(p, type, body, err);
+        fail_job(p, lease_event(p, LEDGER_FAIL, m->fail.lease, m->fail.tokens), m->fail.why);
+        answer_ending(p, m->fail.lease, "");
+        return SPW_OK;
     case MSG_DRAIN:
         jobs_step(p->hub, event_from(p, LEDGER_DRAIN));
         return SPW_OK;
     case MSG_LEAVE:
         p->joined = false;
         jobs_step(p->hub, event_from(p, LEDGER_LEAVE));
-        empty_send(p->control, MSG_LEAVE);
+        conn_send(p->control, &(message){.type = MSG_LEAVE});
         return SPW_OK;
     default:
-        return message_unexpected(type, err);
+        return message_unexpected(m->type, err);
     }
 }

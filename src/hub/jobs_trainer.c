@@ -7,13 +7,24 @@
 #define TRAINER_TURN_BYTES (8 * MIB)
 #define LEAST_LEASES_IN_THE_FIRST 12
 
-static void send_dropped(conn *to, job_key key, const char *why) {
-    buffer *out = conn_begin(to, MSG_OUTCOME);
-    buffer_put_varint(out, key.batch);
-    buffer_put_varint(out, key.index);
-    buffer_put_u8(out, true);
-    buffer_put_text(out, why);
-    conn_end(to);
+static void send_dropped(conn *to, job_key key, const spw_error *why) {
+    message m = {MSG_OUTCOME, .outcome = {.batch = key.batch, .index = key.index, .dropped = true}};
+    memcpy(m.outcome.text, why->message, sizeof why->message);
+    conn_send(to, &m);
+}
+
+static bool send_result(conn *to, job_key key, slice stored) {
+    stored_result result;
+    holding used[STORED_VERSIONS];
+    if (!stored_result_read(stored, &result))
+        return false;
+    for (size_t i = 0; i < result.used_count; i++)
+        used[i] = (holding){true, (int64_t)result.used[i].version, result.used[i].digest};
+    message m = {MSG_OUTCOME, .outcome = {.batch = key.batch, .index = key.index}};
+    memcpy(m.outcome.text, result.actor, sizeof result.actor);
+    m.outcome.output = (job_output){used, result.used_count, result.payload};
+    conn_send(to, &m);
+    return true;
 }
 
 static void send_outcome(hub *h, job_key key) {
@@ -22,12 +33,13 @@ static void send_outcome(hub *h, job_key key) {
     if (!ledger_find_job(h->jobs.ledger, key.batch, key.index, &job) || !job_is_finished(&job))
         return;
     if (job.state == LEDGER_JOB_DONE) {
-        buffer *out = conn_begin(to, MSG_OUTCOME);
-        buffer_put_varint(out, key.batch);
-        buffer_put_varint(out, key.index);
-        buffer_put_u8(out, false);
-        ledger_db_get(h->jobs.db, key.batch, key.index, JOB_RESULT, out);
-        conn_end(to);
+        buffer stored = {0};
+        ledger_db_get(h->jobs.db, key.batch, key.index, JOB_RESULT, &stored);
+        if (stored.failed)
+            jobs_out_of_memory(h);
+        else if (!send_result(to, key, buffer_slice(&stored)))
+            send_dropped(to, key, &(spw_error){SPW_FORMAT, "its result is damaged in the ledger"});
+        buffer_free(&stored);
         return;
     }
     buffer complaint = {0};
@@ -40,7 +52,7 @@ static void send_outcome(hub *h, job_key key) {
               complaint.size ? ": " : "", (int)complaint.size,
               complaint.size ? (const char *)complaint.data : "");
     buffer_free(&complaint);
-    send_dropped(to, key, why.message);
+    send_dropped(to, key, &why);
 }
 
 void trainer_queue_outcome(hub *h, job_key key) {
@@ -73,76 +85,61 @@ void trainer_settle(hub *h) {
     }
     size_t able = ledger_describe(j->ledger).able_actors;
     if (able != j->told_actors) {
-        buffer_put_varint(conn_begin(trainer, MSG_FLEET), able);
-        conn_end(trainer);
+        conn_send(trainer, &(message){MSG_FLEET, .fleet = able});
         j->told_actors = able;
     }
 }
 
-typedef struct {
-    slice *payloads;
-    uint32_t *sizes;
-    bool *answered; /* the trainer has the outcome already, and sends no payload */
-} submission;
-
-static spw_status submit(peer *p, ledger_event event, reader *body, const submission *jobs,
-                         spw_error *err) {
+static void submit(peer *p, ledger_event event, const submitted_job *jobs) {
     hub *h = p->hub;
-    for (size_t i = 0; i < event.count; i++) {
-        jobs->answered[i] = read_u8(body);
-        jobs->payloads[i] = read_blob(body);
-        jobs->sizes[i] = (uint32_t)jobs->payloads[i].size;
-        body->failed |= jobs->payloads[i].size > MAX_PAYLOAD_BYTES;
-    }
-    TRY(message_check(body, err));
     jobs_step(h, (ledger_event){
                      .kind = LEDGER_OPEN, .trainer = p->hello.client, .options = event.options});
     event.epoch = ledger_run(h->jobs.ledger)->epoch;
-    event.sizes = jobs->sizes;
-    event.answered = jobs->answered;
     spw_error why = {.message = "its batch was released before"};
-    jobs_step_with(h, event, (baggage){.payloads = jobs->payloads}, NULL, &why);
+    jobs_step_with(h, event, (baggage){.jobs = jobs}, NULL, &why);
     for (uint32_t i = 0; i < event.count; i++) {
         job_key key = {event.batch, event.first_index + i};
         ledger_job_row job;
-        if (jobs->answered[i])
+        if (jobs[i].answered)
             continue;
         if (!ledger_find_job(h->jobs.ledger, key.batch, key.index, &job))
-            send_dropped(p->control, key, why.message);
+            send_dropped(p->control, key, &why);
         else if (job_is_finished(&job))
             trainer_queue_outcome(h, key);
     }
-    return SPW_OK;
 }
 
-static ledger_options read_options(reader *body) {
-    ledger_options options = {.max_attempts = (uint32_t)read_bounded(body, UINT32_MAX)};
-    uint64_t lease_ms = read_bounded(body, UINT32_MAX);
-    options.deadline_ms = (uint32_t)read_bounded(body, UINT32_MAX);
-    options.in_flight = read_u8(body);
-    if (lease_ms) {
-        options.least_lease_ms = (uint32_t)max_u64(lease_ms, SHORTEST_LEASE_MS);
+static ledger_options options_of(const msg_submit *s) {
+    ledger_options options = {
+        .max_attempts = s->max_attempts, .deadline_ms = s->deadline_ms, .in_flight = s->in_flight};
+    if (s->lease_ms) {
+        options.least_lease_ms = (uint32_t)max_u64(s->lease_ms, SHORTEST_LEASE_MS);
         options.first_lease_ms = (uint32_t)min_u64(
             (uint64_t)LEAST_LEASES_IN_THE_FIRST * options.least_lease_ms, UINT32_MAX);
     }
     return options;
 }
 
-static spw_status take_submit(peer *p, reader *body, spw_error *err) {
-    ledger_event event = {.kind = LEDGER_SUBMIT, .options = read_options(body)};
-    event.batch = read_bounded(body, INT64_MAX);
-    event.min_version = read_bounded(body, INT64_MAX);
-    event.first_index = (uint32_t)read_bounded(body, INT32_MAX);
-    event.count = read_bounded(body, min_u64(body->left, MAX_OPEN_JOBS));
-    submission jobs = {calloc(event.count + 1, sizeof *jobs.payloads),
-                       calloc(event.count + 1, sizeof *jobs.sizes),
-                       calloc(event.count + 1, sizeof *jobs.answered)};
-    spw_status status = jobs.payloads && jobs.sizes && jobs.answered
-                            ? submit(p, event, body, &jobs, err)
-                            : FAIL_MEMORY(err);
-    free(jobs.payloads);
-    free(jobs.sizes);
-    free(jobs.answered);
+static spw_status take_submit(peer *p, const msg_submit *s, spw_error *err) {
+    uint32_t *sizes = calloc(s->count + 1, sizeof *sizes);
+    bool *answered = calloc(s->count + 1, sizeof *answered);
+    const spw_status status = sizes && answered ? SPW_OK : FAIL_MEMORY(err);
+    for (size_t i = 0; status == SPW_OK && i < s->count; i++) {
+        sizes[i] = (uint32_t)s->jobs[i].payload.size;
+        answered[i] = s->jobs[i].answered;
+    }
+    const ledger_event event = {.kind = LEDGER_SUBMIT,
+                                .options = options_of(s),
+                                .batch = s->batch,
+                                .min_version = s->min_version,
+                                .first_index = s->first_index,
+                                .sizes = sizes,
+                                .answered = answered,
+                                .count = s->count};
+    if (status == SPW_OK)
+        submit(p, event, s->jobs);
+    free(sizes);
+    free(answered);
     return status;
 }
 
@@ -168,24 +165,12 @@ void trainer_discard_if_replaced(hub *h) {
         release_all_but(h, NULL, 0);
 }
 
-static spw_status take_keep(peer *p, reader *body, spw_error *err) {
-    uint64_t kept[MAX_OPEN_BATCHES];
-    size_t count = read_bounded(body, MAX_OPEN_BATCHES);
-    for (size_t i = 0; i < count; i++)
-        kept[i] = read_varint(body);
-    TRY(message_check(body, err));
-    release_all_but(p->hub, kept, count);
+spw_status trainer_on_message(peer *p, const message *m, spw_error *err) {
+    if (m->type == MSG_SUBMIT)
+        return take_submit(p, &m->submit, err);
+    if (m->type == MSG_KEEP)
+        release_all_but(p->hub, m->keep.batches, m->keep.count);
+    else
+        p->hub->jobs.awaited = m->await + 1;
     return SPW_OK;
-}
-
-static spw_status take_await(peer *p, reader *body, spw_error *err) {
-    p->hub->jobs.awaited = read_bounded(body, INT64_MAX) + 1;
-    return message_check(body, err);
-}
-
-spw_status trainer_on_frame(peer *p, unsigned type, reader *body, spw_error *err) {
-    return type == MSG_SUBMIT  ? take_submit(p, body, err)
-           : type == MSG_KEEP  ? take_keep(p, body, err)
-           : type == MSG_AWAIT ? take_await(p, body, err)
-                               : message_unexpected(type, err);
 }

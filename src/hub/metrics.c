@@ -2,7 +2,7 @@
  * names: add to them, but change none. */
 #include "base/text.h"
 #include "hub/web.h"
-#include "wire/messages.h"
+#include "protocol/limits.h"
 
 #include <stdio.h>
 

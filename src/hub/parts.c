@@ -32,7 +32,7 @@ static void fail_portions(intake *in, const spw_error *why) {
 static void give_up(hub *h, uint64_t round, const spw_error *why) {
     intake *in = &h->intake;
     if (round > in->given_up.round)
-        in->given_up = (lost_round){round, *why};
+        in->given_up = (msg_give_up){round, *why};
     if (is_gathering(h) && in->taken.round <= round)
         fail_portions(in, why);
 }
@@ -41,38 +41,27 @@ void parts_on_new_publisher(hub *h) {
     spw_error why;
     error_set(&why, SPW_CANCELLED, "another publisher has taken over");
     fail_portions(&h->intake, &why);
-    h->intake.given_up = (lost_round){0};
+    h->intake.given_up = (msg_give_up){0};
 }
 
-static spw_status take_give_up(peer *p, reader *body, spw_error *err) {
-    uint64_t round = read_varint(body);
-    spw_error why = reason_read(body);
-    TRY(message_check(body, err));
-    error_prefix(&why, "part %u", p->hello.part);
-    give_up(p->hub, round, &why);
-    p->part = (part_requests){.asks_newest = true, .given_up = round};
-    return SPW_OK;
+static void take_give_up(peer *p, msg_give_up lost) {
+    error_prefix(&lost.why, "part %u", p->hello.part);
+    give_up(p->hub, lost.round, &lost.why);
+    p->part = (part_requests){.asks_newest = true, .given_up = lost.round};
 }
 
-static spw_status take_offer(peer *p, reader *body, spw_error *err) {
-    upload_offer *offer = &p->part.offer;
-    *offer = intake_read_offer(body);
-    offer->round = read_varint(body);
-    offer->encoding = (spw_encoding)read_bounded(body, SPW_DENSE);
-    offer->allow_removal = read_u8(body);
-    p->part.has_offer = !body->failed;
-    return message_check(body, err);
-}
-
-spw_status parts_on_frame(peer *p, unsigned type, reader *body, spw_error *err) {
-    if (type == MSG_GIVE_UP)
-        return take_give_up(p, body, err);
-    if (type == MSG_UPLOAD)
-        return take_offer(p, body, err);
-    if (type != MSG_HASHES)
-        return message_unexpected(type, err);
+spw_status parts_on_message(peer *p, const message *m, spw_error *err) {
     parcel *own = p->streams.receiving.parcel;
-    return own && read_u64(body) == own->id ? parcel_take_hashes(own, body, err) : SPW_OK;
+    if (m->type == MSG_HASHES)
+        return own && m->hashes.parcel == own->id ? parcel_take_hashes(own, &m->hashes, err)
+                                                  : SPW_OK;
+    if (m->type == MSG_GIVE_UP) {
+        take_give_up(p, m->give_up);
+        return SPW_OK;
+    }
+    p->part.offer = m->upload;
+    p->part.has_offer = m->upload.of_part;
+    return m->upload.of_part ? SPW_OK : message_malformed(err);
 }
 
 void parts_close_upload(intake *in) {
@@ -93,7 +82,7 @@ static spw_status open_portions(hub *h, const peer *first, spw_error *err) {
         file spool;
         next->seen_at = h->loop.now;
         TRY(file_create_scratch(&spool, h->store.folder, err));
-        TRY(parcel_open(first->part.offer.id, &spool, &next->parcel, err));
+        TRY(parcel_open(first->part.offer.parcel, &spool, &next->parcel, err));
     }
     in->session = h->publisher_client;
     in->merged_bytes = DELTA_PREAMBLE_BYTES;
@@ -103,41 +92,38 @@ static spw_status open_portions(hub *h, const peer *first, spw_error *err) {
 /* A part that is back on a new connection goes on from the hashes that the hub has. */
 static void join_upload(peer *p) {
     intake *in = &p->hub->intake;
-    const upload_offer *own = &p->part.offer;
+    const msg_upload *own = &p->part.offer;
     if (p->hello.parts != in->portion_count || own->step != in->taken.step ||
         own->encoding != in->taken.encoding || own->allow_removal != in->taken.allow_removal) {
         spw_error why;
         error_set(&why, SPW_INVALID,
                   "the parts disagree about their number, or the version's step or options");
         give_up(p->hub, own->round, &why);
-        withdrawn_send(p->control, own->id, &why);
+        withdrawn_send(p->control, own->parcel, &why);
         return;
     }
     parcel *sent = in->portions[p->hello.part].parcel;
-    bundle_want(&p->streams, sent);
-    buffer *out = conn_begin(p->control, MSG_READY);
-    buffer_put_u64(out, own->id);
-    buffer_put_varint(out, sent->hashed);
-    buffer_put_u8(out, sent->sealed);
-    conn_end(p->control);
+    streams_want(&p->streams, sent);
+    conn_send(p->control,
+              &(message){MSG_READY, .ready = {own->parcel, true, sent->hashed, sent->sealed}});
 }
 
 /* False if the offer must wait for another upload to end. */
 static bool answer_offer(peer *p) {
     hub *h = p->hub;
     intake *in = &h->intake;
-    const upload_offer *offer = &p->part.offer;
+    const msg_upload *offer = &p->part.offer;
     const store_entry *head = store_head(&h->store);
     spw_error why;
-    if (head && head->upload == offer->id) {
-        committed_send(p->control, offer->id, &head->version);
+    if (head && head->upload == offer->parcel) {
+        committed_send(p->control, offer->parcel, &head->version);
     } else if (offer->round <= in->given_up.round) {
-        withdrawn_send(p->control, offer->id, &in->given_up.why);
+        withdrawn_send(p->control, offer->parcel, &in->given_up.why);
     } else if (!in->parcel && open_portions(h, p, &why) != SPW_OK) {
         parts_close_upload(in);
         give_up(h, offer->round, &why);
-        withdrawn_send(p->control, offer->id, &why);
-    } else if (is_gathering(h) && in->taken.id == offer->id &&
+        withdrawn_send(p->control, offer->parcel, &why);
+    } else if (is_gathering(h) && in->taken.parcel == offer->parcel &&
                !parcel_failed(in->portions[0].parcel)) {
         join_upload(p);
     } else {
@@ -149,10 +135,7 @@ static bool answer_offer(peer *p) {
 static void tell_newest(peer *p) {
     const store_entry *head = store_head(&p->hub->store);
     const spw_version newest = head ? head->version : version_none();
-    buffer *out = conn_begin(p->control, MSG_NEWEST);
-    buffer_put_varint(out, p->part.given_up);
-    version_put(out, &newest);
-    conn_end(p->control);
+    conn_send(p->control, &(message){MSG_NEWEST, .newest = {p->part.given_up, newest}});
     p->part.asks_newest = false;
 }
 
@@ -162,13 +145,13 @@ void parts_end_upload(hub *h, const spw_version *committed) {
         peer *p = h->peers[i];
         if (!is_sending(p))
             continue;
-        bundle_want(&p->streams, NULL);
+        streams_want(&p->streams, NULL);
         if (committed) {
-            committed_send(p->control, in->taken.id, committed);
+            committed_send(p->control, in->taken.parcel, committed);
         } else {
             /* Only now is it lost for good: parts that were not told may offer it again. */
             give_up(h, in->taken.round, &in->parcel->failure);
-            withdrawn_send(p->control, in->taken.id, &in->parcel->failure);
+            withdrawn_send(p->control, in->taken.parcel, &in->parcel->failure);
         }
     }
     if (!committed)
@@ -180,7 +163,7 @@ static void note_who_is_here(hub *h) {
     intake *in = &h->intake;
     bool anyone = false;
     for (size_t i = 0; is_gathering(h) && i < h->peer_count; i++) {
-        const hello *who = &h->peers[i]->hello;
+        const msg_hello *who = &h->peers[i]->hello;
         if (is_part(h->peers[i]) && who->part < in->portion_count) {
             in->portions[who->part].seen_at = h->loop.now;
             anyone = true;
@@ -239,6 +222,6 @@ void parts_settle(hub *h) {
             tell_newest(p);
         if (p->part.has_offer)
             p->part.has_offer = !answer_offer(p);
-        bundle_settle(&p->streams);
+        streams_settle(&p->streams);
     }
 }

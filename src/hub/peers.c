@@ -13,7 +13,7 @@ peer *peers_find(const hub *h, uint64_t client) {
 }
 
 static void free_peer(peer *p) {
-    bundle_reset(&p->streams);
+    streams_reset(&p->streams);
     parcel_release(&p->delivery.parcel);
     free(p);
 }
@@ -47,38 +47,29 @@ static int64_t sync_time(const hub *h, int64_t number) {
     return timed ? h->loop.now - in->timed[slot].began_at : -1;
 }
 
-static spw_status take_report(peer *p, reader *body, spw_error *err) {
-    holding active = holding_read(body);
-    int64_t staged = version_number_read(body);
-    uint32_t capacity = (uint32_t)read_bounded(body, UINT32_MAX);
-    TRY(message_check(body, err));
-    if (staged != p->staged)
-        p->sync_ms = sync_time(p->hub, staged);
-    p->active = active;
-    p->staged = staged;
-    p->capacity = capacity;
+static void take_report(peer *p, const msg_report *report) {
+    if (report->staged != p->staged)
+        p->sync_ms = sync_time(p->hub, report->staged);
+    p->active = report->active;
+    p->staged = report->staged;
+    p->capacity = report->capacity;
     jobs_on_report(p);
-    return SPW_OK;
 }
 
-static spw_status on_frame(void *owner, conn *c, unsigned type, reader *body, spw_error *err) {
+static spw_status on_message(void *owner, conn *c, const message *m, spw_error *err) {
     (void)c;
     peer *p = owner;
-    bool publishes = p == p->hub->publisher;
-    if (p->hello.parts > 1 && !(publishes && type >= MSG_SUBMIT))
-        return parts_on_frame(p, type, body, err);
-    if (type == MSG_NEED)
-        return delivery_take_need(p, body, err);
-    if (type >= MSG_SUBMIT)
-        return jobs_on_frame(p, type, body, err);
-    if (publishes)
-        return intake_on_frame(p, type, body, err);
-    if (type == MSG_REPORT)
-        return take_report(p, body, err);
-    if (type != MSG_RELAY_FAILED)
-        return message_unexpected(type, err);
-    routing_avoid(p, read_u64(body));
-    return message_check(body, err);
+    if (m->type >= MSG_SUBMIT)
+        return jobs_on_message(p, m, err);
+    if (m->type == MSG_NEED)
+        delivery_take_need(p, &m->need);
+    else if (m->type == MSG_REPORT)
+        take_report(p, &m->report);
+    else if (m->type == MSG_RELAY_FAILED)
+        routing_avoid(p, m->relay_failed);
+    else
+        return p->hello.parts > 1 ? parts_on_message(p, m, err) : intake_on_message(p, m, err);
+    return SPW_OK;
 }
 
 static void on_closed(void *owner, conn *c, const spw_error *why) {
@@ -88,16 +79,16 @@ static void on_closed(void *owner, conn *c, const spw_error *why) {
     remove_peer(p);
 }
 
-static const conn_handler control_handler = {on_frame, on_closed, MAX_CONTROL_BODY};
+static const conn_handler control_handler = {on_message, on_closed};
 
 static void lock_out(conn *c) {
-    empty_send(c, MSG_REPLACED);
+    conn_send(c, &(message){.type = MSG_REPLACED});
     conn_close(c);
 }
 
 /* A new publisher takes the run over. One that comes back must still be the newest, unless the
  * folder is a backup from before there was any. */
-static bool claim_run(hub *h, conn *c, const hello *greeting) {
+static bool claim_run(hub *h, conn *c, const msg_hello *greeting) {
     spw_error err;
     if (greeting->client - greeting->part == h->publisher_client)
         return true;
@@ -125,7 +116,13 @@ static bool claim_run(hub *h, conn *c, const hello *greeting) {
     return true;
 }
 
-static void add_peer(hub *h, conn *c, const hello *greeting, role r) {
+static unsigned senders_of(const msg_hello *greeting) {
+    if (greeting->purpose == FOR_FOLLOWER)
+        return FROM_FOLLOWER;
+    return (greeting->parts > 1 ? FROM_PART : FROM_PUBLISHER) | (greeting->part ? 0 : FROM_TRAINER);
+}
+
+static void add_peer(hub *h, conn *c, const msg_hello *greeting, role r) {
     /* It may be back before its last connection is known to be dead. */
     peer *p = peers_find(h, greeting->client);
     if (p && p->role != r) {
@@ -152,21 +149,20 @@ static void add_peer(hub *h, conn *c, const hello *greeting, role r) {
                 .active = HOLDING_NOTHING,
                 .staged = SPW_NO_VERSION,
                 .sync_ms = -1};
-    bundle_open(&p->streams, &h->loop, delivery_find_parcel, p);
+    streams_open(&p->streams, &h->loop, delivery_find_parcel, p);
     h->peers[h->peer_count++] = p;
     h->publisher = publishes && greeting->part == 0 ? p : h->publisher;
     h->routes_due_at = 0;
-    conn_hand_over(c, &control_handler, p);
-    empty_send(c, MSG_WELCOME);
+    conn_welcome(c, senders_of(greeting), &control_handler, p);
     endpoint from = conn_endpoint(c, false);
     log_line(&h->log, "%s joined from %s as a %s", greeting->name, address_of(&from).host,
              publishes ? "publisher" : "follower");
 }
 
-static void add_stream(hub *h, conn *c, const hello *greeting, role r) {
+static void add_stream(hub *h, conn *c, const msg_hello *greeting, role r) {
     peer *p = peers_find(h, greeting->client);
     if (p && p->role == r)
-        bundle_admit(&p->streams, c, p->routing.streams);
+        streams_admit(&p->streams, c, p->routing.streams);
     else
         conn_deny(c, SPW_UNREACHABLE, "the stream's client is not connected");
 }
@@ -202,7 +198,7 @@ static role role_of(const hub *h, const token *shown) {
     return r;
 }
 
-void peers_admit(void *owner, conn *c, const hello *greeting) {
+void peers_admit(void *owner, conn *c, const msg_hello *greeting) {
     hub *h = owner;
     /* It may be a token that was rotated in a moment ago. */
     if (role_of(h, &greeting->token) == ROLE_COUNT)
@@ -213,7 +209,7 @@ void peers_admit(void *owner, conn *c, const hello *greeting) {
     } else if (greeting->purpose == FOR_STREAM) {
         add_stream(h, c, greeting, r);
     } else if (greeting->purpose == FOR_STATUS) {
-        empty_send(c, MSG_WELCOME);
+        conn_welcome(c, 0, NULL, NULL);
         status_send(h, c);
         conn_close_once_read(c);
     } else if (greeting->purpose == FOR_PUBLISHER && r != ROLE_TRAINER) {

@@ -49,12 +49,10 @@ static void tell(peer *p, const peer *relay, uint32_t streams) {
     r->told = true;
     r->relay = number;
     r->streams = streams;
-    buffer *out = conn_begin(p->control, MSG_ROUTE);
-    buffer_put_varint(out, streams);
-    buffer_put_varint(out, number);
+    msg_source source = {.hub_streams = streams, .relay = number};
     if (relay)
-        url_put(out, &relay->hello.relay);
-    conn_end(p->control);
+        source.relay_url = relay->hello.relay;
+    conn_send(p->control, &(message){MSG_SOURCE, .source = source});
 }
 
 void routing_settle(hub *h) {

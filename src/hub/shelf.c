@@ -36,7 +36,7 @@ static spw_status open_stored(const char *path, file *f, spw_error *err) {
 }
 
 static spw_status open_file(hub *h, int64_t number, parcel_kind kind, file *f, spw_error *err) {
-    if (kind != PARCEL_COVER)
+    if (kind != PARCEL_LAYOUT)
         return open_stored(store_path(&h->store, number, stored_kind_of(kind)).text, f, err);
     TRY(file_create_scratch(f, h->store.folder, err));
     spw_status status = store_write_cover(&h->store, number, f, err);
@@ -77,7 +77,7 @@ void shelf_settle(hub *h) {
         int64_t number = item->version.number;
         const store_entry *entry = store_find(&h->store, number);
         /* A deleted file takes up its space for as long as it is open. */
-        if (item->kind != PARCEL_COVER && !(entry && entry->bytes[stored_kind_of(item->kind)]))
+        if (item->kind != PARCEL_LAYOUT && !(entry && entry->bytes[stored_kind_of(item->kind)]))
             shelf_withdraw(h, number, stored_kind_of(item->kind));
         parcel *p = item->parcel;
         if (p->references == 1) {

@@ -7,9 +7,9 @@
 #include "hub/identity.h"
 #include "hub/ledger_db.h"
 #include "hub/web.h"
+#include "net/listener.h"
+#include "net/streams.h"
 #include "store/store.h"
-#include "wire/bundle.h"
-#include "wire/gate.h"
 
 #define MAX_PEERS 4096
 #define AVOIDED_RELAYS 4
@@ -28,7 +28,7 @@ typedef struct {
 /* What a client has asked for, and how far the answer has got. */
 typedef struct {
     bool waiting; /* its NEED has no answer yet */
-    need need;
+    msg_need need;
     parcel *parcel;
     parcel_kind kind;
     int64_t number;
@@ -46,29 +46,20 @@ typedef struct {
     } avoided[AVOIDED_RELAYS];
 } routing;
 
-typedef struct {
-    uint64_t id, step;
-    holding parent;
-    /* From parts only. */
-    uint64_t round;
-    spw_encoding encoding;
-    bool allow_removal;
-} upload_offer;
-
 /* What a part of a sharded publisher is yet to be answered. */
 typedef struct {
     bool asks_newest, has_offer;
     uint64_t given_up; /* the round that came with the question */
-    upload_offer offer;
+    msg_upload offer;
 } part_requests;
 
 typedef struct {
     hub *hub;
     uint64_t number; /* counts connections from 1, so lower is older */
     conn *control;
-    hello hello;
+    msg_hello hello;
     role role;
-    bundle streams;
+    stream_set streams;
     delivery delivery;
     routing routing;
     part_requests part;
@@ -79,6 +70,14 @@ typedef struct {
     bool joined;  /* the ledger knows it as an actor */
     track *track; /* NULL until the end of the turn in which it came */
 } peer;
+
+static inline void committed_send(conn *c, uint64_t id, const spw_version *v) {
+    conn_send(c, &(message){MSG_COMMITTED, .committed = {id, *v}});
+}
+
+static inline void withdrawn_send(conn *c, uint64_t id, const spw_error *why) {
+    conn_send(c, &(message){MSG_WITHDRAWN, .withdrawn = {id, *why}});
+}
 
 static inline bool peer_publishes(const peer *p) {
     return p->hello.purpose == FOR_PUBLISHER;
@@ -93,8 +92,8 @@ typedef struct {
 /* One upload at a time goes from the publisher to the keeper. */
 typedef struct {
     bool has_offer; /* one waits for its turn */
-    upload_offer offer;
-    upload_offer taken;
+    msg_upload offer;
+    msg_upload taken;
     parcel *parcel;
     int64_t number, progress_at;
     size_t ready_before;
@@ -107,8 +106,8 @@ typedef struct {
     upload_portion *portions;
     size_t portion_count;
     uint64_t session, merged_bytes;
-    bool deserted;       /* no part is connected */
-    lost_round given_up; /* the present publisher's last, or round 0 */
+    bool deserted;        /* no part is connected */
+    msg_give_up given_up; /* the present publisher's last, or round 0 */
 } intake;
 
 typedef struct {
@@ -155,7 +154,7 @@ struct hub {
     spw_error failure;
 
     loop loop;
-    gate gate;
+    listener listener;
     address advertised;
     role_tokens tokens;
     int64_t tokens_read_at;
@@ -183,7 +182,7 @@ struct hub {
 void hub_fail(hub *h, const spw_error *why);
 
 /* peers.c: who is connected. */
-void peers_admit(void *owner, conn *c, const hello *greeting);
+void peers_admit(void *owner, conn *c, const msg_hello *greeting);
 peer *peers_find(const hub *h, uint64_t client);
 void peers_settle(hub *h);
 void peers_close(hub *h);
@@ -193,7 +192,7 @@ void routing_avoid(peer *p, uint64_t relay);
 void routing_settle(hub *h);
 
 /* delivery.c: versions on their way to clients. */
-spw_status delivery_take_need(peer *p, reader *body, spw_error *err);
+void delivery_take_need(peer *p, const msg_need *n);
 parcel *delivery_find_parcel(void *owner, uint64_t id);
 void delivery_settle(hub *h);
 /* As store_make_room(), sparing what clients are fetching and counting what is being written. */
@@ -208,17 +207,16 @@ void shelf_settle(hub *h);
 void shelf_close(hub *h);
 
 /* intake.c: the publisher's uploads. */
-spw_status intake_on_frame(peer *p, unsigned type, reader *body, spw_error *err);
+spw_status intake_on_message(peer *p, const message *m, spw_error *err);
 void intake_on_publisher_gone(hub *h);
 void intake_settle(hub *h);
 /* What the upload under way is known to take in the store. */
 uint64_t intake_bytes(const intake *in);
-upload_offer intake_read_offer(reader *body);
 /* Makes the offer the upload under way. A `merged` one's file is begun, for the keeper to fill. */
-spw_status intake_open_upload(hub *h, const upload_offer *offer, bool merged, spw_error *err);
+spw_status intake_open_upload(hub *h, const msg_upload *offer, bool merged, spw_error *err);
 
 /* parts.c: the same for a sharded publisher. */
-spw_status parts_on_frame(peer *p, unsigned type, reader *body, spw_error *err);
+spw_status parts_on_message(peer *p, const message *m, spw_error *err);
 void parts_on_new_publisher(hub *h);
 void parts_watch_upload(hub *h);
 /* Tells the parts how it ended. `committed` is NULL if it failed. */
@@ -234,7 +232,7 @@ void *keeper_run(void *argument);
 
 /* jobs.c: the ledger's driver. */
 spw_status jobs_open(hub *h, spw_error *err);
-spw_status jobs_on_frame(peer *p, unsigned type, reader *body, spw_error *err);
+spw_status jobs_on_message(peer *p, const message *m, spw_error *err);
 void jobs_on_report(peer *p);
 void jobs_on_gone(peer *p);
 void jobs_tell_versions(hub *h);

@@ -15,6 +15,11 @@ static json_t *measured(double value) {
     return value > 0 ? json_real(value) : json_null();
 }
 
+static json_t *release_of(const peer *p) {
+    return p && p->hello.capabilities.release[0] ? json_string(p->hello.capabilities.release)
+                                                 : json_null();
+}
+
 static json_t *describe_version(const hub *h) {
     const store_entry *entry = store_head(&h->store);
     if (!entry)
@@ -56,7 +61,7 @@ static const char *state_of(const ledger_actor_view *actor) {
 static json_t *describe_follower(const peer *p) {
     const ledger_actor_view actor = peer_as_actor(p);
     const peer *relay = peer_relay(p);
-    const bundle *streams = &p->streams;
+    const stream_set *streams = &p->streams;
     json_t *out = json_pack("{s:s,s:s,s:s,s:s,s:s?,s:s,s:o,s:o,s:o}", "name", p->hello.name, "id",
                             public_id_of(p->hello.client).text, "region", p->hello.region, "source",
                             relay ? "relay" : "hub", "relay", relay ? relay->hello.name : NULL,
@@ -73,6 +78,7 @@ static json_t *describe_follower(const peer *p) {
                   (json_int_t)actor.leases, "tokens_per_second", measured(actor.tokens_per_second),
                   "accepted", (json_int_t)actor.verdicts[LEDGER_ACCEPTED], "refused",
                   describe_refusals(actor.verdicts));
+    json_object_set_new(out, "release", release_of(p));
     json_object_update_new(out, link);
     json_object_update_new(out, jobs);
     return out;
@@ -109,6 +115,7 @@ json_t *status_describe(const hub *h) {
         version_or_null(store_oldest_whole(s)), "disk_bytes", (json_int_t)store_used_bytes(s),
         "disk_limit_bytes", (json_int_t)store_limit_bytes(s, 0), "publisher",
         h->publisher ? h->publisher->hello.name : NULL);
+    json_object_set_new(status, "publisher_release", release_of(h->publisher));
     json_object_update_new(status, diagnose_run(h));
     json_object_update_new(status, describe_jobs(h->jobs.ledger));
     json_t *followers = json_array();
@@ -121,7 +128,10 @@ json_t *status_describe(const hub *h) {
 
 void status_send(const hub *h, conn *to) {
     json_t *status = status_describe(h);
-    json_append(conn_begin(to, MSG_STATUS), status, JSON_COMPACT);
-    conn_end(to);
+    buffer text = {0};
+    json_append(&text, status, JSON_COMPACT);
+    if (!text.failed)
+        conn_send(to, &(message){MSG_STATUS, .status = buffer_slice(&text)});
+    buffer_free(&text);
     json_decref(status);
 }

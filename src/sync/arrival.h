@@ -2,7 +2,7 @@
 #pragma once
 
 #include "codec/record.h"
-#include "wire/parcel.h"
+#include "net/parcel.h"
 
 /* It borrows the parcel and its file, so there is nothing to close. */
 typedef struct {

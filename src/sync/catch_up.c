@@ -10,7 +10,7 @@
 
 typedef struct {
     client *client;
-    need need;
+    msg_need need;
     /* The hub's newest version when this side fell behind. Earlier ones are not offered for use. */
     int64_t goal;
     unsigned failures;
@@ -76,7 +76,7 @@ static void ask(catch_up *u) {
     client *c = u->client;
     c->transfer = (transfer){.open = true, .version = version_none()};
     u->need.held = (holding){c->replica.holds_weights, c->held.number, c->replica.digest};
-    need_send(c->link.up, &u->need);
+    conn_send(c->link.up, &(message){MSG_NEED, .need = u->need});
     loop_wake(&c->loop);
     while (is_alive(c) && c->transfer.open && !c->transfer.parcel && !c->transfer.current)
         pause_for_change(c);
@@ -123,7 +123,7 @@ static spw_status decode(catch_up *u, const parcel *p, parcel_kind kind, delta_h
     arrival in;
     int64_t began = clock_ms();
     TRY(arrival_start(&in, &c->loop, p, err));
-    if (kind == PARCEL_COVER)
+    if (kind == PARCEL_LAYOUT)
         return delta_read_header(&in.reader, cover, err);
     TRY(replica_begin_records(&c->replica, &in.reader, err));
     if (kind == PARCEL_ANCHOR)
@@ -155,7 +155,8 @@ static spw_status confirm(client *c, spw_status decoded, spw_error *err) {
     if (decoded == SPW_OK || (blames_contents(decoded) && !parcel_failed(t->parcel)))
         TRY(await_commit(c, err));
     TRY(decoded);
-    const spw_digest *got = t->kind == PARCEL_COVER ? &c->replica.digest : &c->replica.stats.digest;
+    const spw_digest *got =
+        t->kind == PARCEL_LAYOUT ? &c->replica.digest : &c->replica.stats.digest;
     if (!digest_equal(got, &t->version.digest))
         return FAIL(err, SPW_MISMATCH, "the weights have digest %s, and the hub's have %s",
                     digest_hex(got).text, digest_hex(&t->version.digest).text);
@@ -212,7 +213,7 @@ static void note_success(catch_up *u) {
     if (t->bandwidth)
         u->need.bandwidth =
             u->need.bandwidth ? (u->need.bandwidth + t->bandwidth) / 2 : t->bandwidth;
-    if (c->resume_file && t->kind != PARCEL_COVER)
+    if (c->resume_file && t->kind != PARCEL_LAYOUT)
         path_remove(c->resume_file);
 }
 

@@ -20,16 +20,18 @@ static void on_down(void *owner) {
     c->role->link.on_down(c->owner);
 }
 
-static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
+static spw_status on_message(void *owner, const message *m, spw_error *err) {
     client *c = owner;
-    if (type == MSG_ROUTE)
-        return source_take_route(&c->source, body, err);
-    if (c->following && type >= MSG_CURRENT && type <= MSG_WITHDRAWN)
-        return transfer_on_frame(c, type, body, err);
-    return c->role->link.on_frame(c->owner, type, body, err);
+    if (m->type == MSG_SOURCE) {
+        source_assign(&c->source, &m->source);
+        return SPW_OK;
+    }
+    if (c->following && m->type >= MSG_CURRENT && m->type <= MSG_WITHDRAWN)
+        return transfer_on_message(c, m, err);
+    return c->role->link.on_message(c->owner, m, err);
 }
 
-static const link_handler handler = {on_up, on_down, on_frame};
+static const link_handler handler = {on_up, on_down, on_message};
 
 static void settle(void *owner) {
     client *c = owner;
@@ -51,7 +53,7 @@ static spw_status copy_name(char out[MAX_NAME + 1], const char *name, const char
 
 static spw_status introduce(client *c, purpose aim, spw_error *err) {
     const spw_client_options *options = &c->options;
-    hello *h = &c->link.hello;
+    msg_hello *h = &c->link.hello;
     if (options->streams > MAX_STREAMS)
         return FAIL(err, SPW_INVALID, "%u streams are above the limit of %d", options->streams,
                     MAX_STREAMS);
@@ -82,7 +84,7 @@ static spw_status take_part(client *c, purpose aim, spw_error *err) {
         return SPW_OK;
     if (aim != FOR_PUBLISHER || !options->session || options->seed)
         return FAIL(err, SPW_INVALID, "a part is a publisher with a session, and without a seed");
-    hello *h = &c->link.hello;
+    msg_hello *h = &c->link.hello;
     h->part = options->part;
     h->parts = options->parts;
     h->client = options->session + options->part;
@@ -141,7 +143,7 @@ void client_stop(client *c) {
 
 void client_close(client *c) {
     client_stop(c);
-    bundle_reset(&c->source.streams);
+    streams_reset(&c->source.streams);
     relay_close(&c->relay);
     parcel_release(&c->transfer.parcel);
     file_close(&c->leftover);

@@ -95,6 +95,6 @@ spw_status client_timed_out(const client *c, const char *awaited, spw_error *err
 
 /* The catch-up thread (catch_up.c), and the loop's half of its work (transfer.c). */
 void *catch_up_run(void *argument);
-spw_status transfer_on_frame(client *c, unsigned type, reader *body, spw_error *err);
+spw_status transfer_on_message(client *c, const message *m, spw_error *err);
 void transfer_settle(client *c);
 void transfer_break(client *c);

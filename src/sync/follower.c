@@ -20,8 +20,8 @@ static void on_down(void *owner) {
     grants_on_down(owner);
 }
 
-static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
-    return grants_on_frame(owner, type, body, err);
+static spw_status on_message(void *owner, const message *m, spw_error *err) {
+    return grants_on_message(owner, m, err);
 }
 
 static void report(spw_follower *f) {
@@ -33,11 +33,8 @@ static void report(spw_follower *f) {
     f->report_due_at = c->loop.now + REPORT_EVERY_MS;
     f->reported_active = f->active;
     f->reported_staged = staged_version(c);
-    buffer *out = conn_begin(c->link.up, MSG_REPORT);
-    holding_put(out, &f->active);
-    version_number_put(out, f->reported_staged);
-    buffer_put_varint(out, c->options.capacity);
-    conn_end(c->link.up);
+    const msg_report state = {f->active, f->reported_staged, c->options.capacity};
+    conn_send(c->link.up, &(message){MSG_REPORT, .report = state});
 }
 
 static void settle(void *owner) {
@@ -48,7 +45,7 @@ static void settle(void *owner) {
     grants_settle(f);
 }
 
-static const client_role role = {{on_up, on_down, on_frame}, settle, NULL};
+static const client_role role = {{on_up, on_down, on_message}, settle, NULL};
 
 spw_status follower_open(const spw_client_options *options, const client_extras *extras,
                          spw_follower **out, spw_error *err) {

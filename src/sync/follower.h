@@ -57,7 +57,7 @@ static inline bool follower_is_activating(const spw_follower *f) {
 }
 
 void grants_on_down(spw_follower *f);
-spw_status grants_on_frame(spw_follower *f, unsigned type, reader *body, spw_error *err);
+spw_status grants_on_message(spw_follower *f, const message *m, spw_error *err);
 void grants_settle(spw_follower *f);
 /* False while a job runs that must keep to one version. */
 bool grants_allow_update(const spw_follower *f);

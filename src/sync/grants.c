@@ -26,8 +26,7 @@ typedef struct lease {
     bool tainted;                 /* an update failed while it ran */
     bool start_told, ending_told; /* on the present connection */
     buffer payload;
-    buffer used; /* the versions, as RESULT spells them */
-    size_t used_count;
+    buffer used; /* a holding for each version that it has run on */
     message_type ending_type;
     buffer ending; /* the result, or why there is none */
 } lease;
@@ -84,21 +83,18 @@ void grants_on_down(spw_follower *f) {
     }
 }
 
-static spw_status take_grant(lease_list *list, uint64_t id, reader *body, spw_error *err) {
-    lease granted = {.id = id, .job.batch = read_varint(body)};
-    granted.job.index = read_varint(body);
-    granted.min_version = (int64_t)read_bounded(body, INT64_MAX);
-    granted.in_flight = read_u8(body);
-    slice payload = read_blob(body);
-    TRY(message_check(body, err));
-    if (find_lease(list, id) || list->count == MAX_HELD_LEASES || list->left)
+static spw_status take_grant(lease_list *list, const msg_grant *grant, spw_error *err) {
+    if (find_lease(list, grant->lease) || list->count == MAX_HELD_LEASES || list->left)
         return SPW_OK;
     lease *l = ARRAY_RESERVE(list->items, list->capacity, list->count) ? malloc(sizeof *l) : NULL;
     if (!l)
         return FAIL_MEMORY(err);
-    *l = granted;
+    *l = (lease){.job = {.batch = grant->batch, .index = grant->index},
+                 .id = grant->lease,
+                 .min_version = (int64_t)grant->min_version,
+                 .in_flight = grant->in_flight};
     list->items[list->count++] = l;
-    buffer_put(&l->payload, payload.data, payload.size);
+    buffer_put(&l->payload, grant->payload.data, grant->payload.size);
     l->job.payload = (spw_bytes){l->payload.data, l->payload.size};
     spw_status status = buffer_status(&l->payload, err);
     if (status != SPW_OK)
@@ -106,19 +102,7 @@ static spw_status take_grant(lease_list *list, uint64_t id, reader *body, spw_er
     return status;
 }
 
-spw_status grants_on_frame(spw_follower *f, unsigned type, reader *body, spw_error *err) {
-    if (type == MSG_LEAVE) {
-        f->leases.farewell_due = false;
-        return SPW_OK;
-    }
-    if (type != MSG_GRANT && type != MSG_REVOKE && type != MSG_VERDICT)
-        return type >= MSG_HASHES && type <= MSG_WITHDRAWN ? SPW_OK : message_unexpected(type, err);
-    uint64_t id = read_u64(body);
-    if (type == MSG_GRANT)
-        return take_grant(&f->leases, id, body, err);
-    char refusal[64] = "";
-    if (type == MSG_VERDICT)
-        read_text(body, refusal, sizeof refusal);
+static void take_verdict(spw_follower *f, uint64_t id, const char *refusal) {
     lease *l = find_lease(&f->leases, id);
     if (l && *refusal)
         log_line(&f->client.log,
@@ -126,31 +110,45 @@ spw_status grants_on_frame(spw_follower *f, unsigned type, reader *body, spw_err
                  l->job.index, l->job.batch, refusal);
     if (l)
         revoke_lease(&f->leases, l);
-    return message_check(body, err);
+}
+
+spw_status grants_on_message(spw_follower *f, const message *m, spw_error *err) {
+    if (m->type == MSG_GRANT)
+        return take_grant(&f->leases, &m->grant, err);
+    if (m->type == MSG_LEAVE)
+        f->leases.farewell_due = false;
+    else if (m->type == MSG_REVOKE)
+        take_verdict(f, m->revoke, "");
+    else if (m->type == MSG_VERDICT)
+        take_verdict(f, m->verdict.lease, m->verdict.refusal);
+    else if (m->type < MSG_HASHES || m->type > MSG_WITHDRAWN)
+        return message_unexpected(m->type, err);
+    return SPW_OK;
 }
 
 static void join(lease_list *list, conn *hub) {
-    buffer *out = conn_begin(hub, MSG_JOIN);
-    buffer_put_u8(out, list->draining);
-    buffer_put_varint(out, list->count);
+    uint64_t held[MAX_HELD_LEASES];
     for (size_t i = 0; i < list->count; i++)
-        buffer_put_u64(out, list->items[i]->id);
-    conn_end(hub);
+        held[i] = list->items[i]->id;
+    conn_send(hub, &(message){MSG_JOIN, .join = {list->draining, held, list->count}});
     list->joined = true;
     list->drain_told = list->draining;
 }
 
 static void tell(const lease *l, message_type type, conn *hub) {
-    buffer *out = conn_begin(hub, type);
-    buffer_put_u64(out, l->id);
-    buffer_put_varint(out, min_u64(l->tokens, UINT32_MAX));
-    if (type == MSG_RESULT) {
-        buffer_put_varint(out, l->used_count);
-        buffer_put(out, l->used.data, l->used.size);
+    const uint32_t tokens = (uint32_t)min_u64(l->tokens, UINT32_MAX);
+    message m = {.type = type};
+    if (type == MSG_PROGRESS) {
+        m.progress = (msg_progress){l->id, tokens};
+    } else if (type == MSG_RESULT) {
+        const job_output output = {(const holding *)l->used.data, l->used.size / sizeof(holding),
+                                   buffer_slice(&l->ending)};
+        m.result = (msg_result){l->id, tokens, output};
+    } else {
+        m.fail = (msg_fail){.lease = l->id, .tokens = tokens};
+        memcpy(m.fail.why, l->ending.data, l->ending.size);
     }
-    if (type != MSG_PROGRESS)
-        buffer_put_blob(out, l->ending.data, l->ending.size);
-    conn_end(hub);
+    conn_send(hub, &m);
 }
 
 void grants_settle(spw_follower *f) {
@@ -177,7 +175,7 @@ void grants_settle(spw_follower *f) {
     }
     /* After the starts, since the hub takes back whatever it believes unstarted. */
     if (list->draining && !list->drain_told)
-        empty_send(hub, MSG_DRAIN);
+        conn_send(hub, &(message){.type = MSG_DRAIN});
     list->drain_told = list->draining;
 }
 
@@ -192,9 +190,9 @@ bool grants_allow_update(const spw_follower *f) {
 }
 
 static void note_version(lease *l, const holding *active) {
-    l->tainted |= !active->any || ++l->used_count > MAX_RESULT_VERSIONS;
+    l->tainted |= !active->any || l->used.size == MAX_RESULT_VERSIONS * sizeof *active;
     if (!l->tainted)
-        holding_put(&l->used, active);
+        buffer_put(&l->used, active, sizeof *active);
 }
 
 static lease *next_runnable(const spw_follower *f) {
@@ -253,7 +251,7 @@ static void end_lease(spw_follower *f, lease *l, message_type type) {
 }
 
 static void fail_lease(spw_follower *f, lease *l, const char *why) {
-    char text[256];
+    char text[MAX_FAILURE_TEXT + 1];
     snprintf(text, sizeof text, "%.*s", (int)sizeof text - 1, why ? why : "");
     text_make_printable(text);
     buffer_clear(&l->ending);
@@ -340,7 +338,7 @@ spw_status spw_follower_leave(spw_follower *f, uint32_t timeout_ms, spw_error *e
     if (has_unanswered(list))
         status = client_timed_out(c, "the hub to take the last results", err);
     if (list->joined)
-        empty_send(c->link.up, MSG_LEAVE);
+        conn_send(c->link.up, &(message){.type = MSG_LEAVE});
     list->farewell_due |= list->joined;
     list->left = true;
     list->joined = false;

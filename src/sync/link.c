@@ -83,21 +83,19 @@ static void retry_later(hub_link *l, const spw_error *why) {
     l->backoff_ms = (int64_t)min_u64(2 * (uint64_t)l->backoff_ms, MOST_BACKOFF_MS);
 }
 
-static spw_status on_frame(void *owner, conn *c, unsigned type, reader *body, spw_error *err) {
+static spw_status on_message(void *owner, conn *c, const message *m, spw_error *err) {
     hub_link *l = owner;
-    if (type == MSG_DENY) {
-        *err = reason_read(body);
-        return err->status;
-    }
-    if (type == MSG_REPLACED) {
+    if (m->type == MSG_DENY)
+        return error_copy(err, &m->deny);
+    if (m->type == MSG_REPLACED) {
         error_set(err, SPW_DENIED, "another publisher has taken over the run");
         fail_at_hub(l, err, "locked out of the hub");
         return SPW_OK;
     }
     if (l->up)
-        return l->handler->on_frame(l->owner, type, body, err);
-    if (type != MSG_WELCOME)
-        return message_unexpected(type, err);
+        return l->handler->on_message(l->owner, m, err);
+    if (m->type != MSG_WELCOME)
+        return message_unexpected(m->type, err);
     if (l->hello.returning)
         log_line(l->log, "reconnected to the hub at %s", address_format(&l->url.address).text);
     l->up = c;
@@ -115,7 +113,7 @@ static void on_closed(void *owner, conn *c, const spw_error *why) {
     retry_later(l, why);
 }
 
-static const conn_handler control_handler = {on_frame, on_closed, MAX_CONTROL_BODY};
+static const conn_handler control_handler = {on_message, on_closed};
 
 spw_status resolve_unlocked(loop *l, address a, endpoint_list *out, spw_error *err) {
     endpoint_list found;
@@ -137,7 +135,7 @@ static spw_status dial(hub_link *l, spw_error *err) {
         return SPW_OK;
     TRY(conn_dial(l->loop, l->tls, &l->endpoints.items[l->attempt], &l->url.fingerprint,
                   &control_handler, l, &l->dialled, err));
-    hello h = l->hello;
+    msg_hello h = l->hello;
     h.token = l->url.token;
     /* A relay that listens everywhere is dialled where it reaches the hub from. */
     if (h.offers_relay && address_is_wildcard(&h.relay.address)) {
@@ -145,7 +143,7 @@ static spw_status dial(hub_link *l, spw_error *err) {
         h.relay.address = address_of(&local);
         h.relay.address.port = l->hello.relay.address.port;
     }
-    hello_send(l->dialled, &h);
+    conn_greet(l->dialled, &h);
     return SPW_OK;
 }
 

@@ -3,13 +3,13 @@
 #pragma once
 
 #include "base/log.h"
-#include "wire/messages.h"
+#include "net/conn.h"
 
 typedef struct {
     /* The hub has welcomed the connection. Whatever it must know has to be said again. */
     void (*on_up)(void *owner);
     void (*on_down)(void *owner);
-    spw_status (*on_frame)(void *owner, unsigned type, reader *body, spw_error *err);
+    spw_status (*on_message)(void *owner, const message *m, spw_error *err);
 } link_handler;
 
 typedef struct {
@@ -19,7 +19,7 @@ typedef struct {
     const link_handler *handler;
     void *owner;
     char *given; /* the URL, or @FILE */
-    hello hello;
+    msg_hello hello;
     uint32_t timeout_ms;
 
     url url;

@@ -63,7 +63,7 @@ static void abandon(spw_publisher *p, const spw_error *why) {
     replica_abort(&c->replica);
     client_lock(c);
     if (c->link.up && u->offered)
-        withdrawn_send(c->link.up, u->parcel->id, why);
+        conn_send(c->link.up, &(message){MSG_WITHDRAWN, .withdrawn = {u->parcel->id, *why}});
     u->parcel->failure = *why;
     parcel_release(&u->parcel);
     u->stage = UPLOAD_NONE;

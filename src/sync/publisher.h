@@ -33,7 +33,7 @@ typedef struct {
 /* For a part of a sharded publisher. */
 typedef struct {
     uint64_t round;
-    lost_round given_up;
+    msg_give_up given_up;
     bool told;         /* the hub has heard of `given_up`, on the present connection */
     bool knows_newest; /* and has answered, on any */
 } part_state;
@@ -57,6 +57,6 @@ extern const client_role publisher_role;
 
 /* All but the last need the lock. */
 void submissions_on_up(spw_publisher *p);
-spw_status submissions_on_frame(spw_publisher *p, unsigned type, reader *body, spw_error *err);
+spw_status submissions_on_message(spw_publisher *p, const message *m, spw_error *err);
 void submissions_settle(spw_publisher *p);
 void submissions_free(spw_publisher *p);

@@ -13,12 +13,12 @@ static void on_change(void *owner) {
     (void)owner;
 }
 
-static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
+static spw_status on_message(void *owner, const message *m, spw_error *err) {
     query *q = owner;
-    if (type != MSG_STATUS)
-        return message_unexpected(type, err);
+    if (m->type != MSG_STATUS)
+        return message_unexpected(m->type, err);
     if (!q->answered)
-        buffer_put(q->answer, body->at, body->left);
+        buffer_put(q->answer, m->status.data, m->status.size);
     q->answered = true;
     return SPW_OK;
 }
@@ -48,7 +48,7 @@ static spw_status run(query *q, const char *hub, spw_error *err) {
 }
 
 spw_status query_status(const char *hub, uint32_t timeout_ms, buffer *answer, spw_error *err) {
-    static const link_handler handler = {on_change, on_change, on_frame};
+    static const link_handler handler = {on_change, on_change, on_message};
     query q = {.answer = answer};
     q.link = (hub_link){.loop = &q.loop,
                         .handler = &handler,

@@ -4,7 +4,7 @@
 
 struct relayed {
     uint64_t client;
-    bundle streams;
+    stream_set streams;
 };
 
 static parcel *find_parcel(void *owner, uint64_t id) {
@@ -22,13 +22,13 @@ static struct relayed *find_or_add(relay *r, uint64_t client) {
     struct relayed *added = r->peer_count < MAX_RELAYED ? malloc(sizeof *added) : NULL;
     if (added) {
         added->client = client;
-        bundle_open(&added->streams, r->gate.loop, find_parcel, r);
+        streams_open(&added->streams, r->listener.loop, find_parcel, r);
         r->peers[r->peer_count++] = added;
     }
     return added;
 }
 
-static void admit(void *owner, conn *c, const hello *h) {
+static void admit(void *owner, conn *c, const msg_hello *h) {
     relay *r = owner;
     if (h->purpose != FOR_STREAM || !token_equal(&h->token, &r->token)) {
         conn_deny(c, SPW_DENIED, "this is a relay, and the token is not its own");
@@ -36,7 +36,7 @@ static void admit(void *owner, conn *c, const hello *h) {
     }
     struct relayed *peer = find_or_add(r, h->client);
     if (peer)
-        bundle_admit(&peer->streams, c, MAX_STREAMS);
+        streams_admit(&peer->streams, c, MAX_STREAMS);
     else
         conn_deny(c, SPW_UNREACHABLE, "it serves its limit of %d followers", MAX_RELAYED);
 }
@@ -51,14 +51,14 @@ spw_status relay_open(relay *r, loop *l, const char *listen, const char *adverti
     buffer identity = {0};
     spw_status status = tls_make_identity(&identity, err);
     if (status == SPW_OK)
-        status = gate_open(&r->gate, l, &at, buffer_slice(&identity), admit, r, err);
+        status = listener_open(&r->listener, l, &at, buffer_slice(&identity), admit, r, err);
     buffer_free(&identity);
-    *out = (url){advertise ? out->address : r->gate.bound, r->token, r->gate.fingerprint};
+    *out = (url){advertise ? out->address : r->listener.bound, r->token, r->listener.fingerprint};
     return status;
 }
 
 void relay_stock(relay *r, parcel *p) {
-    if (!r->gate.loop)
+    if (!r->listener.loop)
         return;
     parcel_release(&r->recent[RELAY_PARCELS - 1]);
     for (size_t i = RELAY_PARCELS - 1; i > 0; i--)
@@ -67,18 +67,18 @@ void relay_stock(relay *r, parcel *p) {
 }
 
 static void drop_peer(relay *r, size_t index) {
-    bundle_reset(&r->peers[index]->streams);
+    streams_reset(&r->peers[index]->streams);
     free(r->peers[index]);
     r->peers[index] = r->peers[--r->peer_count];
 }
 
 void relay_settle(relay *r) {
-    if (!r->gate.loop)
+    if (!r->listener.loop)
         return;
-    gate_settle(&r->gate);
+    listener_settle(&r->listener);
     for (size_t i = r->peer_count; i-- > 0;) {
         if (r->peers[i]->streams.count)
-            bundle_send(&r->peers[i]->streams);
+            streams_send(&r->peers[i]->streams);
         else
             drop_peer(r, i);
     }
@@ -89,5 +89,5 @@ void relay_close(relay *r) {
         drop_peer(r, 0);
     for (size_t i = 0; i < RELAY_PARCELS; i++)
         parcel_release(&r->recent[i]);
-    gate_close(&r->gate);
+    listener_close(&r->listener);
 }

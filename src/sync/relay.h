@@ -2,15 +2,15 @@
  * All calls need the loop's lock. */
 #pragma once
 
-#include "wire/bundle.h"
-#include "wire/gate.h"
+#include "net/listener.h"
+#include "net/streams.h"
 
 #define RELAY_PARCELS 4
 #define MAX_RELAYED 256
 
 /* All zeros is a follower that does not relay. */
 typedef struct {
-    gate gate;
+    listener listener;
     token token;
     parcel *recent[RELAY_PARCELS]; /* newest first */
     struct relayed *peers[MAX_RELAYED];

@@ -5,7 +5,7 @@
 
 spw_status source_open(source *s, hub_link *link, parcel_finder find, void *owner, spw_error *err) {
     *s = (source){.link = link};
-    bundle_open(&s->streams, link->loop, find, owner);
+    streams_open(&s->streams, link->loop, find, owner);
     return random_fill(&s->alias, sizeof s->alias, err);
 }
 
@@ -16,8 +16,8 @@ static bool uses_relay(const source *s) {
 /* The parcel keeps what it has, and the next streams fetch the rest. */
 static void close_streams(source *s) {
     parcel *p = s->streams.receiving.parcel ? parcel_retain(s->streams.receiving.parcel) : NULL;
-    bundle_reset(&s->streams);
-    bundle_want(&s->streams, p);
+    streams_reset(&s->streams);
+    streams_want(&s->streams, p);
     parcel_release(&p);
     s->relay_endpoints.count = 0;
     s->dial_at = 0;
@@ -29,22 +29,17 @@ void source_reset(source *s) {
     s->relay = 0;
 }
 
-spw_status source_take_route(source *s, reader *body, spw_error *err) {
-    uint32_t hub_streams = (uint32_t)read_bounded(body, MAX_STREAMS);
-    uint64_t relay = read_varint(body);
-    url relay_url = relay ? url_read(body) : (url){0};
-    TRY(message_check(body, err));
-    if (relay != s->relay)
+void source_assign(source *s, const msg_source *assigned) {
+    if (assigned->relay != s->relay)
         source_reset(s);
     s->routed = true;
-    s->hub_streams = hub_streams;
-    s->relay = relay;
-    s->relay_url = relay_url;
-    return SPW_OK;
+    s->hub_streams = assigned->hub_streams;
+    s->relay = assigned->relay;
+    s->relay_url = assigned->relay_url;
 }
 
 void source_want(source *s, parcel *p) {
-    bundle_want(&s->streams, p);
+    streams_want(&s->streams, p);
 }
 
 void source_end_bypass(source *s) {
@@ -57,7 +52,7 @@ static void give_up_relay(source *s, const char *why) {
     log_line(s->link->log, "leaving the relay at %s: %s",
              address_format(&s->relay_url.address).text, why);
     if (s->link->up)
-        id_send(s->link->up, MSG_RELAY_FAILED, s->relay);
+        conn_send(s->link->up, &(message){MSG_RELAY_FAILED, .relay_failed = s->relay});
     source_reset(s);
 }
 
@@ -71,7 +66,7 @@ static void watch_relay(source *s) {
     } else if (s->streams.receiving.missing) {
         close_streams(s);
         s->bypassing = true;
-    } else if (bundle_stalled_ms(&s->streams) > RELAY_STALL_MS) {
+    } else if (streams_stalled_ms(&s->streams) > RELAY_STALL_MS) {
         give_up_relay(s, "it has stalled");
     }
 }
@@ -82,14 +77,14 @@ static spw_status dial_streams(source *s, size_t wanted, spw_error *err) {
         TRY(resolve_unlocked(link->loop, s->relay_url.address, &s->relay_endpoints, err));
     while (link->up && s->streams.count < wanted) {
         if (!uses_relay(s)) {
-            TRY(bundle_dial(&s->streams, link->tls, &link->endpoints.items[link->attempt],
-                            &link->url, link->hello.client, err));
+            TRY(streams_dial(&s->streams, link->tls, &link->endpoints.items[link->attempt],
+                             &link->url, link->hello.client, err));
             continue;
         }
         /* Of a name's addresses only some may work, so the streams try them all. */
         const endpoint_list *choices = &s->relay_endpoints;
-        TRY(bundle_dial(&s->streams, link->tls, &choices->items[s->streams.count % choices->count],
-                        &s->relay_url, s->alias, err));
+        TRY(streams_dial(&s->streams, link->tls, &choices->items[s->streams.count % choices->count],
+                         &s->relay_url, s->alias, err));
     }
     return SPW_OK;
 }
@@ -101,12 +96,12 @@ void source_settle(source *s) {
         return;
     int64_t now = s->link->loop->now;
     size_t wanted = uses_relay(s) ? s->link->hello.streams : s->hub_streams;
-    bundle_trim(&s->streams, wanted);
+    streams_trim(&s->streams, wanted);
     if (s->streams.count < wanted && now >= s->dial_at) {
         s->dial_at = now + REDIAL_MS;
         s->streams.last_loss.status = SPW_OK;
         dial_streams(s, wanted, &s->streams.last_loss);
     }
-    bundle_settle(&s->streams);
-    bundle_send(&s->streams);
+    streams_settle(&s->streams);
+    streams_send(&s->streams);
 }

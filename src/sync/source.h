@@ -2,12 +2,12 @@
  * All calls need the loop's lock. */
 #pragma once
 
+#include "net/streams.h"
 #include "sync/link.h"
-#include "wire/bundle.h"
 
 typedef struct {
     hub_link *link;
-    bundle streams;
+    stream_set streams;
 
     bool routed; /* the hub has said where to go */
     uint32_t hub_streams;
@@ -21,7 +21,7 @@ typedef struct {
 } source;
 
 spw_status source_open(source *s, hub_link *link, parcel_finder find, void *owner, spw_error *err);
-spw_status source_take_route(source *s, reader *body, spw_error *err);
+void source_assign(source *s, const msg_source *assigned);
 /* Starts fetching a parcel, or with NULL stops. */
 void source_want(source *s, parcel *p);
 /* Goes back to the relay, if it was being bypassed. */

@@ -57,93 +57,90 @@ void submissions_on_up(spw_publisher *p) {
         p->batches.items[i].sent = 0;
 }
 
-static void send_jobs(const spw_client_options *options, struct batch *b, conn *hub) {
-    size_t end = b->sent;
-    for (size_t bytes = 0; end < b->count; end++) {
-        bytes += 8 + (b->jobs[end].finished ? 0 : b->jobs[end].bytes.size);
-        if (bytes > MAX_PAYLOAD_BYTES && end > b->sent)
-            break;
-    }
-    buffer *out = conn_begin(hub, MSG_SUBMIT);
-    buffer_put_varint(out, options->max_attempts);
-    buffer_put_varint(out, options->lease_ms);
-    buffer_put_varint(out, options->job_deadline_ms);
-    buffer_put_u8(out, options->in_flight != 0);
-    buffer_put_varint(out, b->number);
-    buffer_put_varint(out, (uint64_t)b->min_version);
-    buffer_put_varint(out, b->sent);
-    buffer_put_varint(out, end - b->sent);
-    for (; b->sent < end; b->sent++) {
+/* False if memory ran out, in which case the next turn tries again. */
+static bool send_jobs(const spw_client_options *options, struct batch *b, conn *hub) {
+    submitted_job *jobs = calloc(b->count - b->sent, sizeof *jobs);
+    if (!jobs)
+        return false;
+    msg_submit submit = {.max_attempts = options->max_attempts,
+                         .lease_ms = options->lease_ms,
+                         .deadline_ms = options->job_deadline_ms,
+                         .in_flight = options->in_flight,
+                         .batch = b->number,
+                         .min_version = (uint64_t)b->min_version,
+                         .first_index = (uint32_t)b->sent,
+                         .jobs = jobs};
+    for (size_t bytes = 0; b->sent < b->count; b->sent++) {
         const job_slot *job = &b->jobs[b->sent];
-        buffer_put_u8(out, job->finished);
-        buffer_put_blob(out, job->bytes.data, job->finished ? 0 : job->bytes.size);
+        const slice payload = job->finished ? (slice){0} : buffer_slice(&job->bytes);
+        bytes += 8 + payload.size;
+        if (bytes > MAX_PAYLOAD_BYTES && submit.count)
+            break;
+        jobs[submit.count++] = (submitted_job){job->finished, payload};
     }
-    conn_end(hub);
+    conn_send(hub, &(message){MSG_SUBMIT, .submit = submit});
+    free(jobs);
+    return true;
 }
 
 void submissions_settle(spw_publisher *p) {
     batch_list *list = &p->batches;
     conn *hub = p->client.link.up;
     if (hub && !list->list_told) {
-        buffer *out = conn_begin(hub, MSG_KEEP);
-        buffer_put_varint(out, list->count);
+        uint64_t kept[MAX_OPEN_BATCHES];
         for (size_t i = 0; i < list->count; i++)
-            buffer_put_varint(out, list->items[i].number);
-        conn_end(hub);
+            kept[i] = list->items[i].number;
+        conn_send(hub, &(message){MSG_KEEP, .keep = {kept, list->count}});
         list->list_told = true;
     }
     if (hub && list->awaited != list->awaited_told) {
-        buffer_put_varint(conn_begin(hub, MSG_AWAIT), list->awaited - 1);
-        conn_end(hub);
+        conn_send(hub, &(message){MSG_AWAIT, .await = list->awaited - 1});
         list->awaited_told = list->awaited;
     }
     for (size_t i = 0; hub && i < list->count; i++) {
         while (list->items[i].sent < list->items[i].count) {
             if (conn_backlog(hub) > SUBMIT_BACKLOG)
                 return;
-            send_jobs(&p->client.options, &list->items[i], hub);
+            if (!send_jobs(&p->client.options, &list->items[i], hub))
+                return;
         }
     }
 }
 
 /* Lays out the versions, the text and the payload in `bytes`, and points `result` at them. */
-static spw_status read_outcome(reader *body, buffer *bytes, spw_result *result, spw_error *err) {
-    bool dropped = read_u8(body);
-    char text[sizeof err->message];
-    read_text(body, text, sizeof text);
-    size_t version_count = dropped ? 0 : read_bounded(body, MAX_RESULT_VERSIONS);
-    for (size_t i = 0; i < version_count; i++) {
-        holding used = holding_read(body);
-        buffer_put(bytes, &(spw_version_id){used.version, used.digest}, sizeof(spw_version_id));
+static spw_status keep_outcome(const msg_outcome *o, buffer *bytes, spw_result *result,
+                               spw_error *err) {
+    const slice payload = o->output.payload;
+    for (size_t i = 0; i < o->output.used_count; i++) {
+        const spw_version_id used = {o->output.used[i].version, o->output.used[i].digest};
+        buffer_put(bytes, &used, sizeof used);
     }
-    slice payload = dropped ? (slice){0} : read_blob(body);
     size_t text_at = bytes->size;
-    buffer_put(bytes, text, strlen(text) + 1);
+    buffer_put(bytes, o->text, strlen(o->text) + 1);
     buffer_put(bytes, payload.data, payload.size);
-    TRY(message_check(body, err));
     TRY(buffer_status(bytes, err));
-    const char *kept_text = (const char *)bytes->data + text_at;
-    *result = (spw_result){.dropped = dropped ? kept_text : NULL,
-                           .actor = dropped ? "" : kept_text,
+    const char *text = (const char *)bytes->data + text_at;
+    *result = (spw_result){.dropped = o->dropped ? text : NULL,
+                           .actor = o->dropped ? "" : text,
                            .payload = {bytes->data + bytes->size - payload.size, payload.size},
                            .versions = (const spw_version_id *)bytes->data,
-                           .version_count = version_count};
+                           .version_count = o->output.used_count};
     return SPW_OK;
 }
 
-spw_status submissions_on_frame(spw_publisher *p, unsigned type, reader *body, spw_error *err) {
-    if (type == MSG_FLEET) {
-        p->batches.able_actors = read_varint(body);
-        return message_check(body, err);
+spw_status submissions_on_message(spw_publisher *p, const message *m, spw_error *err) {
+    if (m->type == MSG_FLEET) {
+        p->batches.able_actors = m->fleet;
+        return SPW_OK;
     }
-    if (type != MSG_OUTCOME)
-        return message_unexpected(type, err);
-    struct batch *b = find_batch(&p->batches, read_varint(body));
-    uint64_t index = read_varint(body);
+    if (m->type != MSG_OUTCOME)
+        return message_unexpected(m->type, err);
+    struct batch *b = find_batch(&p->batches, m->outcome.batch);
+    uint64_t index = m->outcome.index;
     if (!b || index >= b->count || b->jobs[index].finished)
-        return message_check(body, err);
+        return SPW_OK;
     buffer bytes = {0};
-    spw_status status = read_outcome(body, &bytes, &b->results[index], err);
+    spw_status status = keep_outcome(&m->outcome, &bytes, &b->results[index], err);
     buffer_free(status == SPW_OK ? &b->jobs[index].bytes : &bytes);
     if (status == SPW_OK) {
         b->jobs[index] = (job_slot){bytes, true};

@@ -15,28 +15,24 @@ static spw_status open_spool(client *c, file *spool, spw_error *err) {
     return SPW_OK;
 }
 
-static spw_status take_offer(client *c, reader *body, spw_error *err) {
+static spw_status take_offer(client *c, const msg_offer *offer, spw_error *err) {
     transfer *t = &c->transfer;
-    uint64_t id = read_u64(body);
-    parcel_kind kind = (parcel_kind)read_bounded(body, PARCEL_COVER);
-    int64_t head = version_number_read(body);
-    TRY(message_check(body, err));
     if (!t->open || t->parcel || t->current)
         return message_unexpected(MSG_OFFER, err);
     /* A cover must not overwrite a download that is yet to be resumed. */
     file spool;
-    if ((kind == PARCEL_COVER ? file_create_scratch(&spool, c->scratch, err)
-                              : open_spool(c, &spool, err)) != SPW_OK ||
-        parcel_open(id, &spool, &t->parcel, err) != SPW_OK) {
+    if ((offer->kind == PARCEL_LAYOUT ? file_create_scratch(&spool, c->scratch, err)
+                                      : open_spool(c, &spool, err)) != SPW_OK ||
+        parcel_open(offer->parcel, &spool, &t->parcel, err) != SPW_OK) {
         link_fail(&c->link, err);
         return SPW_OK;
     }
-    t->kind = kind;
-    t->head = head;
+    t->kind = offer->kind;
+    t->head = offer->newest;
     t->disk = disk_room_read(&t->parcel->file);
     source_want(&c->source, t->parcel);
     /* A relay keeps only the newest few, and finding out that it lacks one takes a second. */
-    if (c->held.number + 1 >= head)
+    if (c->held.number + 1 >= offer->newest)
         source_end_bypass(&c->source);
     relay_stock(&c->relay, t->parcel);
     return SPW_OK;
@@ -53,30 +49,27 @@ static void require_disk(transfer *t) {
                   human_bytes(t->disk.free + p->leftover_bytes).text, p->file.path);
 }
 
-spw_status transfer_on_frame(client *c, unsigned type, reader *body, spw_error *err) {
+/* The hub may go on about a parcel for a moment after this side has given it up. */
+static bool is_fetching(const transfer *t, uint64_t id) {
+    return t->open && t->parcel && t->parcel->id == id;
+}
+
+spw_status transfer_on_message(client *c, const message *m, spw_error *err) {
     transfer *t = &c->transfer;
-    if (type == MSG_OFFER)
-        return take_offer(c, body, err);
-    if (type == MSG_CURRENT) {
-        t->head = version_number_read(body);
-        t->current = t->open && !t->parcel && !body->failed;
-        return message_check(body, err);
-    }
-    /* The hub may go on about a parcel for a moment after this side has given it up. */
-    if (read_u64(body) != (t->parcel ? t->parcel->id : 0) || !t->parcel || !t->open)
-        return message_check(body, err);
-    if (type == MSG_HASHES) {
-        TRY(parcel_take_hashes(t->parcel, body, err));
+    if (m->type == MSG_OFFER)
+        return take_offer(c, &m->offer, err);
+    if (m->type == MSG_HASHES && is_fetching(t, m->hashes.parcel)) {
+        TRY(parcel_take_hashes(t->parcel, &m->hashes, err));
         require_disk(t);
-        return SPW_OK;
+    } else if (m->type == MSG_CURRENT) {
+        t->head = m->current;
+        t->current = t->open && !t->parcel;
+    } else if (m->type == MSG_COMMITTED && is_fetching(t, m->committed.parcel)) {
+        t->version = m->committed.version;
+    } else if (m->type == MSG_WITHDRAWN && is_fetching(t, m->withdrawn.parcel)) {
+        error_set(&t->parcel->failure, SPW_CANCELLED, "%s", m->withdrawn.why.message);
     }
-    if (type == MSG_COMMITTED) {
-        spw_version version = version_read(body);
-        t->version = body->failed ? version_none() : version;
-    } else {
-        error_set(&t->parcel->failure, SPW_CANCELLED, "%s", reason_read(body).message);
-    }
-    return message_check(body, err);
+    return SPW_OK;
 }
 
 static void measure_bandwidth(client *c) {

@@ -10,67 +10,67 @@ static void on_down(void *owner) {
     p->upload.offered = p->upload.accepted = p->part.told = false;
 }
 
-static spw_status take_newest(spw_publisher *p, reader *body, spw_error *err) {
-    uint64_t round = read_varint(body);
-    spw_version newest = version_read(body);
-    TRY(message_check(body, err));
-    if (!p->part.knows_newest && round == p->part.given_up.round) {
-        p->client.held = newest;
+static void take_newest(spw_publisher *p, const msg_newest *newest) {
+    if (!p->part.knows_newest && newest->round == p->part.given_up.round) {
+        p->client.held = newest->version;
         p->part.knows_newest = true;
     }
+}
+
+static spw_status take_ready(upload *u, const msg_ready *ready, spw_error *err) {
+    if (ready->known_hashes > u->parcel->ready)
+        return message_malformed(err);
+    if (ready->for_part)
+        u->announcer = (announcer){.told = ready->known_hashes, .finished = ready->knows_all};
+    u->accepted = true;
     return SPW_OK;
 }
 
-static void take_ready(spw_publisher *p, reader *body) {
-    upload *u = &p->upload;
-    if (publisher_is_part(p)) {
-        u->announcer.told = read_bounded(body, u->parcel->ready);
-        u->announcer.finished = read_u8(body);
-    }
-    u->accepted = !body->failed;
+static bool is_sending(const upload *u, uint64_t id) {
+    return u->parcel && u->parcel->id == id;
 }
 
-static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
+static spw_status on_message(void *owner, const message *m, spw_error *err) {
     spw_publisher *p = owner;
-    if (type == MSG_NEWEST && publisher_is_part(p))
-        return take_newest(p, body, err);
-    if (type != MSG_READY && type != MSG_COMMITTED && type != MSG_WITHDRAWN)
-        return type == MSG_HASHES ? SPW_OK : submissions_on_frame(p, type, body, err);
     upload *u = &p->upload;
-    uint64_t id = read_u64(body);
-    if (u->parcel && id == u->parcel->id) {
-        if (type == MSG_READY) {
-            take_ready(p, body);
-        } else if (type == MSG_WITHDRAWN) {
-            u->parcel->failure = reason_read(body);
-        } else {
-            spw_version version = version_read(body);
-            u->committed = body->failed ? version_none() : version;
-        }
+    switch (m->type) {
+    case MSG_NEWEST:
+        if (!publisher_is_part(p))
+            return message_unexpected(m->type, err);
+        take_newest(p, &m->newest);
+        return SPW_OK;
+    case MSG_READY:
+        return is_sending(u, m->ready.parcel) ? take_ready(u, &m->ready, err) : SPW_OK;
+    case MSG_COMMITTED:
+        if (is_sending(u, m->committed.parcel))
+            u->committed = m->committed.version;
+        return SPW_OK;
+    case MSG_WITHDRAWN:
+        if (is_sending(u, m->withdrawn.parcel))
+            u->parcel->failure = m->withdrawn.why;
+        return SPW_OK;
+    case MSG_HASHES:
+        return SPW_OK;
+    default:
+        return submissions_on_message(p, m, err);
     }
-    return message_check(body, err);
 }
 
 static void send_give_up(part_state *part, conn *hub) {
-    buffer *out = conn_begin(hub, MSG_GIVE_UP);
-    buffer_put_varint(out, part->given_up.round);
-    reason_put(out, &part->given_up.why);
-    conn_end(hub);
+    conn_send(hub, &(message){MSG_GIVE_UP, .give_up = part->given_up});
     part->told = true;
 }
 
 static void send_offer(spw_publisher *p, conn *hub) {
     upload *u = &p->upload;
-    buffer *out = conn_begin(hub, MSG_UPLOAD);
-    buffer_put_u64(out, u->parcel->id);
-    holding_put(out, &u->parent);
-    buffer_put_varint(out, u->step);
-    if (publisher_is_part(p)) {
-        buffer_put_varint(out, p->part.round);
-        buffer_put_u8(out, (uint8_t)p->client.options.encoding);
-        buffer_put_u8(out, u->allow_removal);
-    }
-    conn_end(hub);
+    const msg_upload offer = {.parcel = u->parcel->id,
+                              .parent = u->parent,
+                              .step = u->step,
+                              .of_part = publisher_is_part(p),
+                              .round = p->part.round,
+                              .encoding = p->client.options.encoding,
+                              .allow_removal = u->allow_removal};
+    conn_send(hub, &(message){MSG_UPLOAD, .upload = offer});
     u->offered = true;
     u->announcer = (announcer){0};
 }
@@ -96,4 +96,4 @@ static parcel *find_upload(void *owner, uint64_t id) {
     return p && p->id == id ? p : NULL;
 }
 
-const client_role publisher_role = {{on_up, on_down, on_frame}, settle, find_upload};
+const client_role publisher_role = {{on_up, on_down, on_message}, settle, find_upload};

@@ -7,6 +7,7 @@ list(FILTER helpers EXCLUDE REGEX "/test_[^/]*$")
 
 add_library(test_helpers STATIC ${helpers})
 target_include_directories(test_helpers PUBLIC .)
+target_compile_definitions(test_helpers PUBLIC GOLDEN_FOLDER="${PROJECT_SOURCE_DIR}/tests/golden")
 target_link_libraries(test_helpers PUBLIC sparrow_command PkgConfig::CMOCKA)
 
 foreach(source ${tests})
@@ -29,5 +30,4 @@ endforeach()
 add_dependencies(test_jobs_restarts sparrow_cli example_actor)
 target_compile_definitions(test_jobs_restarts PRIVATE
     SPARROW_COMMAND="$<TARGET_FILE:sparrow_cli>"
-    EXAMPLE_ACTOR="$<TARGET_FILE:example_actor>"
-    GOLDEN_FOLDER="${PROJECT_SOURCE_DIR}/tests/golden")
+    EXAMPLE_ACTOR="$<TARGET_FILE:example_actor>")

@@ -1,7 +1,7 @@
 /* Scheduling, leases and results, through a real hub and the public API. */
 #include "job_rig.h"
+#include "net/conn.h"
 #include "sync/publisher.h"
-#include "wire/messages.h"
 
 #define DEFAULTS ((spw_client_options){0})
 

@@ -25,13 +25,11 @@ static void on_down(void *owner) {
     ((scripted *)owner)->losses++;
 }
 
-static spw_status on_frame(void *owner, unsigned type, reader *body, spw_error *err) {
+static spw_status on_message(void *owner, const message *m, spw_error *err) {
     scripted *s = owner;
     /* A grant may come before or after the verdict that was asked for, so both are kept. */
-    if (type == MSG_GRANT || type == MSG_VERDICT || type == MSG_OUTCOME) {
-        buffer_put_u8(&s->heard, (uint8_t)type);
-        buffer_put_blob(&s->heard, body->at, body->left);
-    }
+    if (m->type == MSG_GRANT || m->type == MSG_VERDICT || m->type == MSG_OUTCOME)
+        buffer_put(&s->heard, m, sizeof *m);
     return buffer_status(&s->heard, err);
 }
 
@@ -56,7 +54,7 @@ static bool is_up(void) {
 }
 
 static void dial(const char *address_file, purpose aim) {
-    static const link_handler handler = {on_up, on_down, on_frame};
+    static const link_handler handler = {on_up, on_down, on_message};
     static const logger silent;
     client.link = (hub_link){.loop = &client.loop,
                              .log = &silent,
@@ -80,37 +78,33 @@ static int hang_up(void **state) {
     return rig_teardown(state);
 }
 
-static void say(message_type type, buffer *body) {
+static void say(const message *m) {
     lock();
-    if (client.link.up) {
-        buffer_put(conn_begin(client.link.up, type), body->data, body->size);
-        conn_end(client.link.up);
-    }
+    if (client.link.up)
+        conn_send(client.link.up, m);
     unlock();
-    buffer_free(body);
 }
 
-/* Takes the first frame of that type that has not been taken. */
-static bool has_heard(message_type type, uint8_t body[512]) {
+/* Takes the first message of that type that has not been taken. Its pointers are no longer valid.
+ */
+static bool has_heard(message_type type, message *out) {
     lock();
+    message *heard = (message *)client.heard.data;
     bool found = false;
-    for (reader in = reader_of(buffer_slice(&client.heard)); in.left && !found;) {
-        uint8_t *mark = (uint8_t *)in.at;
-        found = read_u8(&in) == type;
-        slice frame = read_blob(&in);
-        if (found) {
-            *mark = 0;
-            memcpy(body, frame.data, min_u64(frame.size, 512));
+    for (size_t i = 0; !found && i < client.heard.size / sizeof *heard; i++) {
+        if ((found = heard[i].type == type)) {
+            *out = heard[i];
+            heard[i].type = MSG_TYPE_COUNT;
         }
     }
     unlock();
     return found;
 }
 
-static reader hear(message_type type) {
-    static uint8_t body[512];
-    AWAIT(has_heard(type, body));
-    return reader_of((slice){body, sizeof body});
+static message hear(message_type type) {
+    message m;
+    AWAIT(has_heard(type, &m));
+    return m;
 }
 
 static holding held(const spw_version *version) {
@@ -118,41 +112,25 @@ static holding held(const spw_version *version) {
 }
 
 static void report(holding active) {
-    buffer out = {0};
-    holding_put(&out, &active);
-    version_number_put(&out, active.version);
-    buffer_put_varint(&out, 1);
-    say(MSG_REPORT, &out);
+    say(&(message){MSG_REPORT, .report = {active, active.version, 1}});
 }
 
 static void join(holding active) {
     report(active);
-    buffer out = {0};
-    buffer_put_u8(&out, false);
-    buffer_put_varint(&out, 0);
-    say(MSG_JOIN, &out);
+    say(&(message){MSG_JOIN, .join = {0}});
 }
 
 static uint64_t next_lease(void) {
-    reader grant = hear(MSG_GRANT);
-    return read_u64(&grant);
+    return hear(MSG_GRANT).grant.lease;
 }
 
 static void expect_verdict(uint64_t lease, const holding *used, size_t count, const char *result,
                            const char *refusal) {
-    buffer out = {0};
-    buffer_put_u64(&out, lease);
-    buffer_put_varint(&out, 10);
-    buffer_put_varint(&out, count);
-    for (size_t i = 0; i < count; i++)
-        holding_put(&out, &used[i]);
-    buffer_put_text(&out, result);
-    say(MSG_RESULT, &out);
-    reader verdict = hear(MSG_VERDICT);
-    assert_int_equal(read_u64(&verdict), lease);
-    char text[64];
-    read_text(&verdict, text, sizeof text);
-    assert_string_equal(text, refusal);
+    const job_output output = {used, count, {(const uint8_t *)result, strlen(result)}};
+    say(&(message){MSG_RESULT, .result = {lease, 10, output}});
+    const msg_verdict verdict = hear(MSG_VERDICT).verdict;
+    assert_int_equal(verdict.lease, lease);
+    assert_string_equal(verdict.refusal, refusal);
 }
 
 static void assert_refusals_are_shown(const json_t *status) {
@@ -242,11 +220,8 @@ static void a_replaced_trainers_job_has_no_lease(void **state) {
 }
 
 static void submit_one(uint64_t batch) {
-    const uint64_t fields[] = {0, 0, 0, false, batch, 0, 0, 1, false, 0};
-    buffer out = {0};
-    for (size_t i = 0; i < COUNT_OF(fields); i++)
-        buffer_put_varint(&out, fields[i]);
-    say(MSG_SUBMIT, &out);
+    say(&(message){MSG_SUBMIT,
+                   .submit = {.batch = batch, .jobs = &(submitted_job){0}, .count = 1}});
 }
 
 static unsigned losses(void) {
@@ -271,13 +246,11 @@ static void jobs_beyond_the_limits_are_dropped_with_the_reason(void **state) {
     dial(r->trainer_url, FOR_PUBLISHER);
     for (uint64_t batch = 0; batch <= MAX_OPEN_BATCHES; batch++)
         submit_one(batch);
-    reader outcome = hear(MSG_OUTCOME);
-    assert_int_equal(read_varint(&outcome), MAX_OPEN_BATCHES);
-    assert_int_equal(read_varint(&outcome), 0);
-    assert_true(read_u8(&outcome));
-    char why[256];
-    read_text(&outcome, why, sizeof why);
-    assert_string_equal(why, "the limit of 256 unreleased batches would be passed");
+    const msg_outcome outcome = hear(MSG_OUTCOME).outcome;
+    assert_int_equal(outcome.batch, MAX_OPEN_BATCHES);
+    assert_int_equal(outcome.index, 0);
+    assert_true(outcome.dropped);
+    assert_string_equal(outcome.text, "the limit of 256 unreleased batches would be passed");
 }
 
 #define SCRIPTED_TEST(test) cmocka_unit_test_setup_teardown(test, rig_setup, hang_up)

@@ -95,7 +95,7 @@ static void the_first_segment_passes_a_relay_before_the_rest_is_put(void **state
     open_region();
     join_region();
     client *c = &follower->client;
-    AWAIT(&c->loop, c->source.relay && bundle_open_count(&c->source.streams));
+    AWAIT(&c->loop, c->source.relay && streams_open_count(&c->source.streams));
 
     const char *name = trained.weights.manifest.tensors[0].name;
     const uint8_t *data = trained.weights.places[0].memory;
@@ -110,6 +110,38 @@ static void the_first_segment_passes_a_relay_before_the_rest_is_put(void **state
     assert_ok(spw_publisher_put(publisher, name, first, data + first, MIB, &test_error));
     assert_ok(spw_publisher_end(publisher, &test_error));
     assert_follows_to(follower, &trained.weights, 0);
+}
+
+/* It holds for the connections that are made from now on. */
+static void claim(loop *l, capabilities own) {
+    monitor_lock(&l->lock);
+    l->capabilities = own;
+    monitor_unlock(&l->lock);
+}
+
+static void a_client_that_lacks_a_feature_is_served_without_it_or_told(void **state) {
+    (void)state;
+    publish_step(0.01);
+    claim(&run.hub->loop, (capabilities){"9.0", .offered = 3});
+    follower = loopback_follower(&run);
+    assert_follows_to(follower, &trained.weights, 0);
+
+    /* It dials again, as a client that has one of the hub's two features. */
+    client *c = &follower->client;
+    claim(&c->loop, (capabilities){"8.0", .offered = 6, .required = 2});
+    claim(&run.hub->loop, (capabilities){"9.0", .offered = 3, .required = 2});
+    monitor_lock(&run.hub->loop.lock);
+    conn_send(peers_find(run.hub, c->link.hello.client)->control,
+              &(message){MSG_DENY, .deny = {SPW_UNREACHABLE, "dial again"}});
+    monitor_unlock(&run.hub->loop.lock);
+    const stream_set *set = &c->source.streams;
+    AWAIT(&c->loop, c->link.up && conn_features(c->link.up) == 2 && set->count &&
+                        conn_features(set->streams[0].conn) == 2);
+
+    relaying = loopback_follower(&run);
+    const spw_update *update;
+    assert_fails(spw_follower_begin_update(relaying, PATIENCE_MS, &update, &test_error),
+                 SPW_REFUSED, "install Sparrow 9.0 or later on the client");
 }
 
 static void a_relay_cannot_alter_weights(void **state) {
@@ -357,6 +389,7 @@ int main(void) {
         TEST(an_engine_is_exact_whichever_steps_it_skips),
         TEST(a_failed_update_leaves_service_and_the_next_is_whole),
         TEST(the_first_segment_passes_a_relay_before_the_rest_is_put),
+        TEST(a_client_that_lacks_a_feature_is_served_without_it_or_told),
         TEST(a_relay_cannot_alter_weights),
         TEST(a_cold_join_yields_while_a_live_delta_is_sent),
         TEST(a_cold_relay_is_never_held_back_altogether),

@@ -371,8 +371,7 @@ static void break_connection(size_t part) {
     const peer *p = peers_find(h, h->publisher_client + part);
     const uint64_t connection = p->number;
     /* The part hangs up on reading this, and dials again. */
-    reason_put(conn_begin(p->control, MSG_DENY), &(spw_error){SPW_UNREACHABLE, "a broken link"});
-    conn_end(p->control);
+    conn_send(p->control, &(message){MSG_DENY, .deny = {SPW_UNREACHABLE, "a broken link"}});
     monitor_unlock(&h->loop.lock);
     AWAIT(&h->loop, (p = peers_find(h, h->publisher_client + part)) && p->number != connection &&
                         p->streams.receiving.parcel);

@@ -1,6 +1,6 @@
 /* Addresses, URLs, and parcels that come in any order. */
+#include "net/parcel.h"
 #include "testing.h"
-#include "wire/parcel.h"
 
 #include <stdio.h>
 
@@ -62,26 +62,10 @@ static parcel *open_parcel(slice leftover) {
 }
 
 static spw_status give_hashes(parcel *p, uint64_t size) {
-    buffer body = {0};
-    buffer_put_varint(&body, size);
-    buffer_put_varint(&body, PIECES);
-    for (size_t i = 0; i < PIECES; i++) {
-        sha256 hash = sha256_of(piece_of(i));
-        buffer_put(&body, &hash, sizeof hash);
-    }
-    reader in = reader_of(buffer_slice(&body));
-    spw_status status = parcel_take_hashes(p, &in, &test_error);
-    buffer_free(&body);
-    return status;
-}
-
-static void give_piece(parcel *p, size_t index, slice data) {
-    buffer body = {0};
-    buffer_put_varint(&body, index);
-    buffer_put_blob(&body, data.data, data.size);
-    reader in = reader_of(buffer_slice(&body));
-    assert_ok(parcel_take_piece(p, &in, &test_error));
-    buffer_free(&body);
+    sha256 hashes[PIECES];
+    for (size_t i = 0; i < PIECES; i++)
+        hashes[i] = sha256_of(piece_of(i));
+    return parcel_take_hashes(p, &(msg_hashes){p->id, size, hashes, PIECES}, &test_error);
 }
 
 static void assert_whole_and_release(parcel *p) {
@@ -96,10 +80,10 @@ static void assert_whole_and_release(parcel *p) {
 static void a_piece_counts_only_once_it_matches_its_hash(void **state) {
     (void)state;
     parcel *p = open_parcel(slice_of(""));
-    give_piece(p, 2, piece_of(2));
-    give_piece(p, 1, piece_of(0));
-    give_piece(p, 0, piece_of(0));
-    give_piece(p, MAX_PIECES, piece_of(0));
+    parcel_take_piece(p, 2, piece_of(2));
+    parcel_take_piece(p, 1, piece_of(0));
+    parcel_take_piece(p, 0, piece_of(0));
+    parcel_take_piece(p, MAX_PIECES, piece_of(0));
     assert_int_equal(parcel_ready_bytes(p), 0);
     assert_fails(give_hashes(p, PIECE_BYTES), SPW_FORMAT, "malformed");
     assert_ok(give_hashes(p, FILE_BYTES));
@@ -107,10 +91,10 @@ static void a_piece_counts_only_once_it_matches_its_hash(void **state) {
     assert_int_equal(parcel_ready_bytes(p), PIECE_BYTES);
 
     p->forged = false;
-    give_piece(p, 1, piece_of(0));
+    parcel_take_piece(p, 1, piece_of(0));
     assert_true(p->forged && !parcel_has(p, 1));
-    give_piece(p, 0, piece_of(1));
-    give_piece(p, 1, piece_of(1));
+    parcel_take_piece(p, 0, piece_of(1));
+    parcel_take_piece(p, 1, piece_of(1));
     assert_whole_and_release(p);
 }
 
@@ -121,7 +105,7 @@ static void the_sound_pieces_of_an_earlier_attempt_are_kept(void **state) {
     contents[PIECE_BYTES] ^= 1;
     assert_ok(give_hashes(p, FILE_BYTES));
     assert_true(parcel_has(p, 0) && !parcel_has(p, 1) && parcel_has(p, 2) && !p->forged);
-    give_piece(p, 1, piece_of(1));
+    parcel_take_piece(p, 1, piece_of(1));
     assert_whole_and_release(p);
 }
 

@@ -64,6 +64,8 @@ def test_a_run_goes_on_while_its_machines_are_upgraded(lab, programs, order):
         fleet.await_work()
     for process in (fleet.trainer, *fleet.actors.values()):
         assert loaded_library(process).parent == NEW.root / "build"
+    status = fleet.hub.status()
+    assert status["publisher_release"] == status["release"]
     fleet.trainer.kill()
 
     steps = [int(step) for [step] in fleet.printed("trained")]

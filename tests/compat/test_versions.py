@@ -57,6 +57,17 @@ def test_a_sharded_publisher(lab, programs, hub_release, parts):
     assert (follower.current / "model.safetensors").read_bytes().endswith(weights)
 
 
+def test_the_status_shows_each_clients_release(lab):
+    hub = NEW.hub(lab)
+    release = NEW.run("--version").stdout.split()[1]
+    for each in (OLD, NEW):
+        each.follow(lab, each.name, hub.actor_url)
+    wait_for_follower(hub, "old", release=None)
+    wait_for_follower(hub, "new", release=release)
+    rows = NEW.run("status", "--hub", hub.actor_url).stdout.splitlines()[-2:]
+    assert {row.split()[0]: row.split()[-1] for row in rows} == {"old": "-", "new": release}
+
+
 def test_the_old_run_and_follow_folders_open_whole(lab, small):
     hub = OLD.hub(lab)
     follower = OLD.follow(lab, "model", hub.actor_url)

@@ -1,14 +1,20 @@
-/* Frames for a hub, a follower and a publisher whose threads have been stopped, so that the input
- * alone drives their handlers. Nothing is dialled or sent: the connections have no peer.
+/* Frames for a hub, a relaying follower, a publisher and a part. Their threads have been stopped,
+ * so the input alone drives their handlers. Nothing is looked up, dialled or sent.
  *
- * An input is a list of: a channel, a frame's type, a one-byte size, and the body. */
+ * An input's first byte says which handshakes are left to the input. Then come frames, each a
+ * channel, a type, a one-byte size, and the body. */
 #include "../c/loopback.h"
+#include "base/draft.h"
 #include "fuzzing.h"
 #include "sync/follower.h"
 #include "sync/publisher.h"
 
 /* Included to put bytes where TLS would, so that the framing is fuzzed too. */
-#include "wire/conn.c" // NOLINT(bugprone-suspicious-include)
+#define conn_dial real_conn_dial
+spw_status conn_dial(loop *l, SSL_CTX *tls, const endpoint *to, const sha256 *fingerprint,
+                     const conn_handler *handler, void *owner, conn **out, spw_error *err);
+#include "net/conn.c" // NOLINT(bugprone-suspicious-include)
+#undef conn_dial
 
 #include <sys/eventfd.h>
 
@@ -19,166 +25,226 @@
 #define PARTS 3
 
 typedef enum {
-    FROM_STRANGER,
-    FROM_PUBLISHER,
-    FROM_FOLLOWER,
-    FROM_PUBLISHER_STREAM,
-    FROM_FOLLOWER_STREAM,
+    /* The first byte of an input has a bit for each of these. */
     TO_FOLLOWER,
     TO_PUBLISHER,
-    TO_FOLLOWER_STREAM,
-    FROM_PART,
-    FROM_PART_STREAM,
     TO_PART,
+    TO_RELAY,
+    TO_HUB,
+    /* These always get their handshakes. */
+    TO_FOLLOWER_STREAM,
+    TO_PUBLISHER_STREAM,
+    FROM_A_PUBLISHER,
+    FROM_A_FOLLOWER,
+    FROM_A_PART,
+    FROM_A_PUBLISHER_STREAM,
+    FROM_A_FOLLOWER_STREAM,
+    FROM_A_PART_STREAM,
     CHANNELS
 } channel;
+
+static const token trainer_token = {{1}}, actor_token = {{2}}, relay_token = {{3}};
 
 static loopback run;
 static spw_follower *follower;
 static spw_publisher *publisher, *part;
-static conn *channels[CHANNELS];
+static conn *accepted[CHANNELS];
+static bool offline;
 
-static spw_status greet_hub(void *owner, conn *c, unsigned type, reader *body, spw_error *err) {
-    (void)owner, (void)type;
-    hello h;
-    TRY(hello_read(body, &h, err));
-    if (h.token.bytes[0] < ROLE_COUNT)
-        h.token = run.hub->tokens.of[h.token.bytes[0]];
-    peers_admit(run.hub, c, &h);
+/* ---- In place of the network ---- */
+
+static int no_socket(void) {
+    return eventfd(0, EFD_CLOEXEC);
+}
+
+spw_status conn_dial(loop *l, SSL_CTX *tls, const endpoint *to, const sha256 *fingerprint,
+                     const conn_handler *handler, void *owner, conn **out, spw_error *err) {
+    if (!offline)
+        return real_conn_dial(l, tls, to, fingerprint, handler, owner, out, err);
+    TRY(adopt(l, tls, no_socket(), handler, owner, out, err));
+    (*out)->pinned = true;
     return SPW_OK;
 }
 
-static spw_status tell_client(void *owner, conn *c, unsigned type, reader *body, spw_error *err) {
-    (void)c;
-    const client *to = owner;
-    return to->link.handler->on_frame(owner, type, body, err);
+__typeof__(address_resolve) __real_address_resolve, __wrap_address_resolve;
+
+spw_status __wrap_address_resolve(const address *a, endpoint_list *out, spw_error *err) {
+    return __real_address_resolve(offline ? &(address){"127.0.0.1", 1} : a, out, err);
 }
 
-static void forget(void *owner, conn *c, const spw_error *why) {
-    (void)owner, (void)c, (void)why;
+/* ---- Driving ---- */
+
+static client *client_at(size_t index) {
+    return (client *[]){&follower->client, &publisher->client, &part->client}[index];
 }
 
-static const conn_handler stranger_handler = {greet_hub, forget, 2 * KIB};
-static const conn_handler client_handler = {tell_client, forget, MAX_CONTROL_BODY};
-
-static conn *open_channel(channel which, const conn_handler *handler, void *owner) {
-    assert_ok(conn_accept(&run.hub->loop, run.hub->gate.tls, eventfd(0, EFD_CLOEXEC), handler,
-                          owner, &channels[which], &test_error));
-    return channels[which];
+static conn *conn_of(channel which) {
+    if (which <= TO_PART)
+        return client_at(which)->link.dialled;
+    if (which != TO_FOLLOWER_STREAM && which != TO_PUBLISHER_STREAM)
+        return accepted[which];
+    const stream_set *set = &client_at(which == TO_PUBLISHER_STREAM)->source.streams;
+    return set->count ? set->streams[0].conn : NULL;
 }
 
-static void admit(channel which, purpose aim, role r) {
-    hello h = {.purpose = aim, .token = run.hub->tokens.of[r], .client = r + 1, .streams = 2};
-    if (which == FROM_PART || which == FROM_PART_STREAM) {
-        /* Of the same session as the whole publisher, so that neither locks the other out. */
-        h.parts = PARTS;
-        h.part = PARTS - 1;
-        h.client += h.part;
+static void feed(channel which, uint8_t type, slice body) {
+    conn *c = conn_of(which);
+    if (!c)
+        return;
+    if (type != RAW_BYTES) {
+        buffer_put_u32(&c->in, (uint32_t)body.size);
+        buffer_put_u8(&c->in, type);
     }
-    strcpy(h.region, "r");
-    peers_admit(run.hub, open_channel(which, &stranger_handler, NULL), &h);
+    buffer_put(&c->in, body.data, body.size);
+    monitor_lock(&c->loop->lock);
+    deliver_frames(c);
+    monitor_unlock(&c->loop->lock);
 }
 
-static void connect_all(void) {
-    run.hub->loop.now = clock_ms();
-    open_channel(FROM_STRANGER, &stranger_handler, NULL);
-    admit(FROM_PUBLISHER, FOR_PUBLISHER, ROLE_TRAINER);
-    admit(FROM_FOLLOWER, FOR_FOLLOWER, ROLE_ACTOR);
-    admit(FROM_PUBLISHER_STREAM, FOR_STREAM, ROLE_TRAINER);
-    admit(FROM_FOLLOWER_STREAM, FOR_STREAM, ROLE_ACTOR);
-    admit(FROM_PART, FOR_PUBLISHER, ROLE_TRAINER);
-    admit(FROM_PART_STREAM, FOR_STREAM, ROLE_TRAINER);
+static void say(channel which, const message *m) {
+    buffer body = {0};
+    message_encode(m, &body);
+    feed(which, (uint8_t)m->type, buffer_slice(&body));
+    buffer_free(&body);
+}
 
-    client *c = &follower->client;
-    c->link.up = open_channel(TO_FOLLOWER, &client_handler, c);
-    c->transfer = (transfer){.open = true, .version = version_none()};
-    bundle_admit(&c->source.streams, open_channel(TO_FOLLOWER_STREAM, &client_handler, c), 1);
+static void turn(loop *l) {
+    monitor_lock(&l->lock);
+    l->now = clock_ms();
+    conns_receive(l);
+    l->settle(l->owner);
+    for (conn *c = l->conns; c; c = c->next)
+        buffer_clear(&c->out);
+    monitor_unlock(&l->lock);
+}
 
-    publisher->client.link.up = open_channel(TO_PUBLISHER, &client_handler, &publisher->client);
-    const spw_bytes jobs[] = {{"a", 1}, {"b", 1}};
-    assert_ok(spw_publisher_submit(publisher, 0, 0, jobs, COUNT_OF(jobs), &test_error));
+static void turn_all(void) {
+    turn(&run.hub->loop);
+    assert_ok(error_copy(&test_error, &run.hub->failure));
+    for (size_t i = 0; i <= TO_PART; i++)
+        turn(&client_at(i)->loop);
+}
 
+static void dial_in(channel which, listener *to) {
+    monitor_lock(&to->loop->lock);
+    assert_non_null(accepted[which] = listener_take(to, no_socket()));
+    monitor_unlock(&to->loop->lock);
+}
+
+static void join_hub(channel control, channel pieces, msg_hello hello) {
+    dial_in(control, &run.hub->listener);
+    dial_in(pieces, &run.hub->listener);
+    say(control, &(message){MSG_HELLO, .hello = hello});
+    hello.purpose = FOR_STREAM;
+    say(pieces, &(message){MSG_HELLO, .hello = hello});
+}
+
+static void begin_upload(spw_publisher *p) {
     file spool;
-    part->client.link.up = open_channel(TO_PART, &client_handler, &part->client);
-    part->upload = (upload){
+    p->upload = (upload){
         .stage = UPLOAD_SENDING, .written = DELTA_PREAMBLE_BYTES, .committed = version_none()};
     assert_ok(file_create_scratch(&spool, run.folder, &test_error));
     assert_ok(delta_file_start(&spool, &test_error));
-    assert_ok(parcel_open(UPLOAD_ID, &spool, &part->upload.parcel, &test_error));
+    assert_ok(parcel_open(UPLOAD_ID, &spool, &p->upload.parcel, &test_error));
 }
 
-/* The clients' links and sources are never settled, since they would dial what the input names. */
-static void turn(void) {
-    hub *h = run.hub;
-    conns_receive(&h->loop);
-    h->loop.settle(h);
-    assert_ok(error_copy(&test_error, &h->failure));
-    client *c = &follower->client;
-    c->role->settle(follower);
-    bundle_settle(&c->source.streams);
-    bundle_send(&c->source.streams);
-    transfer_settle(c);
-    publisher->client.role->settle(publisher);
-    part->client.role->settle(part);
-    for (conn *sender = h->loop.conns; sender; sender = sender->next)
-        buffer_clear(&sender->out);
+static void connect_all(unsigned skipped) {
+    /* The part has the whole publisher's session, so that neither locks the other out. */
+    join_hub(FROM_A_PUBLISHER, FROM_A_PUBLISHER_STREAM,
+             (msg_hello){.purpose = FOR_PUBLISHER, .token = trainer_token, .client = 1});
+    join_hub(FROM_A_PART, FROM_A_PART_STREAM,
+             (msg_hello){.purpose = FOR_PUBLISHER,
+                         .token = trainer_token,
+                         .client = PARTS,
+                         .part = PARTS - 1,
+                         .parts = PARTS});
+    join_hub(
+        FROM_A_FOLLOWER, FROM_A_FOLLOWER_STREAM,
+        (msg_hello){.purpose = FOR_FOLLOWER, .token = actor_token, .client = 2, .region = "r"});
+    dial_in(TO_HUB, &run.hub->listener);
+    dial_in(TO_RELAY, &follower->client.relay.listener);
+    if (!(skipped >> TO_HUB & 1))
+        say(TO_HUB, &(message){MSG_HELLO, .hello = {.purpose = FOR_STATUS, .token = actor_token}});
+    if (!(skipped >> TO_RELAY & 1))
+        say(TO_RELAY,
+            &(message){MSG_HELLO, .hello = {.purpose = FOR_STREAM, .token = relay_token}});
+    turn_all();
+    for (channel which = 0; which <= TO_PART; which++) {
+        if (skipped >> which & 1)
+            continue;
+        say(which, &(message){.type = MSG_WELCOME});
+        say(which, &(message){MSG_SOURCE, .source.hub_streams = 1});
+    }
+    follower->client.transfer = (transfer){.open = true, .version = version_none()};
+    const spw_bytes jobs[] = {{"a", 1}, {"b", 1}};
+    assert_ok(spw_publisher_submit(publisher, 0, 0, jobs, COUNT_OF(jobs), &test_error));
+    begin_upload(publisher);
+    begin_upload(part);
+    turn_all();
+}
+
+static void hang_up(loop *l) {
+    monitor_lock(&l->lock);
+    for (conn *c = l->conns; c; c = c->next)
+        error_set(&c->failure, SPW_UNREACHABLE, "the input has ended");
+    conns_receive(l);
+    conns_free(l);
+    monitor_unlock(&l->lock);
 }
 
 static void reset_client(client *c) {
+    hang_up(&c->loop);
     source_want(&c->source, NULL);
-    source_reset(&c->source);
     parcel_release(&c->transfer.parcel);
-    c->link.up = NULL;
+    for (size_t i = 0; i < RELAY_PARCELS; i++)
+        parcel_release(&c->relay.recent[i]);
+    c->link.failure.status = SPW_OK;
+    c->link.retry_at = 0;
+}
+
+static void reset_publisher(spw_publisher *p) {
+    reset_client(&p->client);
+    parcel_release(&p->upload.parcel);
+    p->part = (part_state){0};
+    submissions_free(p);
+    p->batches = (batch_list){0};
 }
 
 static void disconnect_all(void) {
     hub *h = run.hub;
-    for (conn *c = h->loop.conns; c; c = c->next)
-        error_set(&c->failure, SPW_UNREACHABLE, "the input has ended");
-    conns_receive(&h->loop);
+    hang_up(&h->loop);
     /* In place of the keeper. */
     h->intake.kept = h->intake.parcel != NULL;
-    h->intake.given_up = (lost_round){0};
+    h->intake.given_up = (msg_give_up){0};
     h->keeper.suspect = SPW_NO_VERSION;
-    h->loop.settle(h);
+    turn(&h->loop);
     assert_int_equal(h->peer_count + h->shelf_count, 0);
     path_remove(store_incoming_path(&h->store).text);
 
     reset_client(&follower->client);
-    reset_client(&publisher->client);
-    reset_client(&part->client);
-    parcel_release(&part->upload.parcel);
-    part->part = (part_state){0};
     grants_free(follower);
     follower->leases = (lease_list){0};
-    submissions_free(publisher);
-    publisher->batches = (batch_list){0};
-    conns_free(&h->loop);
+    reset_publisher(publisher);
+    reset_publisher(part);
 
     if (ledger_describe(h->jobs.ledger).batches == 0)
         return;
     char path[PATH_MAX];
     jobs_close(h);
-    h->jobs = (job_service){0};
+    h->jobs = (job_service){.max_stored_bytes = MIB};
     assert_ok(path_join(path, h->folder, LEDGER_FILE, &test_error));
     path_remove(path);
     assert_ok(jobs_open(h, &test_error));
 }
 
 void fuzz_one(slice input) {
-    connect_all();
     reader in = reader_of(input);
+    connect_all(read_u8(&in));
     for (int frames = 0; in.left && frames < MAX_FRAMES; frames++) {
-        conn *c = channels[read_u8(&in) % CHANNELS];
-        uint8_t type = read_u8(&in), size = read_u8(&in);
-        slice body = read_slice(&in, min_u64(size, in.left));
-        if (type != RAW_BYTES) {
-            buffer_put_u32(&c->in, (uint32_t)body.size);
-            buffer_put_u8(&c->in, type);
-        }
-        buffer_put(&c->in, body.data, body.size);
-        deliver_frames(c);
-        turn();
+        const channel which = read_u8(&in) % CHANNELS;
+        const uint8_t type = read_u8(&in), size = read_u8(&in);
+        feed(which, type, read_slice(&in, min_u64(size, in.left)));
+        turn_all();
     }
     disconnect_all();
 }
@@ -186,158 +252,202 @@ void fuzz_one(slice input) {
 /* ---- Seeds ---- */
 
 static buffer seed;
+static bool has_seed[MSG_TYPE_COUNT];
 
-static void add_frame(channel which, message_type type, const void *body, size_t size) {
-    const uint8_t head[] = {(uint8_t)which, (uint8_t)type, (uint8_t)size};
-    buffer_put(&seed, head, sizeof head);
-    buffer_put(&seed, body, size);
-}
-
-#define FRAME(which, type, ...)                                                                    \
-    add_frame(which, type, (const uint8_t[]){__VA_ARGS__}, sizeof((const uint8_t[]){__VA_ARGS__}))
-#define ID(low) low, 0, 0, 0, 0, 0, 0, 0
-#define ZEROS_16 ID(0), ID(0)
-
-static void end_seed(void) {
-    fuzz_add_seed(buffer_slice(&seed));
-    buffer_clear(&seed);
-}
-
-/* A frame whose body is `before`, the newest version as a holding, and `after`. */
-static void add_holding(channel which, message_type type, slice before, slice after) {
-    const spw_version *head = &store_head(&run.hub->store)->version;
+static void add(channel which, const message *m) {
     buffer body = {0};
-    buffer_put(&body, before.data, before.size);
-    holding_put(&body, &(holding){true, head->number, head->digest});
-    buffer_put(&body, after.data, after.size);
-    add_frame(which, type, body.data, body.size);
+    message_encode(m, &body);
+    assert_true(body.size <= UINT8_MAX);
+    const uint8_t head[] = {(uint8_t)which, (uint8_t)m->type, (uint8_t)body.size};
+    buffer_put(&seed, head, sizeof head);
+    buffer_put(&seed, body.data, body.size);
     buffer_free(&body);
+    has_seed[m->type] = true;
 }
 
-#define BYTES(...) ((slice){(const uint8_t[]){__VA_ARGS__}, sizeof((const uint8_t[]){__VA_ARGS__})})
+#define ADD(which, ...) add(which, &(message){__VA_ARGS__})
+
+/* Ends the last seed, if there is one. */
+static void next_seed(uint8_t skipped) {
+    if (seed.size)
+        fuzz_add_seed(buffer_slice(&seed));
+    buffer_clear(&seed);
+    buffer_put_u8(&seed, skipped);
+}
+
+static const slice one_byte = {(const uint8_t *)"x", 1};
+static const spw_error reason = {SPW_IO, "x"};
+static const url relay_url = {.address = {"127.0.0.1", 1}};
 
 static void add_parcel(channel control, channel pieces) {
-    uint8_t hashes[10 + sizeof(sha256)] = {ID(UPLOAD_ID), 1, 1};
-    sha256 hash = sha256_of(BYTES('x'));
-    memcpy(hashes + 10, &hash, sizeof hash);
-    FRAME(pieces, MSG_PIECE, ID(UPLOAD_ID), 0, 1, 'x');
-    add_frame(control, MSG_HASHES, hashes, sizeof hashes);
-    FRAME(pieces, MSG_MISSING, ID(UPLOAD_ID));
+    const sha256 hash = sha256_of(one_byte);
+    ADD(pieces, MSG_PIECE, .piece = {UPLOAD_ID, 0, one_byte});
+    ADD(control, MSG_HASHES, .hashes = {UPLOAD_ID, 1, &hash, 1});
+    ADD(pieces, MSG_MISSING, .missing = UPLOAD_ID);
 }
 
-static void add_sync_seeds(void) {
-    buffer relay_hello = {0};
-    const slice start =
-        BYTES(1, FOR_FOLLOWER, ID(ROLE_ACTOR), ID(0), ID(9), 0, 8, 1, 'n', 1, 'r', 1);
-    buffer_put(&relay_hello, start.data, start.size);
-    url_put(&relay_hello, &(url){.address = {"127.0.0.1", 1}});
-    add_frame(FROM_STRANGER, MSG_HELLO, relay_hello.data, relay_hello.size);
-    FRAME(FROM_FOLLOWER, MSG_RELAY_FAILED, ID(1));
-    end_seed();
-    buffer_free(&relay_hello);
+static void add_want(channel which, uint64_t id) {
+    ADD(which, MSG_WANT, .want = {1, id, &(piece_range){0, 100}, 1});
+}
 
-    FRAME(FROM_FOLLOWER, MSG_NEED, 0, 0, ZEROS_16, 0, 0, 0, 0);
-    FRAME(FROM_FOLLOWER_STREAM, MSG_WANT, 1, ID(STORED_ID), 1, 0, 100);
-    FRAME(FROM_STRANGER, MSG_HELLO, 1, FOR_STATUS, ZEROS_16, ID(9), 0, 0, 0, 0, 0);
-    end_seed();
+static void add_handshake_seeds(void) {
+    const capabilities later = {"9.9", 3, 0}, demanding = {"9.9", 3, 2};
+    msg_hello hello = {FOR_FOLLOWER,         actor_token,          9,
+                       .region = "r",        .offers_relay = true, .relay = relay_url,
+                       .capabilities = later};
+    next_seed(UINT8_MAX);
+    ADD(TO_HUB, MSG_HELLO, .hello = hello);
+    ADD(FROM_A_FOLLOWER, MSG_RELAY_FAILED, .relay_failed = 1);
+    ADD(TO_RELAY, MSG_HELLO, .hello = {FOR_STREAM, relay_token, .capabilities = later});
+    ADD(TO_FOLLOWER, MSG_WELCOME, .welcome = later);
+    ADD(TO_FOLLOWER, MSG_SOURCE, .source = {1, 1, relay_url});
+    ADD(TO_FOLLOWER_STREAM, MSG_WELCOME, .welcome = later);
+    ADD(TO_FOLLOWER_STREAM, MSG_DENY, .deny = reason);
+    ADD(TO_PUBLISHER, MSG_WELCOME, .welcome = demanding);
+    ADD(TO_PART, .type = MSG_REPLACED);
 
-    add_holding(FROM_FOLLOWER, MSG_NEED, (slice){0}, BYTES(0, 0, 0, 0));
-    add_holding(FROM_PUBLISHER, MSG_UPLOAD, BYTES(ID(UPLOAD_ID)), BYTES(5));
-    add_parcel(FROM_PUBLISHER, FROM_PUBLISHER_STREAM);
-    FRAME(FROM_FOLLOWER_STREAM, MSG_WANT, 1, ID(UPLOAD_ID), 1, 0, 100);
-    FRAME(FROM_PUBLISHER, MSG_WITHDRAWN, ID(UPLOAD_ID), SPW_IO, 1, 'x');
-    end_seed();
+    hello.capabilities = demanding;
+    next_seed(UINT8_MAX);
+    ADD(TO_HUB, MSG_HELLO, .hello = hello);
+    ADD(TO_RELAY, MSG_HELLO, .hello = {FOR_STREAM, actor_token, .client = 1});
+    ADD(TO_FOLLOWER, MSG_DENY, .deny = reason);
+    ADD(TO_PUBLISHER, MSG_STATUS, .status = one_byte);
+}
 
-    FRAME(TO_FOLLOWER, MSG_ROUTE, 2, 0);
-    FRAME(TO_FOLLOWER, MSG_OFFER, ID(UPLOAD_ID), PARCEL_DELTA, 1);
+static void add_sync_seeds(holding newest, const spw_version *v) {
+    next_seed(0);
+    ADD(FROM_A_FOLLOWER, MSG_NEED, .need = {HOLDING_NOTHING, .target = SPW_NO_VERSION});
+    add_want(FROM_A_FOLLOWER_STREAM, STORED_ID);
+
+    next_seed(0);
+    ADD(FROM_A_FOLLOWER, MSG_NEED, .need = {newest, .target = SPW_NO_VERSION});
+    ADD(FROM_A_PUBLISHER, MSG_UPLOAD, .upload = {UPLOAD_ID, newest, .step = 5});
+    add_parcel(FROM_A_PUBLISHER, FROM_A_PUBLISHER_STREAM);
+    add_want(FROM_A_FOLLOWER_STREAM, UPLOAD_ID);
+    ADD(FROM_A_PUBLISHER, MSG_WITHDRAWN, .withdrawn = {UPLOAD_ID, reason});
+
+    next_seed(0);
+    ADD(TO_FOLLOWER, MSG_OFFER, .offer = {UPLOAD_ID, PARCEL_DELTA, 0});
     add_parcel(TO_FOLLOWER, TO_FOLLOWER_STREAM);
-    FRAME(TO_FOLLOWER, MSG_COMMITTED, ID(UPLOAD_ID), 1, ZEROS_16, ZEROS_16, 0, 0, 0, 0, 0);
-    FRAME(TO_FOLLOWER, MSG_WITHDRAWN, ID(UPLOAD_ID), SPW_IO, 1, 'x');
-    end_seed();
+    add_want(TO_RELAY, UPLOAD_ID);
+    ADD(TO_FOLLOWER, MSG_COMMITTED, .committed = {UPLOAD_ID, *v});
+    ADD(TO_FOLLOWER, MSG_WITHDRAWN, .withdrawn = {UPLOAD_ID, reason});
+    ADD(TO_FOLLOWER, MSG_CURRENT, .current = 0);
+    ADD(TO_PUBLISHER, MSG_READY, .ready.parcel = UPLOAD_ID);
+    add_want(TO_PUBLISHER_STREAM, UPLOAD_ID);
 }
 
-static void add_part_seeds(void) {
-    FRAME(FROM_PART, MSG_GIVE_UP, 0, 0, 0);
-    add_holding(FROM_PART, MSG_UPLOAD, BYTES(ID(UPLOAD_ID)), BYTES(5, 1, SPW_ADAPTIVE, 0));
-    add_parcel(FROM_PART, FROM_PART_STREAM);
-    FRAME(FROM_STRANGER, MSG_HELLO, 1, FOR_PUBLISHER, ZEROS_16, ID(1), 0, 2, 0, 0, 0, PARTS, 0);
-    add_holding(FROM_STRANGER, MSG_UPLOAD, BYTES(ID(UPLOAD_ID)), BYTES(5, 1, SPW_ADAPTIVE, 0));
-    FRAME(FROM_STRANGER, MSG_GIVE_UP, 1, SPW_IO, 1, 'x');
-    end_seed();
+static void add_part_seeds(holding newest, const spw_version *v) {
+    const msg_upload offer = {UPLOAD_ID, newest, 5, .of_part = true, .round = 1};
+    next_seed(1 << TO_HUB);
+    ADD(FROM_A_PART, MSG_GIVE_UP, .give_up = {0});
+    ADD(FROM_A_PART, MSG_UPLOAD, .upload = offer);
+    add_parcel(FROM_A_PART, FROM_A_PART_STREAM);
+    ADD(TO_HUB, MSG_HELLO, .hello = {FOR_PUBLISHER, trainer_token, 1, .parts = PARTS});
+    ADD(TO_HUB, MSG_UPLOAD, .upload = offer);
+    ADD(TO_HUB, MSG_GIVE_UP, .give_up = {1, reason});
 
-    FRAME(TO_PART, MSG_NEWEST, 0, 1, ZEROS_16, ZEROS_16, 0, 0, 0, 0, 0);
-    FRAME(TO_PART, MSG_READY, ID(UPLOAD_ID), 1, 0);
-    FRAME(TO_PART, MSG_COMMITTED, ID(UPLOAD_ID), 1, ZEROS_16, ZEROS_16, 0, 0, 0, 0, 0);
-    FRAME(TO_PART, MSG_WITHDRAWN, ID(UPLOAD_ID), SPW_IO, 1, 'x');
-    end_seed();
+    next_seed(0);
+    ADD(TO_PART, MSG_NEWEST, .newest = {0, *v});
+    ADD(TO_PART, MSG_READY, .ready = {UPLOAD_ID, true, 1, false});
+    ADD(TO_PART, MSG_COMMITTED, .committed = {UPLOAD_ID, *v});
+    ADD(TO_PART, MSG_WITHDRAWN, .withdrawn = {UPLOAD_ID, reason});
 }
 
-static void add_job_seeds(void) {
-    add_holding(FROM_FOLLOWER, MSG_REPORT, (slice){0}, BYTES(2, 4));
-    FRAME(FROM_FOLLOWER, MSG_JOIN, 0, 0);
-    FRAME(FROM_PUBLISHER, MSG_SUBMIT, 1, 0, 0, 0, 0, 0, 0, 2, 0, 1, 'a', 0, 1, 'b');
-    FRAME(FROM_FOLLOWER, MSG_PROGRESS, ID(1), 5);
-    add_holding(FROM_FOLLOWER, MSG_RESULT, BYTES(ID(1), 5, 1), BYTES(1, 'r'));
-    FRAME(FROM_FOLLOWER, MSG_FAIL, ID(2), 5, 1, 'f');
-    FRAME(FROM_FOLLOWER, MSG_DRAIN, 0);
-    FRAME(FROM_FOLLOWER, MSG_LEAVE, 0);
-    FRAME(FROM_PUBLISHER, MSG_KEEP, 1, 3);
-    FRAME(FROM_PUBLISHER, MSG_AWAIT, 3);
-    end_seed();
+static void add_job_seeds(holding newest) {
+    const submitted_job jobs[] = {{false, one_byte}, {false, one_byte}};
+    const job_output output = {&newest, 1, one_byte};
+    next_seed(0);
+    ADD(FROM_A_FOLLOWER, MSG_REPORT, .report = {newest, newest.version, 4});
+    ADD(FROM_A_FOLLOWER, MSG_JOIN, .join = {0});
+    ADD(FROM_A_PUBLISHER, MSG_SUBMIT, .submit = {.max_attempts = 1, .jobs = jobs, .count = 2});
+    ADD(FROM_A_FOLLOWER, MSG_PROGRESS, .progress = {1, 5});
+    ADD(FROM_A_FOLLOWER, MSG_RESULT, .result = {1, 5, output});
+    ADD(FROM_A_FOLLOWER, MSG_FAIL, .fail = {2, 5, "f"});
+    ADD(FROM_A_FOLLOWER, .type = MSG_DRAIN);
+    ADD(FROM_A_FOLLOWER, .type = MSG_LEAVE);
+    ADD(FROM_A_PUBLISHER, MSG_KEEP, .keep = {&(uint64_t){3}, 1});
+    ADD(FROM_A_PUBLISHER, MSG_AWAIT, .await = 3);
 
-    FRAME(TO_FOLLOWER, MSG_GRANT, ID(1), 0, 0, 0, 0, 1, 'a');
-    FRAME(TO_FOLLOWER, MSG_VERDICT, ID(1), 1, 'v');
-    FRAME(TO_FOLLOWER, MSG_REVOKE, ID(1));
-    FRAME(TO_PUBLISHER, MSG_FLEET, 3);
-    FRAME(TO_PUBLISHER, MSG_OUTCOME, 0, 0, 1, 1, 'd');
-    add_holding(TO_PUBLISHER, MSG_OUTCOME, BYTES(0, 1, 0, 1, 'n', 1), BYTES(1, 'r'));
-    end_seed();
+    next_seed(0);
+    ADD(TO_FOLLOWER, MSG_GRANT, .grant = {.lease = 1, .payload = one_byte});
+    ADD(TO_FOLLOWER, MSG_VERDICT, .verdict = {1, "v"});
+    ADD(TO_FOLLOWER, MSG_REVOKE, .revoke = 1);
+    ADD(TO_FOLLOWER, .type = MSG_LEAVE);
+    ADD(TO_PUBLISHER, MSG_FLEET, .fleet = 3);
+    ADD(TO_PUBLISHER, MSG_OUTCOME, .outcome = {.dropped = true, .text = "d"});
+    ADD(TO_PUBLISHER, MSG_OUTCOME, .outcome = {0, 1, false, "n", output});
 }
+
+static void add_seeds(const spw_version *v) {
+    const holding newest = {true, v->number, v->digest};
+    add_handshake_seeds();
+    add_sync_seeds(newest, v);
+    add_part_seeds(newest, v);
+    add_job_seeds(newest);
+    next_seed(0);
+    buffer_free(&seed);
+    /* A new message needs a seed. */
+    for (unsigned type = 0; type < MSG_TYPE_COUNT; type++)
+        assert_int_equal(has_seed[type], message_is_allowed(type, ~0U, KNOWN_FEATURES));
+}
+
+/* ---- Setting up ---- */
 
 static void remove_run(void) {
     path_remove(run.folder);
 }
 
-static void stop_client(client *c) {
-    client_stop(c);
-    reset_client(c);
-    c->link.dialled = NULL;
-    conns_free(&c->loop);
+/* With the same tokens in every process, a corpus stays of use. */
+static void open_hub(void) {
+    static const char tokens[] =
+        "{\"format\": 1, \"trainer\": \"01000000000000000000000000000000\","
+        " \"actor\": \"02000000000000000000000000000000\"}";
+    char path[PATH_MAX];
+    loopback_open(&run, 0);
+    atexit(remove_run);
+    loopback_stop(&run);
+    assert_ok(path_join(path, run.folder, TOKENS_FILE, &test_error));
+    assert_ok(draft_replace_file(path, (slice){(const uint8_t *)tokens, strlen(tokens)}, 0600,
+                                 &test_error));
+    loopback_start(&run);
 }
 
 void fuzz_set_up(void) {
     synthetic trained;
+    spw_version newest;
+    open_hub();
     synthetic_open_bf16(&trained, 512, 1);
-    loopback_open(&run, 0);
-    atexit(remove_run);
     publisher = loopback_publisher(&run);
     for (int i = 0; i < 2; i++) {
         synthetic_step(&trained, 0.02);
-        publish_version(publisher, &trained.weights);
+        newest = publish_version(publisher, &trained.weights);
     }
     synthetic_close(&trained);
-    spw_client_options options = loopback_options(run.actor);
-    options.capacity = 2;
+    spw_client_options options = loopback_options(run.trainer);
+    options.timeout_ms = UINT32_MAX;
     options.scratch = run.folder;
-    assert_ok(spw_follower_open(&options, &follower, &test_error));
-    options = loopback_options(run.trainer);
+    spw_client_options relaying = options;
+    relaying.capacity = 2;
+    relaying.region = "r";
+    relaying.relay = "127.0.0.1:0";
+    assert_ok(spw_follower_open(&relaying, &follower, &test_error));
     options.part = 1;
     options.parts = PARTS;
     options.session = 1;
     assert_ok(spw_publisher_open(&options, &part, &test_error));
-    stop_client(&part->client);
-    stop_client(&follower->client);
-    stop_client(&publisher->client);
+    for (size_t i = 0; i <= TO_PART; i++)
+        client_stop(client_at(i));
+    follower->client.relay.token = relay_token;
+    publisher->client.link.timeout_ms = UINT32_MAX;
 
     hub *h = run.hub;
     loop_stop(&h->loop);
     pthread_join(h->keeper.thread, NULL);
-    gate_settle(&h->gate);
+    h->listener.ready = false;
     for (size_t i = 0; i < h->store.count; i++)
         h->store.entries[i].upload = STORED_ID * (i + 1);
+    offline = true;
     disconnect_all();
-    add_sync_seeds();
-    add_part_seeds();
-    add_job_seeds();
-    buffer_free(&seed);
+    add_seeds(&newest);
 }

@@ -5,13 +5,7 @@
  * what a stalled stream swallowed to the others. All calls need the loop's lock. */
 #pragma once
 
-#include "wire/parcel.h"
-
-#define MAX_WANTED_RANGES 1024
-
-typedef struct {
-    uint64_t begin, end;
-} piece_range;
+#include "net/parcel.h"
 
 typedef struct {
     conn *conn;
@@ -50,27 +44,27 @@ typedef struct {
         unsigned repeats;
         uint64_t bytes;
     } receiving;
-} bundle;
+} stream_set;
 
 /* `find` may be NULL if this side has nothing to give. */
-void bundle_open(bundle *b, loop *l, parcel_finder find, void *owner);
-/* Closes the streams and lets go of the parcels. The bundle can be used again. */
-void bundle_reset(bundle *b);
+void streams_open(stream_set *set, loop *l, parcel_finder find, void *owner);
+/* Closes the streams and lets go of the parcels. The set can be used again. */
+void streams_reset(stream_set *set);
 
 /* Adds a stream that was accepted, and welcomes it. The oldest make way to keep to `limit`. */
-void bundle_admit(bundle *b, conn *c, size_t limit);
-spw_status bundle_dial(bundle *b, SSL_CTX *tls, const endpoint *to, const url *peer,
-                       uint64_t client, spw_error *err);
+void streams_admit(stream_set *set, conn *c, size_t limit);
+spw_status streams_dial(stream_set *set, SSL_CTX *tls, const endpoint *to, const url *peer,
+                        uint64_t client, spw_error *err);
 /* Closes all but the first `count` streams. */
-void bundle_trim(bundle *b, size_t count);
-size_t bundle_open_count(const bundle *b);
+void streams_trim(stream_set *set, size_t count);
+size_t streams_open_count(const stream_set *set);
 
 /* Starts fetching what the parcel lacks, in place of any other. NULL stops fetching. */
-void bundle_want(bundle *b, parcel *p);
+void streams_want(stream_set *set, parcel *p);
 
 /* Call these two at each turn of the loop; leaving out the second pauses sending. */
-void bundle_settle(bundle *b);
-void bundle_send(bundle *b);
+void streams_settle(stream_set *set);
+void streams_send(stream_set *set);
 
 /* For how long pieces that exist have not come. */
-int64_t bundle_stalled_ms(const bundle *b);
+int64_t streams_stalled_ms(const stream_set *set);

@@ -1,10 +1,13 @@
-#include "wire/conn.h"
+#include "net/conn.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <unistd.h>
@@ -33,13 +36,16 @@ struct conn {
     void *owner;
     bool pinned, secured, bulk, awaits_hang_up;
     sha256 fingerprint;
+    unsigned senders; /* what the other end is */
+    bool negotiates;  /* its HELLO had capabilities */
+    feature_set features;
 
     /* Sockets are edge-triggered: an event sets `ready`, and work goes on until it would block. */
     bool ready, can_read, can_write;
     int64_t heard_at, spoke_at, closed_at, fitted_at;
     uint64_t bytes_read;
     buffer in, out;
-    size_t sent, frame_start, turn_bytes;
+    size_t sent, turn_bytes;
     spw_error failure;
 };
 
@@ -101,13 +107,9 @@ spw_status conn_dial(loop *l, SSL_CTX *tls, const endpoint *to, const sha256 *fi
 spw_status conn_accept(loop *l, SSL_CTX *tls, int fd, const conn_handler *handler, void *owner,
                        conn **out, spw_error *err) {
     TRY(adopt(l, tls, fd, handler, owner, out, err));
+    (*out)->senders = FROM_STRANGER;
     SSL_set_accept_state((*out)->tls);
     return SPW_OK;
-}
-
-void conn_hand_over(conn *c, const conn_handler *handler, void *owner) {
-    c->handler = handler;
-    c->owner = owner;
 }
 
 void conn_close(conn *c) {
@@ -133,24 +135,56 @@ static bool lingers(const conn *c) {
     return c->awaits_hang_up ? waited < ANSWER_LIMIT_MS : conn_backlog(c) && waited < LINGER_MS;
 }
 
-buffer *conn_begin(conn *c, unsigned type) {
-    c->frame_start = c->out.size;
+/* With no message, the frame is a heartbeat. */
+static void queue_frame(conn *c, const message *m) {
+    const size_t start = c->out.size;
     buffer_put_u32(&c->out, 0);
-    buffer_put_u8(&c->out, (uint8_t)type);
-    return &c->out;
-}
-
-void conn_end(conn *c) {
+    buffer_put_u8(&c->out, m ? (uint8_t)m->type : 0);
+    if (m)
+        message_encode(m, &c->out);
     if (c->out.failed)
         error_set(&c->failure, SPW_NO_MEMORY, "out of memory");
     else if (conn_backlog(c) > MAX_BACKLOG)
         error_set(&c->failure, SPW_UNREACHABLE, "the other side has stopped reading");
     if (is_broken(c))
-        c->out.size = c->frame_start;
+        c->out.size = start;
     else
-        element_store(c->out.data + c->frame_start, 0, 4,
-                      c->out.size - c->frame_start - FRAME_HEAD_BYTES);
+        element_store(c->out.data + start, 0, 4, c->out.size - start - FRAME_HEAD_BYTES);
     c->spoke_at = c->loop->now;
+}
+
+void conn_send(conn *c, const message *m) {
+    assert(message_is_allowed(m->type, ~0U, c->features));
+    queue_frame(c, m);
+}
+
+void conn_greet(conn *c, const msg_hello *hello) {
+    message m = {MSG_HELLO, .hello = *hello};
+    m.hello.capabilities = c->loop->capabilities;
+    c->senders = hello->purpose == FOR_STREAM ? FROM_STREAM : FROM_HUB;
+    conn_send(c, &m);
+}
+
+void conn_welcome(conn *c, unsigned senders, const conn_handler *handler, void *owner) {
+    c->senders = senders;
+    c->handler = handler;
+    c->owner = owner;
+    const capabilities none = {0};
+    conn_send(c, &(message){MSG_WELCOME, .welcome = c->negotiates ? c->loop->capabilities : none});
+}
+
+void conn_deny(conn *c, spw_status status, const char *format, ...) {
+    message m = {MSG_DENY, .deny.status = status};
+    va_list args;
+    va_start(args, format);
+    vsnprintf(m.deny.message, sizeof m.deny.message, format, args);
+    va_end(args);
+    conn_send(c, &m);
+    conn_close(c);
+}
+
+feature_set conn_features(const conn *c) {
+    return c->features;
 }
 
 size_t conn_backlog(const conn *c) {
@@ -241,20 +275,52 @@ static void shake_hands(conn *c) {
     c->secured = !is_broken(c);
 }
 
+static spw_status negotiate(conn *c, const message *m, spw_error *err) {
+    const capabilities *own = &c->loop->capabilities;
+    if (m->type == MSG_WELCOME && c->pinned)
+        return features_agree(&m->welcome, own, &c->features, err);
+    if (m->type != MSG_HELLO)
+        return SPW_OK;
+    c->negotiates = m->hello.capabilities.release[0];
+    return features_agree(own, &m->hello.capabilities, &c->features, err);
+}
+
+/* A client whose HELLO cannot be served is told why, or it would keep dialling. */
+static void refuse_hello(conn *c, const spw_error *why) {
+    const conn_handler *handler = c->handler;
+    conn_deny(c, why->status == SPW_REFUSED ? SPW_REFUSED : SPW_DENIED, "%s", why->message);
+    handler->on_closed(c->owner, c, why);
+}
+
+static void deliver(conn *c, unsigned type, slice body) {
+    if (!message_is_allowed(type, c->senders, c->features)) {
+        message_unexpected(type, &c->failure);
+        return;
+    }
+    message m;
+    buffer lists = {0};
+    spw_error err;
+    const bool understood =
+        message_decode(type, body, &m, &lists, &err) == SPW_OK && negotiate(c, &m, &err) == SPW_OK;
+    if (!understood && type == MSG_HELLO)
+        refuse_hello(c, &err);
+    else if (!understood || c->handler->on_message(c->owner, c, &m, &err) != SPW_OK)
+        c->failure = err;
+    buffer_free(&lists);
+}
+
 static void deliver_frames(conn *c) {
     size_t used = 0;
     while (c->handler && !is_broken(c) && c->in.size - used >= FRAME_HEAD_BYTES) {
         const uint8_t *frame = c->in.data + used;
-        size_t size = element_load(frame, 0, 4);
-        if (size > c->handler->max_body)
+        const size_t size = element_load(frame, 0, 4), limit = message_size_limit(c->senders);
+        if (size > limit)
             error_set(&c->failure, SPW_FORMAT, "a frame of %zu bytes is above the limit of %zu",
-                      size, c->handler->max_body);
+                      size, limit);
         if (is_broken(c) || c->in.size - used < FRAME_HEAD_BYTES + size)
             break;
-        reader body = reader_of((slice){frame + FRAME_HEAD_BYTES, size});
-        spw_error err;
-        if (frame[4] && c->handler->on_frame(c->owner, c, frame[4], &body, &err) != SPW_OK)
-            c->failure = err;
+        if (frame[4])
+            deliver(c, frame[4], (slice){frame + FRAME_HEAD_BYTES, size});
         used += FRAME_HEAD_BYTES + size;
     }
     drop_front(&c->in, c->handler ? used : c->in.size);
@@ -317,10 +383,8 @@ void conns_receive(loop *l) {
 void conns_send(loop *l) {
     for (conn **link = &l->conns; *link;) {
         conn *c = *link;
-        if (c->handler && c->secured && !conn_backlog(c) && l->now - c->spoke_at >= HEARTBEAT_MS) {
-            conn_begin(c, 0);
-            conn_end(c);
-        }
+        if (c->handler && c->secured && !conn_backlog(c) && l->now - c->spoke_at >= HEARTBEAT_MS)
+            queue_frame(c, NULL);
         if (c->out.size)
             conn_flush(c);
         l->busy |= is_broken(c);

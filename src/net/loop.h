@@ -6,6 +6,7 @@
 #pragma once
 
 #include "base/thread.h"
+#include "protocol/features.h"
 
 /* The longest sleep, and so the resolution of every timer. */
 #define LOOP_TICK_MS 25
@@ -21,6 +22,8 @@ typedef struct {
     /* Does whatever the present state calls for. */
     void (*settle)(void *owner);
     void *owner;
+
+    capabilities capabilities; /* what its connections say of this end */
 
     int poller, waker;
     bool busy; /* work is left, so the next turn does not sleep */

@@ -1,8 +1,17 @@
-/* sparrow://TOKEN@HOST:PORT/FINGERPRINT: all that a client needs. No message repeats a URL. */
+/* sparrow://TOKEN@HOST:PORT/FINGERPRINT: all that a client needs. No error quotes a URL. */
 #pragma once
 
-#include "wire/address.h"
-#include "wire/tls.h"
+#include "protocol/address.h"
+
+#define URL_SCHEME "sparrow://"
+
+typedef struct {
+    uint8_t bytes[32];
+} sha256;
+
+static inline bool sha256_equal(const sha256 *a, const sha256 *b) {
+    return memcmp(a, b, sizeof *a) == 0;
+}
 
 typedef struct {
     uint8_t bytes[16];
@@ -26,6 +35,3 @@ spw_status url_parse(slice text, url *out, spw_error *err);
 
 /* Blots out the token of every URL in a message, for when one was given in place of a path. */
 void url_hide_tokens(char *text);
-
-/* Takes a URL, or "@FILE". */
-spw_status url_load(const char *given, url *out, spw_error *err);

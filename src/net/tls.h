@@ -1,19 +1,11 @@
 /* TLS 1.3 with self-signed certificates, which clients know by their fingerprint. */
 #pragma once
 
-#include "base/bytes.h"
+#include "protocol/url.h"
 
 #include <openssl/types.h>
 
-typedef struct {
-    uint8_t bytes[32];
-} sha256;
-
 sha256 sha256_of(slice data);
-
-static inline bool sha256_equal(const sha256 *a, const sha256 *b) {
-    return memcmp(a, b, sizeof *a) == 0;
-}
 
 spw_status random_fill(void *out, size_t size, spw_error *err);
 

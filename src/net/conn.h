@@ -1,12 +1,13 @@
-/* A TLS connection that carries frames: a 32-bit length, a type and a body.
+/* A TLS connection that carries messages, each in a frame: a 32-bit length, a type and a body.
  *
  * All calls need the loop's lock. The loop owns the memory: after conn_close() or `on_closed`,
  * forget the pointer. Handlers run on the loop's thread, never from inside these calls. */
 #pragma once
 
-#include "wire/address.h"
-#include "wire/loop.h"
-#include "wire/tls.h"
+#include "net/endpoint.h"
+#include "net/loop.h"
+#include "net/tls.h"
+#include "protocol/message.h"
 
 /* A connection that has had nothing to say for this long sends an empty frame of type 0. */
 #define HEARTBEAT_MS 3000
@@ -15,28 +16,36 @@
 #define ANSWER_LIMIT_MS 30000
 
 typedef struct {
-    /* A failure closes the connection. `body` is valid until this returns. */
-    spw_status (*on_frame)(void *owner, conn *c, unsigned type, reader *body, spw_error *err);
+    /* The message is well formed, and its sender may send it. It is valid until this returns. A
+     * failure closes the connection. */
+    spw_status (*on_message)(void *owner, conn *c, const message *m, spw_error *err);
     void (*on_closed)(void *owner, conn *c, const spw_error *why);
-    size_t max_body;
 } conn_handler;
 
-/* Frames may be queued at once; they leave only if the server's certificate is the right one. */
+/* Messages may be queued at once. They leave only if the server has the right certificate. */
 spw_status conn_dial(loop *l, SSL_CTX *tls, const endpoint *to, const sha256 *fingerprint,
                      const conn_handler *handler, void *owner, conn **out, spw_error *err);
-/* Takes over the socket, even on failure. */
+/* Says HELLO on a connection that was dialled, and adds the loop's capabilities to it. */
+void conn_greet(conn *c, const msg_hello *hello);
+
+/* Takes over the socket, even on failure. The only message that it accepts is HELLO. */
 spw_status conn_accept(loop *l, SSL_CTX *tls, int fd, const conn_handler *handler, void *owner,
                        conn **out, spw_error *err);
-void conn_hand_over(conn *c, const conn_handler *handler, void *owner);
+/* Answers HELLO with WELCOME, and gives the connection to a new owner. */
+void conn_welcome(conn *c, unsigned senders, const conn_handler *handler, void *owner);
+/* Sends DENY and closes the connection. */
+void conn_deny(conn *c, spw_status status, const char *format, ...) PRINTF_LIKE(3);
+
+/* What both ends have offered, once the connection is welcomed. */
+feature_set conn_features(const conn *c);
 
 /* Stops all calls to the owner. What is queued gets a moment to leave. `c` may be NULL. */
 void conn_close(conn *c);
 /* The same for a long answer: the other side has up to ANSWER_LIMIT_MS to read it and hang up. */
 void conn_close_once_read(conn *c);
 
-/* Starts a frame. Append the body to the buffer, then end it. A failure closes the connection. */
-buffer *conn_begin(conn *c, unsigned type);
-void conn_end(conn *c);
+/* Queues a message. If that fails, the connection closes. */
+void conn_send(conn *c, const message *m);
 
 /* Bytes queued and not yet taken by the kernel. */
 size_t conn_backlog(const conn *c);

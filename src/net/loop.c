@@ -1,6 +1,6 @@
-#include "wire/loop.h"
+#include "net/loop.h"
 
-#include "wire/conn.h"
+#include "net/conn.h"
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -17,6 +17,7 @@ spw_status loop_watch(loop *l, int fd, uint32_t events, bool *ready, spw_error *
 
 spw_status loop_open(loop *l, void (*settle)(void *owner), void *owner, spw_error *err) {
     *l = (loop){.now = clock_ms(),
+                .capabilities = capabilities_of_this_release(),
                 .settle = settle,
                 .owner = owner,
                 .poller = epoll_create1(EPOLL_CLOEXEC),

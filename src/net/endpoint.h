@@ -1,17 +1,11 @@
-/* HOST:PORT, where the host is a name, an IPv4 address, or an IPv6 address in brackets. */
+/* From what a user gave to a socket's address. */
 #pragma once
 
-#include "base/bytes.h"
+#include "protocol/url.h"
 
 #include <sys/socket.h>
 
-#define MAX_HOST 253
 #define MAX_ENDPOINTS 8
-
-typedef struct {
-    char host[MAX_HOST + 1];
-    uint16_t port;
-} address;
 
 /* What an address resolves to. */
 typedef struct {
@@ -24,15 +18,9 @@ typedef struct {
     size_t count;
 } endpoint_list;
 
-/* Returned by value, so that `address_format(&a).text` can be an argument. */
-typedef struct {
-    char text[MAX_HOST + 9];
-} address_text;
+/* Takes a URL, or "@FILE". */
+spw_status url_load(const char *given, url *out, spw_error *err);
 
-spw_status address_parse(const char *text, address *out, spw_error *err);
-address_text address_format(const address *a);
-/* Whether it stands for every interface, and so cannot be dialled. */
-bool address_is_wildcard(const address *a);
 /* Blocks for as long as the system's resolver allows. */
 spw_status address_resolve(const address *a, endpoint_list *out, spw_error *err);
 address address_of(const endpoint *e);

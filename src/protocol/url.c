@@ -1,14 +1,10 @@
-#include "wire/url.h"
+#include "protocol/url.h"
 
-#include "base/file.h"
 #include "base/text.h"
 
 #include <ctype.h>
 #include <openssl/crypto.h>
 #include <stdio.h>
-
-#define SCHEME "sparrow://"
-#define MAX_URL_FILE (4 * KIB)
 
 bool token_equal(const token *a, const token *b) {
     return CRYPTO_memcmp(a, b, sizeof *a) == 0;
@@ -19,8 +15,8 @@ url_text url_format(const url *u) {
     hex_encode(u->token.bytes, sizeof u->token, secret);
     hex_encode(u->fingerprint.bytes, sizeof u->fingerprint, fingerprint);
     url_text out;
-    snprintf(out.text, sizeof out.text, SCHEME "%s@%s/%s", secret, address_format(&u->address).text,
-             fingerprint);
+    snprintf(out.text, sizeof out.text, URL_SCHEME "%s@%s/%s", secret,
+             address_format(&u->address).text, fingerprint);
     return out;
 }
 
@@ -37,14 +33,16 @@ static bool keep_graphic(slice text, char *out, size_t capacity) {
 
 spw_status url_parse(slice text, url *out, spw_error *err) {
     url_text clean;
-    if (!keep_graphic(text, clean.text, sizeof clean.text) || !text_starts_with(clean.text, SCHEME))
+    if (!keep_graphic(text, clean.text, sizeof clean.text) ||
+        !text_starts_with(clean.text, URL_SCHEME))
         return FAIL(err, SPW_INVALID,
-                    "the hub's URL is not one " SCHEME " line: give the contents of the hub's "
+                    "the hub's URL is not one " URL_SCHEME " line: give the contents of the hub's "
                     "trainer.url or actor.url, or @ and that file's path");
-    char *secret = clean.text + strlen(SCHEME);
+    char *secret = clean.text + strlen(URL_SCHEME);
     char *at = strchr(secret, '@'), *slash = at ? strchr(at, '/') : NULL;
     if (!slash)
-        return FAIL(err, SPW_INVALID, "the hub's URL is not " SCHEME "TOKEN@HOST:PORT/FINGERPRINT");
+        return FAIL(err, SPW_INVALID,
+                    "the hub's URL is not " URL_SCHEME "TOKEN@HOST:PORT/FINGERPRINT");
     *at = *slash = '\0';
     if (strlen(secret) != 2 * sizeof out->token ||
         !hex_decode(secret, sizeof out->token, out->token.bytes))
@@ -61,21 +59,8 @@ spw_status url_parse(slice text, url *out, spw_error *err) {
 }
 
 void url_hide_tokens(char *text) {
-    while ((text = strstr(text, SCHEME))) {
-        text += strlen(SCHEME);
+    while ((text = strstr(text, URL_SCHEME))) {
+        text += strlen(URL_SCHEME);
         memset(text, '*', strspn(text, "0123456789abcdefABCDEF"));
     }
-}
-
-spw_status url_load(const char *given, url *out, spw_error *err) {
-    if (given[0] != '@')
-        return url_parse((slice){(const uint8_t *)given, strlen(given)}, out, err);
-    if (strstr(given, SCHEME))
-        return FAIL(err, SPW_INVALID, "@ goes before a file's path, not before a URL");
-    buffer text = {0};
-    spw_status status = file_load(given + 1, MAX_URL_FILE, &text, err);
-    if (status == SPW_OK && (status = url_parse(buffer_slice(&text), out, err)))
-        error_prefix(err, "%s", given + 1);
-    buffer_free(&text);
-    return status;
 }

@@ -6,11 +6,7 @@
 #pragma once
 
 #include "base/file.h"
-#include "wire/messages.h"
-
-#define PIECE_BYTES (32 * KIB)
-/* 2 TiB. */
-#define MAX_PIECES ((uint64_t)1 << 26)
+#include "net/conn.h"
 
 typedef struct {
     uint64_t id;
@@ -67,7 +63,6 @@ typedef struct {
 /* Sends HASHES, in batches, as far as the connection has room. Call it at each turn. */
 void parcel_announce(const parcel *p, announcer *state, conn *to);
 
-/* For the receiving side. These take a frame's body after the parcel's id. An error is the
- * sender's fault; trouble on this side fails the parcel instead. */
-spw_status parcel_take_hashes(parcel *p, reader *body, spw_error *err);
-spw_status parcel_take_piece(parcel *p, reader *body, spw_error *err);
+/* For the receiving side. An error is the sender's fault. Trouble on this side fails the parcel. */
+spw_status parcel_take_hashes(parcel *p, const msg_hashes *hashes, spw_error *err);
+void parcel_take_piece(parcel *p, size_t index, slice data);

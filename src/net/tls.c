@@ -1,4 +1,4 @@
-#include "wire/tls.h"
+#include "net/tls.h"
 
 #include <openssl/err.h>
 #include <openssl/pem.h>

@@ -1,12 +1,11 @@
-#include "wire/parcel.h"
+#include "net/parcel.h"
 
 #include <stdlib.h>
 
 /* Pieces may overtake their hashes by this many. */
 #define MAX_UNHASHED 4096
-/* These two bound the hashing that holds up a turn of the loop. */
+/* This bounds the hashing that holds up a turn of the loop. */
 #define SCAN_PIECES 128
-#define HASHES_A_FRAME 256
 #define ANNOUNCE_BACKLOG (64 * KIB)
 #define ANNOUNCE_BATCH 64
 #define ANNOUNCE_WAIT_MS 100
@@ -99,15 +98,13 @@ void parcel_announce(const parcel *p, announcer *state, conn *to) {
     while (!state->finished && is_worth_announcing(p, state) &&
            conn_backlog(to) < ANNOUNCE_BACKLOG) {
         state->told_at = clock_ms();
-        size_t count = min_u64(p->ready - state->told, HASHES_A_FRAME);
+        size_t count = min_u64(p->ready - state->told, MAX_HASHES);
         state->finished = parcel_complete(p) && state->told + count == p->ready;
-        buffer *out = conn_begin(to, MSG_HASHES);
-        buffer_put_u64(out, p->id);
-        buffer_put_varint(out, state->finished ? p->size : 0);
-        buffer_put_varint(out, count);
-        for (; count; count--)
-            buffer_put(out, &p->pieces[state->told++].hash, sizeof(sha256));
-        conn_end(to);
+        sha256 hashes[MAX_HASHES];
+        for (size_t i = 0; i < count; i++)
+            hashes[i] = p->pieces[state->told++].hash;
+        const uint64_t size = state->finished ? p->size : 0;
+        conn_send(to, &(message){MSG_HASHES, .hashes = {p->id, size, hashes, count}});
     }
 }
 
@@ -130,40 +127,33 @@ static void learn_hash(parcel *p, const sha256 *hash) {
     piece->hash = *hash;
 }
 
-spw_status parcel_take_hashes(parcel *p, reader *body, spw_error *err) {
-    uint64_t size = read_bounded(body, MAX_PIECES * PIECE_BYTES);
-    size_t count = read_bounded(body, min_u64(HASHES_A_FRAME, MAX_PIECES - p->hashed));
-    slice hashes = read_slice(body, count * sizeof(sha256));
-    body->failed |= p->sealed || (size && (size - 1) / PIECE_BYTES + 1 != p->hashed + count);
-    TRY(message_check(body, err));
-    if (parcel_failed(p) || !reserve(p, p->hashed + count))
+spw_status parcel_take_hashes(parcel *p, const msg_hashes *hashes, spw_error *err) {
+    const uint64_t size = hashes->size, total = p->hashed + hashes->count;
+    if (p->sealed || total > MAX_PIECES || (size && (size - 1) / PIECE_BYTES + 1 != total))
+        return message_malformed(err);
+    if (parcel_failed(p) || !reserve(p, total))
         return SPW_OK;
     p->sealed = size != 0;
     p->size = size;
-    for (size_t i = 0; i < count; i++)
-        learn_hash(p, (const sha256 *)hashes.data + i);
+    for (size_t i = 0; i < hashes->count; i++)
+        learn_hash(p, &hashes->items[i]);
     advance(p);
     return SPW_OK;
 }
 
-spw_status parcel_take_piece(parcel *p, reader *body, spw_error *err) {
-    size_t index = read_bounded(body, MAX_PIECES);
-    slice data = read_blob(body);
-    body->failed |= data.size > PIECE_BYTES;
-    TRY(message_check(body, err));
+void parcel_take_piece(parcel *p, size_t index, slice data) {
     if (parcel_failed(p) || parcel_has(p, index) ||
         index >= p->hashed + (p->sealed ? 0 : MAX_UNHASHED) || !reserve(p, index))
-        return SPW_OK;
+        return;
     struct piece *piece = &p->pieces[index];
     sha256 hash = sha256_of(data);
     if (index < p->hashed && !sha256_equal(&hash, &piece->hash)) {
         p->forged = true;
-        return SPW_OK;
+        return;
     }
     if (file_write(&p->file, index * PIECE_BYTES, data.data, data.size, &p->failure) != SPW_OK)
-        return SPW_OK;
+        return;
     *piece = (struct piece){hash, true};
     p->seen = max_u64(p->seen, index + 1);
     advance(p);
-    return SPW_OK;
 }

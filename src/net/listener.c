@@ -1,0 +1,87 @@
+#include "net/listener.h"
+
+#include <errno.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#define ACCEPTS_A_TURN 32
+/* With every place taken, a stranger who has had this long makes way, so that idlers cannot keep
+ * real clients out. It is enough for a handshake around the world. */
+#define STRANGER_GRACE_MS 1500
+
+static void forget(listener *self, const conn *c) {
+    size_t kept = 0;
+    for (size_t i = 0; i < self->stranger_count; i++)
+        if (self->strangers[i].conn != c)
+            self->strangers[kept++] = self->strangers[i];
+    self->stranger_count = kept;
+}
+
+static spw_status on_hello(void *owner, conn *c, const message *m, spw_error *err) {
+    (void)err;
+    listener *self = owner;
+    forget(self, c);
+    self->admit(self->owner, c, &m->hello);
+    return SPW_OK;
+}
+
+static void on_left(void *owner, conn *c, const spw_error *why) {
+    (void)why;
+    forget(owner, c);
+}
+
+static const conn_handler stranger_handler = {on_hello, on_left};
+
+spw_status listener_open(listener *self, loop *l, const address *at, slice identity,
+                         listener_admit admit, void *owner, spw_error *err) {
+    *self = (listener){.loop = l, .fd = -1, .bound = *at, .admit = admit, .owner = owner};
+    TRY(tls_open_server(identity, &self->tls, &self->fingerprint, err));
+    endpoint bound;
+    TRY(address_listen(at, &self->fd, &bound, err));
+    self->bound.port = address_of(&bound).port;
+    return loop_watch(l, self->fd, EPOLLIN | EPOLLET, &self->ready, err);
+}
+
+static bool evict_older_than(listener *self, int64_t age) {
+    if (self->stranger_count == 0 || self->loop->now - self->strangers[0].since < age)
+        return false;
+    conn_close(self->strangers[0].conn);
+    forget(self, self->strangers[0].conn);
+    return true;
+}
+
+conn *listener_take(listener *self, int fd) {
+    conn *c;
+    if (conn_accept(self->loop, self->tls, fd, &stranger_handler, self, &c, NULL) != SPW_OK)
+        return NULL;
+    self->strangers[self->stranger_count].conn = c;
+    self->strangers[self->stranger_count++].since = self->loop->now;
+    return c;
+}
+
+void listener_settle(listener *self) {
+    while (evict_older_than(self, STRANGER_LIMIT_MS)) {
+    }
+    for (int accepted = 0; self->ready; accepted++) {
+        if (accepted == ACCEPTS_A_TURN) {
+            self->loop->busy = true;
+            return;
+        }
+        if (self->stranger_count == MAX_STRANGERS && !evict_older_than(self, STRANGER_GRACE_MS))
+            return;
+        int fd = accept4(self->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        if (fd < 0) {
+            /* Out of descriptors, say: the next tick tries again. */
+            self->ready = errno != EAGAIN;
+            return;
+        }
+        listener_take(self, fd);
+    }
+}
+
+void listener_close(listener *self) {
+    if (self->loop && self->fd >= 0)
+        close(self->fd);
+    tls_close(self->tls);
+    *self = (listener){0};
+}

@@ -1,0 +1,23 @@
+/* How hubs, relays and clients of different releases agree on what a connection may carry. */
+#pragma once
+
+#include "protocol/limits.h"
+
+/* One bit for each addition to protocol 1 that the other end must understand. None exists yet. */
+typedef uint64_t feature_set;
+
+#define KNOWN_FEATURES ((feature_set)0)
+
+/* What one end says of itself, in HELLO or WELCOME. The first release says nothing: all zeros. */
+typedef struct {
+    char release[MAX_NAME + 1];
+    feature_set offered;
+    feature_set required; /* it does not work with an end that lacks one of these */
+} capabilities;
+
+capabilities capabilities_of_this_release(void);
+
+/* Gives the features that both ends offer. Fails with SPW_REFUSED, and says what to install, if
+ * one of them lacks a feature that the other requires. */
+spw_status features_agree(const capabilities *server, const capabilities *client,
+                          feature_set *agreed, spw_error *err);

@@ -1,0 +1,405 @@
+#include "protocol/message.h"
+
+#include "protocol/coder.h"
+
+#define MAX_HELLO_BODY (2 * KIB)
+#define MAX_STREAM_BODY (PIECE_BYTES + 64)
+#define MAX_CONTROL_BODY (MAX_PAYLOAD_BYTES + 64 * KIB)
+
+/* ---- Fields that several messages share ------------------------------------------------------ */
+
+/* A version's number travels plus one, so that "none" is zero. */
+static int64_t code_number(coder *c, int64_t number) {
+    return (int64_t)code_varint(c, (uint64_t)number + 1, INT64_MAX) - 1;
+}
+
+static void code_holding(coder *c, void *item) {
+    holding *held = item;
+    held->any = code_flag(c, held->any);
+    held->version = code_number(c, held->version);
+    code_bytes(c, &held->digest, sizeof held->digest);
+    if (!held->any)
+        held->version = SPW_NO_VERSION;
+}
+
+static void code_version(coder *c, spw_version *v) {
+    v->size = sizeof *v;
+    v->number = code_number(c, v->number);
+    code_bytes(c, &v->digest, sizeof v->digest);
+    code_bytes(c, &v->parent, sizeof v->parent);
+    uint64_t *counts[] = {&v->step, &v->elements, &v->changed, &v->dense_bytes, &v->delta_bytes};
+    for (size_t i = 0; i < COUNT_OF(counts); i++)
+        *counts[i] = code_varint(c, *counts[i], UINT64_MAX);
+}
+
+static void code_url(coder *c, url *u) {
+    if (c->out)
+        buffer_put_text(c->out, url_format(u).text);
+    else if (url_parse(read_blob(&c->in), u, NULL) != SPW_OK)
+        c->in.failed = true;
+}
+
+/* A reason always decodes as a failure, whatever status the other end gave it. */
+static void code_reason(coder *c, spw_error *why) {
+    uint8_t status = (uint8_t)why->status;
+    code_bytes(c, &status, sizeof status);
+    slice text =
+        code_blob(c, (slice){(const uint8_t *)why->message, strlen(why->message)}, SIZE_MAX);
+    if (!c->out)
+        error_set(why, status && status <= SPW_CANCELLED ? status : SPW_REFUSED, "%.*s",
+                  (int)min_u64(text.size, sizeof why->message), (const char *)text.data);
+}
+
+static void code_capabilities(coder *c, capabilities *own) {
+    if (!code_optional(c, own->release[0]))
+        return;
+    code_text(c, own->release, sizeof own->release);
+    own->offered = code_varint(c, own->offered, UINT64_MAX);
+    own->required = code_varint(c, own->required, UINT64_MAX);
+}
+
+static void code_output(coder *c, job_output *output) {
+    CODE_LIST(c, output->used, output->used_count, MAX_RESULT_VERSIONS, code_holding);
+    output->payload = code_blob(c, output->payload, MAX_PAYLOAD_BYTES);
+}
+
+/* ---- Connections ----------------------------------------------------------------------------- */
+
+static void code_hello(coder *c, message *m) {
+    msg_hello *h = &m->hello;
+    code_varint(c, PROTOCOL_VERSION, PROTOCOL_VERSION);
+    h->purpose = (purpose)code_varint(c, h->purpose, FOR_STATUS);
+    c->in.failed |= h->purpose < FOR_PUBLISHER;
+    code_bytes(c, &h->token, sizeof h->token);
+    h->client = code_u64(c, h->client);
+    h->returning = code_flag(c, h->returning);
+    h->streams = code_count(c, h->streams, MAX_STREAMS);
+    code_text(c, h->name, sizeof h->name);
+    code_text(c, h->region, sizeof h->region);
+    h->offers_relay = code_flag(c, h->offers_relay);
+    if (h->offers_relay)
+        code_url(c, &h->relay);
+    if (h->purpose == FOR_PUBLISHER) {
+        h->parts = code_count(c, h->parts, MAX_PARTS);
+        h->part = code_count(c, h->part, h->parts ? h->parts - 1 : 0);
+    }
+    code_capabilities(c, &h->capabilities);
+}
+
+static void code_welcome(coder *c, message *m) {
+    code_capabilities(c, &m->welcome);
+}
+
+static void code_deny(coder *c, message *m) {
+    code_reason(c, &m->deny);
+}
+
+static void code_status(coder *c, message *m) {
+    if (c->out)
+        buffer_put(c->out, m->status.data, m->status.size);
+    else
+        m->status = read_slice(&c->in, c->in.left);
+}
+
+/* ---- Catching up ----------------------------------------------------------------------------- */
+
+static void code_need(coder *c, message *m) {
+    msg_need *n = &m->need;
+    code_holding(c, &n->held);
+    n->target = code_number(c, n->target);
+    n->last_failed = code_flag(c, n->last_failed);
+    n->bandwidth = code_varint(c, n->bandwidth, INT64_MAX);
+    n->decode_rate = code_varint(c, n->decode_rate, INT64_MAX);
+}
+
+static void code_current(coder *c, message *m) {
+    m->current = code_number(c, m->current);
+}
+
+static void code_offer(coder *c, message *m) {
+    m->offer.parcel = code_u64(c, m->offer.parcel);
+    m->offer.kind = (parcel_kind)code_varint(c, m->offer.kind, PARCEL_LAYOUT);
+    m->offer.newest = code_number(c, m->offer.newest);
+}
+
+static void code_hash(coder *c, void *item) {
+    code_bytes(c, item, sizeof(sha256));
+}
+
+static void code_hashes(coder *c, message *m) {
+    m->hashes.parcel = code_u64(c, m->hashes.parcel);
+    m->hashes.size = code_varint(c, m->hashes.size, MAX_PIECES * PIECE_BYTES);
+    CODE_LIST(c, m->hashes.items, m->hashes.count, MAX_HASHES, code_hash);
+}
+
+static void code_committed(coder *c, message *m) {
+    m->committed.parcel = code_u64(c, m->committed.parcel);
+    code_version(c, &m->committed.version);
+}
+
+static void code_withdrawn(coder *c, message *m) {
+    m->withdrawn.parcel = code_u64(c, m->withdrawn.parcel);
+    code_reason(c, &m->withdrawn.why);
+}
+
+static void code_report(coder *c, message *m) {
+    code_holding(c, &m->report.active);
+    m->report.staged = code_number(c, m->report.staged);
+    m->report.capacity = code_count(c, m->report.capacity, UINT32_MAX);
+}
+
+static void code_source(coder *c, message *m) {
+    m->source.hub_streams = code_count(c, m->source.hub_streams, MAX_STREAMS);
+    m->source.relay = code_varint(c, m->source.relay, UINT64_MAX);
+    if (m->source.relay)
+        code_url(c, &m->source.relay_url);
+}
+
+static void code_relay_failed(coder *c, message *m) {
+    m->relay_failed = code_u64(c, m->relay_failed);
+}
+
+/* ---- Publishing ------------------------------------------------------------------------------ */
+
+static void code_upload(coder *c, message *m) {
+    msg_upload *u = &m->upload;
+    u->parcel = code_u64(c, u->parcel);
+    code_holding(c, &u->parent);
+    u->step = code_varint(c, u->step, INT64_MAX);
+    u->of_part = code_optional(c, u->of_part);
+    if (!u->of_part)
+        return;
+    u->round = code_varint(c, u->round, UINT64_MAX);
+    u->encoding = (spw_encoding)code_varint(c, u->encoding, SPW_DENSE);
+    u->allow_removal = code_flag(c, u->allow_removal);
+}
+
+static void code_ready(coder *c, message *m) {
+    msg_ready *r = &m->ready;
+    r->parcel = code_u64(c, r->parcel);
+    r->for_part = code_optional(c, r->for_part);
+    if (!r->for_part)
+        return;
+    r->known_hashes = code_varint(c, r->known_hashes, MAX_PIECES);
+    r->knows_all = code_flag(c, r->knows_all);
+}
+
+static void code_give_up(coder *c, message *m) {
+    m->give_up.round = code_varint(c, m->give_up.round, UINT64_MAX);
+    code_reason(c, &m->give_up.why);
+    if (m->give_up.round == 0)
+        m->give_up.why = (spw_error){0};
+}
+
+static void code_newest(coder *c, message *m) {
+    m->newest.round = code_varint(c, m->newest.round, UINT64_MAX);
+    code_version(c, &m->newest.version);
+}
+
+/* ---- Streams --------------------------------------------------------------------------------- */
+
+static void code_range(coder *c, void *item) {
+    piece_range *range = item;
+    range->begin = c->position + code_varint(c, range->begin - c->position, MAX_PIECES);
+    range->end = c->position = range->begin + code_varint(c, range->end - range->begin, MAX_PIECES);
+}
+
+static void code_want(coder *c, message *m) {
+    m->want.serial = code_varint(c, m->want.serial, UINT64_MAX);
+    m->want.parcel = code_u64(c, m->want.parcel);
+    CODE_LIST(c, m->want.ranges, m->want.count, MAX_WANTED_RANGES, code_range);
+}
+
+static void code_piece(coder *c, message *m) {
+    m->piece.parcel = code_u64(c, m->piece.parcel);
+    m->piece.index = code_varint(c, m->piece.index, MAX_PIECES);
+    m->piece.data = code_blob(c, m->piece.data, PIECE_BYTES);
+}
+
+static void code_missing(coder *c, message *m) {
+    m->missing = code_u64(c, m->missing);
+}
+
+/* ---- Jobs ------------------------------------------------------------------------------------ */
+
+static void code_job(coder *c, void *item) {
+    submitted_job *job = item;
+    job->answered = code_flag(c, job->answered);
+    job->payload = code_blob(c, job->payload, MAX_PAYLOAD_BYTES);
+}
+
+static void code_submit(coder *c, message *m) {
+    msg_submit *s = &m->submit;
+    s->max_attempts = code_count(c, s->max_attempts, UINT32_MAX);
+    s->lease_ms = code_count(c, s->lease_ms, UINT32_MAX);
+    s->deadline_ms = code_count(c, s->deadline_ms, UINT32_MAX);
+    s->in_flight = code_flag(c, s->in_flight);
+    s->batch = code_varint(c, s->batch, INT64_MAX);
+    s->min_version = code_varint(c, s->min_version, INT64_MAX);
+    s->first_index = code_count(c, s->first_index, INT32_MAX);
+    CODE_LIST(c, s->jobs, s->count, MAX_OPEN_JOBS, code_job);
+}
+
+static void code_batch(coder *c, void *item) {
+    uint64_t *batch = item;
+    *batch = code_varint(c, *batch, UINT64_MAX);
+}
+
+static void code_keep(coder *c, message *m) {
+    CODE_LIST(c, m->keep.batches, m->keep.count, MAX_OPEN_BATCHES, code_batch);
+}
+
+static void code_outcome(coder *c, message *m) {
+    msg_outcome *o = &m->outcome;
+    o->batch = code_varint(c, o->batch, UINT64_MAX);
+    o->index = code_varint(c, o->index, UINT64_MAX);
+    o->dropped = code_flag(c, o->dropped);
+    code_text(c, o->text, sizeof o->text);
+    if (!o->dropped)
+        code_output(c, &o->output);
+}
+
+static void code_fleet(coder *c, message *m) {
+    m->fleet = code_varint(c, m->fleet, UINT64_MAX);
+}
+
+static void code_await(coder *c, message *m) {
+    m->await = code_varint(c, m->await, INT64_MAX);
+}
+
+static void code_lease(coder *c, void *item) {
+    code_bytes(c, item, sizeof(uint64_t));
+}
+
+static void code_join(coder *c, message *m) {
+    m->join.draining = code_flag(c, m->join.draining);
+    CODE_LIST(c, m->join.leases, m->join.count, MAX_HELD_LEASES, code_lease);
+}
+
+static void code_grant(coder *c, message *m) {
+    msg_grant *g = &m->grant;
+    g->lease = code_u64(c, g->lease);
+    g->batch = code_varint(c, g->batch, UINT64_MAX);
+    g->index = code_varint(c, g->index, UINT64_MAX);
+    g->min_version = code_varint(c, g->min_version, INT64_MAX);
+    g->in_flight = code_flag(c, g->in_flight);
+    g->payload = code_blob(c, g->payload, MAX_PAYLOAD_BYTES);
+}
+
+static void code_revoke(coder *c, message *m) {
+    m->revoke = code_u64(c, m->revoke);
+}
+
+static void code_progress(coder *c, message *m) {
+    m->progress.lease = code_u64(c, m->progress.lease);
+    m->progress.tokens = code_count(c, m->progress.tokens, UINT32_MAX);
+}
+
+static void code_result(coder *c, message *m) {
+    m->result.lease = code_u64(c, m->result.lease);
+    m->result.tokens = code_count(c, m->result.tokens, UINT32_MAX);
+    code_output(c, &m->result.output);
+}
+
+static void code_fail(coder *c, message *m) {
+    m->fail.lease = code_u64(c, m->fail.lease);
+    m->fail.tokens = code_count(c, m->fail.tokens, UINT32_MAX);
+    code_text(c, m->fail.why, sizeof m->fail.why);
+}
+
+static void code_verdict(coder *c, message *m) {
+    m->verdict.lease = code_u64(c, m->verdict.lease);
+    code_text(c, m->verdict.refusal, sizeof m->verdict.refusal);
+}
+
+/* ---- The table ------------------------------------------------------------------------------- */
+
+static const struct {
+    unsigned senders;
+    feature_set features;               /* that both ends must have offered */
+    void (*code)(coder *c, message *m); /* NULL if the body is empty */
+} rules[MSG_TYPE_COUNT] = {
+    [MSG_HELLO] = {FROM_STRANGER, 0, code_hello},
+    [MSG_WELCOME] = {FROM_HUB | FROM_STREAM, 0, code_welcome},
+    [MSG_DENY] = {FROM_HUB | FROM_STREAM, 0, code_deny},
+    [MSG_STATUS] = {FROM_HUB, 0, code_status},
+    [MSG_REPLACED] = {FROM_HUB, 0, NULL},
+    [MSG_NEED] = {FROM_FOLLOWER | FROM_PUBLISHER, 0, code_need},
+    [MSG_CURRENT] = {FROM_HUB, 0, code_current},
+    [MSG_OFFER] = {FROM_HUB, 0, code_offer},
+    [MSG_HASHES] = {FROM_HUB | FROM_PUBLISHER | FROM_PART, 0, code_hashes},
+    [MSG_COMMITTED] = {FROM_HUB, 0, code_committed},
+    [MSG_WITHDRAWN] = {FROM_HUB | FROM_PUBLISHER, 0, code_withdrawn},
+    [MSG_REPORT] = {FROM_FOLLOWER, 0, code_report},
+    [MSG_SOURCE] = {FROM_HUB, 0, code_source},
+    [MSG_RELAY_FAILED] = {FROM_FOLLOWER, 0, code_relay_failed},
+    [MSG_UPLOAD] = {FROM_PUBLISHER | FROM_PART, 0, code_upload},
+    [MSG_READY] = {FROM_HUB, 0, code_ready},
+    [MSG_GIVE_UP] = {FROM_PART, 0, code_give_up},
+    [MSG_NEWEST] = {FROM_HUB, 0, code_newest},
+    [MSG_WANT] = {FROM_STREAM, 0, code_want},
+    [MSG_PIECE] = {FROM_STREAM, 0, code_piece},
+    [MSG_MISSING] = {FROM_STREAM, 0, code_missing},
+    [MSG_SUBMIT] = {FROM_TRAINER, 0, code_submit},
+    [MSG_KEEP] = {FROM_TRAINER, 0, code_keep},
+    [MSG_OUTCOME] = {FROM_HUB, 0, code_outcome},
+    [MSG_FLEET] = {FROM_HUB, 0, code_fleet},
+    [MSG_AWAIT] = {FROM_TRAINER, 0, code_await},
+    [MSG_JOIN] = {FROM_FOLLOWER, 0, code_join},
+    [MSG_GRANT] = {FROM_HUB, 0, code_grant},
+    [MSG_REVOKE] = {FROM_HUB, 0, code_revoke},
+    [MSG_PROGRESS] = {FROM_FOLLOWER, 0, code_progress},
+    [MSG_RESULT] = {FROM_FOLLOWER, 0, code_result},
+    [MSG_FAIL] = {FROM_FOLLOWER, 0, code_fail},
+    [MSG_VERDICT] = {FROM_HUB, 0, code_verdict},
+    [MSG_DRAIN] = {FROM_FOLLOWER, 0, NULL},
+    [MSG_LEAVE] = {FROM_FOLLOWER | FROM_HUB, 0, NULL},
+};
+
+bool message_is_allowed(unsigned type, unsigned senders, feature_set features) {
+    return type < MSG_TYPE_COUNT && (rules[type].senders & senders) &&
+           (rules[type].features & ~features) == 0;
+}
+
+size_t message_size_limit(unsigned senders) {
+    return senders == FROM_STRANGER ? MAX_HELLO_BODY
+           : senders == FROM_STREAM ? MAX_STREAM_BODY
+                                    : MAX_CONTROL_BODY;
+}
+
+void message_encode(const message *m, buffer *out) {
+    message copy = *m; /* coding assigns to each field */
+    if (rules[m->type].code)
+        rules[m->type].code(&(coder){.out = out}, &copy);
+}
+
+/* Nothing after the protocol's number can be understood unless that number is right. */
+static spw_status check_protocol(reader hello, spw_error *err) {
+    const uint64_t version = read_varint(&hello);
+    if (version == PROTOCOL_VERSION)
+        return SPW_OK;
+    return FAIL(err, SPW_DENIED, "it speaks protocol %d (Sparrow %s), and this client %llu",
+                PROTOCOL_VERSION, spw_release(), (unsigned long long)version);
+}
+
+spw_status message_decode(unsigned type, slice body, message *out, buffer *lists, spw_error *err) {
+    if (type >= MSG_TYPE_COUNT || !rules[type].senders)
+        return message_unexpected(type, err);
+    coder c = {.in = reader_of(body), .lists = lists};
+    if (type == MSG_HELLO)
+        TRY(check_protocol(c.in, err));
+    memset(out, 0, sizeof *out);
+    out->type = (message_type)type;
+    buffer_clear(lists);
+    if (rules[type].code)
+        rules[type].code(&c, out);
+    return c.in.failed ? message_malformed(err) : buffer_status(lists, err);
+}
+
+spw_status message_unexpected(unsigned type, spw_error *err) {
+    return FAIL(err, SPW_FORMAT, "a message of type %u came where none is allowed", type);
+}
+
+spw_status message_malformed(spw_error *err) {
+    return FAIL(err, SPW_FORMAT, "a malformed message came");
+}

@@ -1,0 +1,314 @@
+/* The protocol's messages, as docs/protocol.md specifies them. Nothing in this folder does I/O.
+ *
+ * To add a message, give it a type, a struct in `message`, and a row in the table of message.c. */
+#pragma once
+
+#include "protocol/features.h"
+#include "protocol/limits.h"
+#include "protocol/url.h"
+
+#define PROTOCOL_VERSION 1
+
+/* These numbers are sent. Type 0 is a heartbeat, which has no body and is no message. */
+typedef enum {
+    MSG_HELLO = 1,
+    MSG_WELCOME = 2,
+    MSG_DENY = 3,
+    MSG_STATUS = 4,
+    MSG_REPLACED = 5,
+
+    MSG_NEED = 10,
+    MSG_CURRENT = 11,
+    MSG_OFFER = 12,
+    MSG_HASHES = 13,
+    MSG_COMMITTED = 14,
+    MSG_WITHDRAWN = 15,
+    MSG_REPORT = 16,
+    MSG_SOURCE = 17,
+    MSG_RELAY_FAILED = 18,
+    MSG_UPLOAD = 19,
+    MSG_READY = 20,
+    MSG_GIVE_UP = 21,
+    MSG_NEWEST = 22,
+
+    MSG_WANT = 30,
+    MSG_PIECE = 31,
+    MSG_MISSING = 32,
+
+    MSG_SUBMIT = 40,
+    MSG_KEEP = 41,
+    MSG_OUTCOME = 42,
+    MSG_FLEET = 43,
+    MSG_AWAIT = 44,
+    MSG_JOIN = 50,
+    MSG_GRANT = 51,
+    MSG_REVOKE = 52,
+    MSG_PROGRESS = 53,
+    MSG_RESULT = 54,
+    MSG_FAIL = 55,
+    MSG_VERDICT = 56,
+    MSG_DRAIN = 57,
+    MSG_LEAVE = 58,
+    MSG_TYPE_COUNT
+} message_type;
+
+/* What the other end of a connection is, which decides what it may send. It is a set of these. */
+typedef enum {
+    FROM_STRANGER = 1 << 0, /* has not said HELLO yet */
+    FROM_HUB = 1 << 1,
+    FROM_STREAM = 1 << 2, /* either end of one */
+    FROM_FOLLOWER = 1 << 3,
+    FROM_PUBLISHER = 1 << 4, /* a whole one */
+    FROM_PART = 1 << 5,
+    FROM_TRAINER = 1 << 6 /* a whole publisher, or part 0 */
+} sender_kind;
+
+typedef enum {
+    FOR_PUBLISHER = 1,
+    FOR_FOLLOWER = 2,
+    FOR_STREAM = 3,
+    FOR_STATUS = 4
+} purpose;
+
+typedef enum {
+    PARCEL_DELTA = 0,
+    PARCEL_ANCHOR = 1,
+    PARCEL_LAYOUT = 2 /* a version's header and side files, for a client that has its weights */
+} parcel_kind;
+
+/* Weights as a client holds them. Those of a seed have a digest and no version. */
+typedef struct {
+    bool any;
+    int64_t version;
+    spw_digest digest;
+} holding;
+
+#define HOLDING_NOTHING ((holding){.version = SPW_NO_VERSION})
+
+static inline spw_version version_none(void) {
+    return (spw_version){.size = sizeof(spw_version), .number = SPW_NO_VERSION};
+}
+
+/* The first message of every connection. */
+typedef struct {
+    purpose purpose;
+    token token;
+    uint64_t client; /* random; a stream names the client that it belongs to */
+    bool returning;  /* the client has been welcomed before */
+    uint32_t streams;
+    char name[MAX_NAME + 1], region[MAX_NAME + 1];
+    bool offers_relay;
+    url relay;
+    /* For a part of a sharded publisher, whose session is `client - part`. Otherwise zeros. */
+    uint32_t part, parts;
+    capabilities capabilities;
+} msg_hello;
+
+/* Asks for the next parcel on the way to the newest version, or to `target`. */
+typedef struct {
+    holding held;
+    int64_t target;
+    bool last_failed; /* the last parcel arrived whole and did not apply */
+    /* In bytes a second, of parcels and of weights. Each is zero until it has been measured. */
+    uint64_t bandwidth, decode_rate;
+} msg_need;
+
+typedef struct {
+    uint64_t parcel;
+    parcel_kind kind;
+    int64_t newest;
+} msg_offer;
+
+typedef struct {
+    uint64_t parcel;
+    uint64_t size; /* of the parcel, in its last HASHES; zero before that */
+    const sha256 *items;
+    size_t count;
+} msg_hashes;
+
+typedef struct {
+    uint64_t parcel;
+    spw_version version;
+} msg_committed;
+
+typedef struct {
+    uint64_t parcel;
+    spw_error why;
+} msg_withdrawn;
+
+typedef struct {
+    holding active;
+    int64_t staged;
+    uint32_t capacity;
+} msg_report;
+
+typedef struct {
+    uint32_t hub_streams;
+    uint64_t relay; /* the hub's number for it, or zero if there is none */
+    url relay_url;
+} msg_source;
+
+typedef struct {
+    uint64_t parcel;
+    holding parent;
+    uint64_t step;
+    bool of_part;   /* only then are the fields below sent */
+    uint64_t round; /* parts count their attempts at a version from 1 */
+    spw_encoding encoding;
+    bool allow_removal;
+} msg_upload;
+
+typedef struct {
+    uint64_t parcel;
+    bool for_part; /* only then are the fields below sent */
+    uint64_t known_hashes;
+    bool knows_all;
+} msg_ready;
+
+typedef struct {
+    uint64_t round; /* zero if it has given none up */
+    spw_error why;
+} msg_give_up;
+
+typedef struct {
+    uint64_t round;
+    spw_version version;
+} msg_newest;
+
+typedef struct {
+    uint64_t begin, end;
+} piece_range;
+
+typedef struct {
+    uint64_t serial, parcel;
+    const piece_range *ranges; /* in rising order */
+    size_t count;
+} msg_want;
+
+typedef struct {
+    uint64_t parcel, index;
+    slice data;
+} msg_piece;
+
+typedef struct {
+    bool answered; /* the trainer has the outcome already, and sends no payload */
+    slice payload;
+} submitted_job;
+
+typedef struct {
+    uint32_t max_attempts, lease_ms, deadline_ms; /* zero asks for the default */
+    bool in_flight;
+    uint64_t batch, min_version;
+    uint32_t first_index;
+    const submitted_job *jobs;
+    size_t count;
+} msg_submit;
+
+typedef struct {
+    const uint64_t *batches;
+    size_t count;
+} msg_keep;
+
+/* What a job produced, and every set of weights that it ran on. */
+typedef struct {
+    const holding *used;
+    size_t used_count;
+    slice payload;
+} job_output;
+
+typedef struct {
+    uint64_t batch, index;
+    bool dropped;
+    char text[sizeof((spw_error *)0)->message]; /* why it was dropped, or else the actor's name */
+    job_output output;
+} msg_outcome;
+
+typedef struct {
+    bool draining;
+    const uint64_t *leases;
+    size_t count;
+} msg_join;
+
+typedef struct {
+    uint64_t lease, batch, index, min_version;
+    bool in_flight;
+    slice payload;
+} msg_grant;
+
+typedef struct {
+    uint64_t lease;
+    uint32_t tokens;
+} msg_progress;
+
+typedef struct {
+    uint64_t lease;
+    uint32_t tokens;
+    job_output output;
+} msg_result;
+
+typedef struct {
+    uint64_t lease;
+    uint32_t tokens;
+    char why[MAX_FAILURE_TEXT + 1];
+} msg_fail;
+
+typedef struct {
+    uint64_t lease;
+    char refusal[64]; /* empty if the result was taken */
+} msg_verdict;
+
+/* The member that is named after the type holds the body. REPLACED, DRAIN and LEAVE have none. */
+typedef struct {
+    message_type type;
+    union {
+        msg_hello hello;
+        capabilities welcome;
+        spw_error deny;
+        slice status; /* JSON */
+        msg_need need;
+        int64_t current; /* the newest version */
+        msg_offer offer;
+        msg_hashes hashes;
+        msg_committed committed;
+        msg_withdrawn withdrawn;
+        msg_report report;
+        msg_source source;
+        uint64_t relay_failed; /* the relay's number */
+        msg_upload upload;
+        msg_ready ready;
+        msg_give_up give_up;
+        msg_newest newest;
+        msg_want want;
+        msg_piece piece;
+        uint64_t missing; /* the parcel */
+        msg_submit submit;
+        msg_keep keep;
+        msg_outcome outcome;
+        uint64_t fleet; /* how many actors can take jobs */
+        uint64_t await; /* the batch */
+        msg_join join;
+        msg_grant grant;
+        uint64_t revoke; /* the lease */
+        msg_progress progress;
+        msg_result result;
+        msg_fail fail;
+        msg_verdict verdict;
+    };
+} message;
+
+/* Appends the message's body. */
+void message_encode(const message *m, buffer *out);
+
+/* The result points into `body` and into `lists`, which the caller frees even after a failure.
+ * Bytes after the known fields are ignored, so that later releases can add some. */
+spw_status message_decode(unsigned type, slice body, message *out, buffer *lists, spw_error *err);
+
+/* Whether one of `senders` may send this type, on a connection that has agreed on `features`. */
+bool message_is_allowed(unsigned type, unsigned senders, feature_set features);
+
+/* The largest body that is accepted from these senders. */
+size_t message_size_limit(unsigned senders);
+
+/* Each of these sets the error and returns its status. */
+spw_status message_unexpected(unsigned type, spw_error *err);
+spw_status message_malformed(spw_error *err);
