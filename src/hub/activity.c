@@ -63,7 +63,8 @@ static void note_follower(peer *p, const ledger_actor_view *actor) {
     if (is_new || conn_bytes_read(p->control) != t->bytes_heard)
         t->heard_at = now;
     t->bytes_heard = conn_bytes_read(p->control);
-    if (lane_note(&t->transfer, p->delivery.parcel ? p->delivery.number : NO_SPAN, now) || is_new)
+    if (lane_note(&t->transfer, p->delivery.parcel ? p->delivery.key.to.number : NO_SPAN, now) ||
+        is_new)
         t->sent_before = p->streams.sending.bytes;
     lane_note(&t->staged, p->staged > p->active.version ? p->staged : NO_SPAN, now);
     lane_note(&t->generation, actor->started ? p->active.version : NO_SPAN, now);
@@ -127,7 +128,7 @@ static phase present_phase(const hub *h, const fleet_summary *fleet) {
         return PHASE_GENERATION;
     if (!fleet->any_actor)
         return PHASE_NO_ACTORS;
-    return needed > store_head_number(&h->store) ? PHASE_UPLOAD : PHASE_TRANSFER;
+    return needed > catalog_head_number(&h->catalog) ? PHASE_UPLOAD : PHASE_TRANSFER;
 }
 
 void activity_settle(hub *h) {
@@ -136,8 +137,8 @@ void activity_settle(hub *h) {
     a->turn++;
     a->latest.phase_ms[a->phase] += now - a->latest.at;
     a->latest.at = now;
-    if (a->head != store_head_number(&h->store)) {
-        a->head = store_head_number(&h->store);
+    if (a->head != catalog_head_number(&h->catalog)) {
+        a->head = catalog_head_number(&h->catalog);
         a->marks[++a->commits % COUNT_OF(a->marks)] = a->latest;
     }
     const fleet_summary fleet = note_followers(h);
@@ -153,7 +154,7 @@ const time_mark *activity_recent_start(const activity *a) {
 
 int64_t activity_version_age_ms(const hub *h) {
     const activity *a = &h->activity;
-    if (a->head != store_head_number(&h->store))
+    if (a->head != catalog_head_number(&h->catalog))
         return 0;
     return a->commits ? h->loop.now - a->marks[a->commits % COUNT_OF(a->marks)].at : -1;
 }
@@ -162,7 +163,7 @@ void activity_open(hub *h) {
     activity *a = &h->activity;
     a->opened_at = a->latest.at = a->marks[0].at = h->loop.now;
     a->phase = PHASE_NO_TRAINER;
-    a->head = store_head_number(&h->store);
+    a->head = catalog_head_number(&h->catalog);
 }
 
 void activity_close(hub *h) {

@@ -27,30 +27,33 @@ static spw_status add_file(file_list *files, const char *path, spw_error *err) {
 }
 
 /* The newest anchor and the deltas since are all that a hub needs. */
-static spw_status open_chain(const store *s, file_list *files, spw_error *err) {
-    int64_t head = store_head_number(s), anchor = store_anchor_for(s, head);
-    if (s->count && anchor == SPW_NO_VERSION)
-        return FAIL(err, SPW_IO, "an anchor or a delta is missing from %s", s->folder);
-    for (int64_t number = anchor; s->count && number <= head; number++) {
-        stored_kind kind = number == anchor ? STORED_ANCHOR : STORED_DELTA;
-        TRY(add_file(files, store_path(s, number, kind).text, err));
-        TRY(add_file(files, store_record_path(s, number).text, err));
+static spw_status open_chain(const blobs *b, const catalog *c, file_list *files, spw_error *err) {
+    const int64_t head = catalog_head_number(c);
+    const catalog_file *anchor = catalog_anchor_for(c, head);
+    if (!anchor)
+        return c->count ? FAIL(err, SPW_IO, "an anchor or a delta is missing from %s", b->folder)
+                        : SPW_OK;
+    for (const catalog_file *f = anchor; f < c->files + c->file_count; f++) {
+        TRY(add_file(files, store_path(b, f->key).text, err));
+        TRY(add_file(files, store_record_path(b, f->key.to.number).text, err));
     }
     return SPW_OK;
 }
 
 static spw_status open_versions(const char *versions, file_list *files, int64_t *newest,
                                 spw_error *err) {
+    blobs b;
+    TRY(blobs_open(&b, versions, err));
     spw_status status = SPW_IO;
     /* The hub's clean-up can get in between listing and opening. */
     for (int tries = 0; status == SPW_IO && tries < MAX_TRIES; tries++) {
-        store s;
+        catalog c = {0};
         close_all(files);
-        status = store_open(&s, versions, 0, err);
+        status = store_list(&b, &c, err);
         if (status == SPW_OK)
-            status = open_chain(&s, files, err);
-        *newest = store_head_number(&s);
-        store_close(&s);
+            status = open_chain(&b, &c, files, err);
+        *newest = catalog_head_number(&c);
+        catalog_free(&c);
     }
     return status;
 }

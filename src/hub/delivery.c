@@ -14,17 +14,17 @@ static bool is_upload(const hub *h, const parcel *p) {
     return p == h->intake.parcel;
 }
 
-static void suspect(hub *h, int64_t number, parcel_kind kind) {
-    if (kind == PARCEL_LAYOUT || h->keeper.suspect != SPW_NO_VERSION)
+static void suspect(hub *h, file_key key) {
+    if (key_is_layout(&key) || h->keeper.has_suspect)
         return;
-    h->keeper.suspect = number;
-    h->keeper.suspect_kind = kind == PARCEL_ANCHOR ? STORED_ANCHOR : STORED_DELTA;
+    h->keeper.has_suspect = true;
+    h->keeper.suspect = key;
 }
 
 void delivery_take_need(peer *p, const msg_need *n) {
     delivery *d = &p->delivery;
     if (n->last_failed && d->parcel && !is_upload(p->hub, d->parcel))
-        suspect(p->hub, d->number, d->kind);
+        suspect(p->hub, d->key);
     parcel_release(&d->parcel);
     *d = (delivery){.waiting = true, .need = *n};
 }
@@ -34,11 +34,12 @@ parcel *delivery_find_parcel(void *owner, uint64_t id) {
     return p && p->id == id ? p : NULL;
 }
 
-static void offer(peer *p, parcel *offered, parcel_kind kind, int64_t number) {
+static void offer(peer *p, parcel *offered, file_key key) {
     delivery *d = &p->delivery;
-    *d = (delivery){.need = d->need, .parcel = offered, .kind = kind, .number = number};
-    const int64_t newest = store_head_number(&p->hub->store);
-    conn_send(p->control, &(message){MSG_OFFER, .offer = {offered->id, kind, newest}});
+    *d = (delivery){.need = d->need, .parcel = offered, .key = key};
+    const int64_t newest = catalog_head_number(&p->hub->catalog);
+    conn_send(p->control,
+              &(message){MSG_OFFER, .offer = {offered->id, parcel_kind_of(&key), newest}});
 }
 
 /* For one who has the newest version: the next is passed on while it is still arriving. */
@@ -48,20 +49,20 @@ static void answer_at_head(peer *p) {
     bool may_hold_it = in->number == 0 && p->delivery.need.held.any;
     if (p == p->hub->publisher && !in->parcel) {
         conn_send(p->control,
-                  &(message){MSG_CURRENT, .current = store_head_number(&p->hub->store)});
+                  &(message){MSG_CURRENT, .current = catalog_head_number(&p->hub->catalog)});
         p->delivery.waiting = false;
     } else if (p != p->hub->publisher && in->parcel && !parcel_failed(in->parcel) && !may_hold_it) {
-        offer(p, parcel_retain(in->parcel), in->number ? PARCEL_DELTA : PARCEL_ANCHOR, in->number);
+        offer(p, parcel_retain(in->parcel), key_of_step(&(spw_version){.number = in->number}));
     }
 }
 
 static void refuse_target(peer *p) {
-    const store *s = &p->hub->store;
+    const catalog *s = &p->hub->catalog;
     spw_error why;
     if (s->count)
         error_set(&why, SPW_REFUSED,
                   "version %" PRId64 " is not there: it keeps versions %" PRId64 " to %" PRId64,
-                  p->delivery.need.target, store_oldest_whole(s), store_head_number(s));
+                  p->delivery.need.target, catalog_oldest_whole(s), catalog_head_number(s));
     else
         error_set(&why, SPW_REFUSED, "no version has been published");
     /* The client hangs up on reading this. */
@@ -72,43 +73,43 @@ static void refuse_target(peer *p) {
 static void answer(peer *p) {
     hub *h = p->hub;
     msg_need *n = &p->delivery.need;
-    if (n->last_failed && h->keeper.suspect != SPW_NO_VERSION)
+    if (n->last_failed && h->keeper.has_suspect)
         return;
     bool follows = n->target == SPW_NO_VERSION;
     route_request request = {.digest = n->held.any ? &n->held.digest : NULL,
                              .number = n->held.version,
-                             .goal = follows ? store_head_number(&h->store) : n->target,
+                             .goal = follows ? catalog_head_number(&h->catalog) : n->target,
                              .bandwidth = n->bandwidth,
                              .decode_rate = n->decode_rate};
     if (request.number != request.goal)
         request.round_trip_us = conn_round_trip_us(p->control);
-    route_step step = store_next_step(&h->store, &request);
-    if (step.kind == ROUTE_NONE || step.kind == ROUTE_ARRIVED) {
+    file_key next;
+    const route_verdict verdict = route_find(&h->catalog, &request, &next);
+    if (verdict != ROUTE_FETCH) {
         if (!follows)
             refuse_target(p);
-        else if (step.kind == ROUTE_ARRIVED || h->store.count == 0)
+        else if (verdict == ROUTE_ARRIVED || h->catalog.count == 0)
             answer_at_head(p);
         return;
     }
-    parcel_kind kind = step.kind == ROUTE_DELTA    ? PARCEL_DELTA
-                       : step.kind == ROUTE_ANCHOR ? PARCEL_ANCHOR
-                                                   : PARCEL_LAYOUT;
     parcel *found;
     spw_error err;
-    if (shelf_get(h, step.number, kind, &found, &err) == SPW_OK) {
-        offer(p, found, kind, step.number);
+    if (shelf_get(h, next, &found, &err) == SPW_OK) {
+        offer(p, found, next);
         h->loop.busy = true;
-    } else if (kind == PARCEL_LAYOUT) {
+    } else if (key_is_layout(&next)) {
         n->held = HOLDING_NOTHING;
     } else {
-        suspect(h, step.number, kind);
+        suspect(h, next);
         n->last_failed = true;
     }
 }
 
 static void see_through(peer *p) {
     delivery *d = &p->delivery;
-    const store_entry *entry = store_find(&p->hub->store, d->number);
+    const catalog_entry *entry = catalog_find(&p->hub->catalog, d->key.to.number);
+    if (entry && parcel_kind_of(&d->key) == (entry->version.number ? PARCEL_DELTA : PARCEL_ANCHOR))
+        d->key = key_of_step(&entry->version);
     if (!parcel_failed(d->parcel) && (entry || is_upload(p->hub, d->parcel))) {
         parcel_announce(d->parcel, &d->announcer, p->control);
         if (!d->ended && d->announcer.finished && !is_upload(p->hub, d->parcel)) {
@@ -118,14 +119,15 @@ static void see_through(peer *p) {
         return;
     }
     if (d->parcel->failure.status == SPW_IO && entry)
-        suspect(p->hub, d->number, d->kind);
+        suspect(p->hub, d->key);
     withdrawn_send(p->control, d->parcel->id, &d->parcel->failure);
     parcel_release(&d->parcel);
 }
 
 static bool is_live(const peer *p) {
     const delivery *d = &p->delivery;
-    return d->parcel && d->kind == PARCEL_DELTA && d->number >= store_head_number(&p->hub->store);
+    return d->parcel && parcel_kind_of(&d->key) == PARCEL_DELTA &&
+           d->key.to.number >= catalog_head_number(&p->hub->catalog);
 }
 
 void delivery_settle(hub *h) {
@@ -146,26 +148,15 @@ void delivery_settle(hub *h) {
     }
 }
 
-/* A client needs the file that it is fetching, and every delta after it. */
-static void pin(hub *h) {
-    int64_t deltas_from = INT64_MAX;
-    for (size_t i = 0; i < h->store.count; i++)
-        h->store.entries[i].pinned[STORED_ANCHOR] = false;
-    for (size_t i = 0; i < h->peer_count; i++) {
-        const delivery *d = &h->peers[i]->delivery;
-        store_entry *entry = d->parcel ? store_find(&h->store, d->number) : NULL;
-        if (!entry)
-            continue;
-        entry->pinned[STORED_ANCHOR] |= d->kind == PARCEL_ANCHOR;
-        int64_t first = d->number + (d->kind != PARCEL_DELTA);
-        deltas_from = first < deltas_from ? first : deltas_from;
-    }
-    for (store_entry *entry = h->store.entries; entry < h->store.entries + h->store.count; entry++)
-        entry->pinned[STORED_DELTA] = entry->version.number >= deltas_from;
-}
-
 spw_status delivery_make_room(hub *h, bool urgent, spw_error *err) {
-    pin(h);
-    return store_make_room(&h->store, intake_bytes(&h->intake) + h->keeper.anchor_bytes, urgent,
-                           err);
+    retention_unpin_all(&h->catalog);
+    for (size_t i = 0; i < h->peer_count; i++)
+        if (h->peers[i]->delivery.parcel)
+            retention_pin(&h->catalog, h->peers[i]->delivery.key);
+    buffer removals = {0};
+    const uint64_t extra = intake_bytes(&h->intake) + h->keeper.anchor_bytes;
+    spw_status status = retention_make_room(&h->catalog, extra, urgent, &removals, err);
+    store_remove(&h->store, (const removal *)removals.data, removals.size / sizeof(removal));
+    buffer_free(&removals);
+    return status;
 }

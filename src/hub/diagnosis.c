@@ -19,22 +19,24 @@ static json_t *behind(const char *reason, json_t *why) {
 static json_t *explain_transfer(const peer *p) {
     const delivery *d = &p->delivery;
     const peer *relay = peer_relay(p);
-    const char *reason = d->kind == PARCEL_ANCHOR ? "fetching-model" : "fetching-delta";
-    const char *what = d->kind == PARCEL_ANCHOR ? "the whole model" : "the delta";
+    const char *reason = key_is_anchor(&d->key) ? "fetching-model" : "fetching-delta";
+    const char *what = key_is_anchor(&d->key) ? "the whole model" : "the delta";
     const double seconds = seconds_of(lane_last(&p->track->transfer));
     const uint64_t size = parcel_ready_bytes(d->parcel);
     const uint64_t sent = p->streams.sending.bytes - p->track->sent_before;
     if (sent >= size && sent)
-        return behind(reason, json_sprintf("fetching %s of version %" PRId64
-                                           " for %.1f s: all %s of it have left the hub",
-                                           what, d->number, seconds, human_bytes(size).text));
+        return behind(reason,
+                      json_sprintf("fetching %s of version %" PRId64
+                                   " for %.1f s: all %s of it have left the hub",
+                                   what, d->key.to.number, seconds, human_bytes(size).text));
     if (relay && !sent)
-        return behind(
-            reason, json_sprintf("fetching %s of version %" PRId64 " for %.1f s: %s from %s", what,
-                                 d->number, seconds, human_bytes(size).text, relay->hello.name));
+        return behind(reason,
+                      json_sprintf("fetching %s of version %" PRId64 " for %.1f s: %s from %s",
+                                   what, d->key.to.number, seconds, human_bytes(size).text,
+                                   relay->hello.name));
     return behind(reason, json_sprintf("fetching %s of version %" PRId64
                                        " for %.1f s: the hub has sent %s of %s",
-                                       what, d->number, seconds, human_bytes(sent).text,
+                                       what, d->key.to.number, seconds, human_bytes(sent).text,
                                        human_bytes(size).text));
 }
 
@@ -52,7 +54,7 @@ static json_t *explain_staged(const peer *p, const ledger_actor_view *actor) {
 }
 
 json_t *diagnose_follower(const peer *p) {
-    const store_entry *head = store_head(&p->hub->store);
+    const catalog_entry *head = catalog_head(&p->hub->catalog);
     if (!p->track)
         return json_null();
     const int64_t silent_ms = p->hub->loop.now - p->track->heard_at;
@@ -64,8 +66,8 @@ json_t *diagnose_follower(const peer *p) {
                   digest_equal(&p->active.digest, &head->version.digest)))
         return json_null();
     const ledger_actor_view actor = peer_as_actor(p);
-    if (p->delivery.parcel && p->delivery.number <= head->version.number &&
-        p->delivery.number != p->staged)
+    if (p->delivery.parcel && p->delivery.key.to.number <= head->version.number &&
+        p->delivery.key.to.number != p->staged)
         return explain_transfer(p);
     if (p->staged > p->active.version)
         return explain_staged(p, &actor);
@@ -80,7 +82,7 @@ json_t *diagnose_follower(const peer *p) {
 
 static json_t *explain_upload(const hub *h) {
     const span *last = lane_last(&h->activity.uploads);
-    const store_entry *entry = last ? store_find(&h->store, last->label) : NULL;
+    const catalog_entry *entry = last ? catalog_find(&h->catalog, last->label) : NULL;
     if (h->intake.parcel)
         return json_sprintf("the trainer has been reading, encoding and sending version %" PRId64
                             " for %.1f s, and %s have come",

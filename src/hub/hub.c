@@ -40,7 +40,8 @@ static spw_status open_folder(hub *h, spw_error *err) {
     TRY(identity_create(h->folder, err));
     TRY(identity_load_tokens(h->folder, &h->tokens, err));
     TRY(identity_load_publisher(h->folder, &h->publisher_client, err));
-    return store_open(&h->store, versions, h->store.limit, err);
+    TRY(blobs_open(&h->store, versions, err));
+    return store_list(&h->store, &h->catalog, err);
 }
 
 static spw_status open_gate(hub *h, const address *at, spw_error *err) {
@@ -74,7 +75,7 @@ static spw_status start(hub *h, const hub_options *options, spw_error *err) {
     TRY(open_gate(h, &listen, err));
     TRY(web_open(h, options->http, err));
     TRY(replica_open(&h->keeper.replica, options->threads, h->store.folder, err));
-    TRY(store_load_head(&h->store, &h->keeper.replica, &h->log, err));
+    TRY(store_load_head(&h->store, &h->catalog, &h->keeper.replica, &h->log, err));
     TRY(jobs_open(h, err));
     if (!options->advertise)
         advertise_own_address(h);
@@ -83,8 +84,8 @@ static spw_status start(hub *h, const hub_options *options, spw_error *err) {
     TRY(web_start(h, err));
     log_line(&h->log, "listening on %s; the URLs are in %s, as trainer.url and actor.url",
              address_format(&h->listener.bound).text, h->folder);
-    if (h->store.count)
-        log_line(&h->log, "resuming at version %" PRId64, store_head_number(&h->store));
+    if (h->catalog.count)
+        log_line(&h->log, "resuming at version %" PRId64, catalog_head_number(&h->catalog));
     TRY(thread_start(&h->keeper.thread, keeper_run, h, err));
     h->keeper.started = true;
     return loop_start(&h->loop, err);
@@ -97,10 +98,10 @@ spw_status hub_open(const hub_options *options, hub **out, spw_error *err) {
     h->folder = strdup(options->folder);
     h->log = options->log;
     h->max_streams = options->max_streams ? options->max_streams : DEFAULT_MAX_STREAMS;
-    h->store.limit = options->max_disk;
+    h->catalog.limit = options->max_disk;
     h->jobs.max_stored_bytes =
         options->max_job_bytes ? options->max_job_bytes : DEFAULT_MAX_JOB_BYTES;
-    h->keeper.suspect = h->keeper.anchor_tried = SPW_NO_VERSION;
+    h->keeper.anchor_tried = SPW_NO_VERSION;
     const size_t made = folder_count_missing(options->folder);
     spw_status status = h->folder ? start(h, options, err) : FAIL_MEMORY(err);
     if (status == SPW_OK) {
@@ -142,7 +143,7 @@ void hub_close(hub *h) {
     listener_close(&h->listener);
     loop_close(&h->loop);
     replica_close(&h->keeper.replica);
-    store_close(&h->store);
+    catalog_free(&h->catalog);
     file_close(&h->folder_lock);
     free(h->folder);
     free(h);

@@ -15,13 +15,22 @@ const char *role_name(role r) {
     return r == ROLE_TRAINER ? "trainer" : "actor";
 }
 
+static spw_status save_private(const char *path, json_t *record, spw_error *err) {
+    buffer text = {0};
+    spw_status status = stored_json_write(record, &text, err);
+    if (status == SPW_OK)
+        status = draft_replace_file(path, buffer_slice(&text), PRIVATE, err);
+    buffer_free(&text);
+    return status;
+}
+
 static spw_status save_tokens(const char *run, const role_tokens *tokens, spw_error *err) {
     char path[PATH_MAX];
     TRY(path_join(path, run, TOKENS_FILE, err));
     json_t *record = json_pack(
         "{s:o,s:o}", role_name(ROLE_TRAINER), json_hex(&tokens->of[ROLE_TRAINER], sizeof(token)),
         role_name(ROLE_ACTOR), json_hex(&tokens->of[ROLE_ACTOR], sizeof(token)));
-    return stored_json_save(path, record, PRIVATE, err);
+    return save_private(path, record, err);
 }
 
 spw_status identity_create(const char *run, spw_error *err) {
@@ -145,6 +154,5 @@ spw_status identity_load_publisher(const char *run, uint64_t *client, spw_error 
 spw_status identity_save_publisher(const char *run, uint64_t client, spw_error *err) {
     char path[PATH_MAX];
     TRY(path_join(path, run, PUBLISHER_FILE, err));
-    return stored_json_save(path, json_pack("{s:o}", "client", json_hex(&client, sizeof client)),
-                            PRIVATE, err);
+    return save_private(path, json_pack("{s:o}", "client", json_hex(&client, sizeof client)), err);
 }

@@ -64,20 +64,19 @@ static void note_start(hub *h) {
 
 spw_status intake_open_upload(hub *h, const msg_upload *offer, bool merged, spw_error *err) {
     intake *in = &h->intake;
-    const store_entry *head = store_head(&h->store);
-    if (offer->parent.version != store_head_number(&h->store) ||
+    const catalog_entry *head = catalog_head(&h->catalog);
+    if (offer->parent.version != catalog_head_number(&h->catalog) ||
         (head && !digest_equal(&offer->parent.digest, &head->version.digest)))
         return FAIL(err, SPW_REFUSED, "it does not follow the hub's newest version");
-    const stored_path path = store_incoming_path(&h->store);
+    const blob_path path = store_incoming_path(&h->store);
     file incoming;
-    TRY(store_reserve(&h->store, err));
     if (merged)
         path_remove(path.text);
     TRY(merged ? delta_file_create(&incoming, path.text, err)
                : file_reopen(&incoming, path.text, err));
     TRY(parcel_open(offer->parcel, &incoming, &in->parcel, err));
     in->taken = *offer;
-    in->number = store_head_number(&h->store) + 1;
+    in->number = catalog_head_number(&h->catalog) + 1;
     in->progress_at = h->loop.now;
     in->ready_before = 0;
     note_start(h);
@@ -86,7 +85,7 @@ spw_status intake_open_upload(hub *h, const msg_upload *offer, bool merged, spw_
 
 static void start_upload(hub *h) {
     intake *in = &h->intake;
-    const store_entry *head = store_head(&h->store);
+    const catalog_entry *head = catalog_head(&h->catalog);
     conn *publisher = h->publisher->control;
     spw_error why;
     in->has_offer = false;
@@ -102,7 +101,7 @@ static void start_upload(hub *h) {
 
 static void end_upload(hub *h) {
     intake *in = &h->intake;
-    const store_entry *entry = store_find(&h->store, in->number);
+    const catalog_entry *entry = catalog_find(&h->catalog, in->number);
     peer *sender =
         h->publisher && h->publisher->streams.receiving.parcel == in->parcel ? h->publisher : NULL;
     if (entry) {

@@ -95,7 +95,8 @@ void jobs_on_gone(peer *p) {
 }
 
 void jobs_tell_versions(hub *h) {
-    for (const store_entry *entry; (entry = store_find(&h->store, h->jobs.told_version + 1));) {
+    for (const catalog_entry *entry;
+         (entry = catalog_find(&h->catalog, h->jobs.told_version + 1));) {
         const spw_version *v = &entry->version;
         h->jobs.told_version = v->number;
         jobs_step(h, (ledger_event){.kind = LEDGER_VERSION,
@@ -124,7 +125,7 @@ spw_status jobs_open(hub *h, spw_error *err) {
     TRY(ledger_open(&j->ledger, err));
     j->time = j->time_read_at = h->loop.now;
     TRY(ledger_db_open(path, j->ledger, j->time, &j->db, err));
-    j->told_version = h->store.count ? h->store.entries[0].version.number - 1 : SPW_NO_VERSION;
+    j->told_version = h->catalog.count ? h->catalog.entries[0].version.number - 1 : SPW_NO_VERSION;
     jobs_tell_versions(h);
     return ledger_db_commit(j->db, err);
 }

@@ -113,7 +113,7 @@ static bool answer_offer(peer *p) {
     hub *h = p->hub;
     intake *in = &h->intake;
     const msg_upload *offer = &p->part.offer;
-    const store_entry *head = store_head(&h->store);
+    const catalog_entry *head = catalog_head(&h->catalog);
     spw_error why;
     if (head && head->upload == offer->parcel) {
         committed_send(p->control, offer->parcel, &head->version);
@@ -133,7 +133,7 @@ static bool answer_offer(peer *p) {
 }
 
 static void tell_newest(peer *p) {
-    const store_entry *head = store_head(&p->hub->store);
+    const catalog_entry *head = catalog_head(&p->hub->catalog);
     const spw_version newest = head ? head->version : version_none();
     conn_send(p->control, &(message){MSG_NEWEST, .newest = {p->part.given_up, newest}});
     p->part.asks_newest = false;

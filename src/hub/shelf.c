@@ -1,29 +1,22 @@
 /* The stored files that are being served. All who fetch one share its parcel and its hashes. */
 #include "hub/state.h"
+#include "store/layout.h"
 
 #include <stdlib.h>
 
-static bool is_stored_as(const shelved *item, int64_t number, parcel_kind kind) {
-    return item->version.number == number && item->kind == kind && !parcel_failed(item->parcel);
+static bool is_stored_as(const shelved *item, file_key key) {
+    return key_equal(&item->key, &key) && !parcel_failed(item->parcel);
 }
 
-static stored_kind stored_kind_of(parcel_kind kind) {
-    return kind == PARCEL_ANCHOR ? STORED_ANCHOR : STORED_DELTA;
-}
-
-static parcel_kind uploaded_kind(int64_t number) {
-    return store_uploaded_kind(number) == STORED_ANCHOR ? PARCEL_ANCHOR : PARCEL_DELTA;
-}
-
-static bool shelve(hub *h, parcel *p, parcel_kind kind, const spw_version *version) {
+static bool shelve(hub *h, parcel *p, file_key key) {
     if (!ARRAY_RESERVE(h->shelf, h->shelf_capacity, h->shelf_count))
         return false;
-    h->shelf[h->shelf_count++] = (shelved){parcel_retain(p), kind, *version};
+    h->shelf[h->shelf_count++] = (shelved){parcel_retain(p), key};
     return true;
 }
 
 void shelf_put(hub *h, parcel *p, const spw_version *version) {
-    shelve(h, p, uploaded_kind(version->number), version);
+    shelve(h, p, key_of_step(version));
 }
 
 static spw_status open_stored(const char *path, file *f, spw_error *err) {
@@ -35,38 +28,39 @@ static spw_status open_stored(const char *path, file *f, spw_error *err) {
     return FAIL(err, SPW_FORMAT, "%s is empty", path);
 }
 
-static spw_status open_file(hub *h, int64_t number, parcel_kind kind, file *f, spw_error *err) {
-    if (kind != PARCEL_LAYOUT)
-        return open_stored(store_path(&h->store, number, stored_kind_of(kind)).text, f, err);
+static spw_status open_file(hub *h, file_key key, file *f, spw_error *err) {
+    if (!key_is_layout(&key))
+        return open_stored(store_path(&h->store, key).text, f, err);
     TRY(file_create_scratch(f, h->store.folder, err));
-    spw_status status = store_write_cover(&h->store, number, f, err);
+    const layout_plan plan = layout_plan_for(&h->catalog, key.to.number);
+    spw_status status = layout_write(&h->store, &plan, f, err);
     if (status != SPW_OK)
         file_close(f);
     return status;
 }
 
-spw_status shelf_get(hub *h, int64_t number, parcel_kind kind, parcel **out, spw_error *err) {
+spw_status shelf_get(hub *h, file_key key, parcel **out, spw_error *err) {
     for (size_t i = 0; i < h->shelf_count; i++) {
-        if (is_stored_as(&h->shelf[i], number, kind)) {
+        if (is_stored_as(&h->shelf[i], key)) {
             *out = parcel_retain(h->shelf[i].parcel);
             return SPW_OK;
         }
     }
-    const store_entry *entry = store_find(&h->store, number);
+    const catalog_entry *entry = catalog_find(&h->catalog, key.to.number);
+    const file_key step = key_of_step(&entry->version);
     file f;
-    TRY(open_file(h, number, kind, &f, err));
+    TRY(open_file(h, key, &f, err));
     /* A file keeps its id however often it is opened, so that relays recognise it. */
-    TRY(parcel_open(entry->upload + kind - uploaded_kind(number), &f, out, err));
-    if (shelve(h, *out, kind, &entry->version))
+    TRY(parcel_open(entry->upload + parcel_kind_of(&key) - parcel_kind_of(&step), &f, out, err));
+    if (shelve(h, *out, key))
         return SPW_OK;
     parcel_release(out);
     return FAIL_MEMORY(err);
 }
 
-void shelf_withdraw(hub *h, int64_t number, stored_kind kind) {
+void shelf_withdraw(hub *h, file_key key) {
     for (size_t i = 0; i < h->shelf_count; i++)
-        if (is_stored_as(&h->shelf[i], number,
-                         kind == STORED_ANCHOR ? PARCEL_ANCHOR : PARCEL_DELTA))
+        if (is_stored_as(&h->shelf[i], key))
             error_set(&h->shelf[i].parcel->failure, SPW_CANCELLED,
                       "the hub no longer has the file");
 }
@@ -74,11 +68,9 @@ void shelf_withdraw(hub *h, int64_t number, stored_kind kind) {
 void shelf_settle(hub *h) {
     for (size_t i = h->shelf_count; i-- > 0;) {
         shelved *item = &h->shelf[i];
-        int64_t number = item->version.number;
-        const store_entry *entry = store_find(&h->store, number);
         /* A deleted file takes up its space for as long as it is open. */
-        if (item->kind != PARCEL_LAYOUT && !(entry && entry->bytes[stored_kind_of(item->kind)]))
-            shelf_withdraw(h, number, stored_kind_of(item->kind));
+        if (!key_is_layout(&item->key) && !catalog_find_file(&h->catalog, item->key))
+            shelf_withdraw(h, item->key);
         parcel *p = item->parcel;
         if (p->references == 1) {
             parcel_release(&item->parcel);

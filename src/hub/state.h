@@ -21,8 +21,7 @@
 /* A stored file, or a cover, that is open for serving. */
 typedef struct {
     parcel *parcel;
-    parcel_kind kind;
-    spw_version version;
+    file_key key;
 } shelved;
 
 /* What a client has asked for, and how far the answer has got. */
@@ -30,8 +29,7 @@ typedef struct {
     bool waiting; /* its NEED has no answer yet */
     msg_need need;
     parcel *parcel;
-    parcel_kind kind;
-    int64_t number;
+    file_key key; /* of an upload that is under way, only the numbers are known */
     announcer announcer;
     bool ended; /* it has been told that the parcel is committed or withdrawn */
 } delivery;
@@ -79,6 +77,10 @@ static inline void withdrawn_send(conn *c, uint64_t id, const spw_error *why) {
     conn_send(c, &(message){MSG_WITHDRAWN, .withdrawn = {id, *why}});
 }
 
+static inline parcel_kind parcel_kind_of(const file_key *key) {
+    return key_is_anchor(key) ? PARCEL_ANCHOR : key_is_layout(key) ? PARCEL_LAYOUT : PARCEL_DELTA;
+}
+
 static inline bool peer_publishes(const peer *p) {
     return p->hello.purpose == FOR_PUBLISHER;
 }
@@ -117,8 +119,8 @@ typedef struct {
     uint64_t anchor_bytes; /* set aside for one that is being written */
     int64_t anchor_tried;  /* the newest version for which one was */
     /* A file that a client could not apply, to be checked. */
-    int64_t suspect;
-    stored_kind suspect_kind;
+    bool has_suspect;
+    file_key suspect;
     int64_t check_at; /* after a repair has failed */
 } keeper;
 
@@ -166,7 +168,8 @@ struct hub {
     uint64_t publisher_client;
     int64_t routes_due_at;
 
-    store store;
+    blobs store;
+    catalog catalog;
     shelved *shelf;
     size_t shelf_count, shelf_capacity;
     int64_t cold_yields_until, live_sent_at;
@@ -195,14 +198,15 @@ void routing_settle(hub *h);
 void delivery_take_need(peer *p, const msg_need *n);
 parcel *delivery_find_parcel(void *owner, uint64_t id);
 void delivery_settle(hub *h);
-/* As store_make_room(), sparing what clients are fetching and counting what is being written. */
+/* As retention_make_room(), sparing what clients are fetching and counting what is being written.
+ */
 spw_status delivery_make_room(hub *h, bool urgent, spw_error *err);
 
 /* shelf.c: open files. Each call gives a parcel that stays while someone else holds it. */
-spw_status shelf_get(hub *h, int64_t number, parcel_kind kind, parcel **out, spw_error *err);
+spw_status shelf_get(hub *h, file_key key, parcel **out, spw_error *err);
 void shelf_put(hub *h, parcel *p, const spw_version *version);
 /* Fails the parcel of a file that has been replaced or removed. */
-void shelf_withdraw(hub *h, int64_t number, stored_kind kind);
+void shelf_withdraw(hub *h, file_key key);
 void shelf_settle(hub *h);
 void shelf_close(hub *h);
 

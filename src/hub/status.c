@@ -21,7 +21,7 @@ static json_t *release_of(const peer *p) {
 }
 
 static json_t *describe_version(const hub *h) {
-    const store_entry *entry = store_head(&h->store);
+    const catalog_entry *entry = catalog_head(&h->catalog);
     if (!entry)
         return json_null();
     const spw_version *v = &entry->version;
@@ -107,13 +107,13 @@ static json_t *describe_jobs(const ledger *l) {
 }
 
 json_t *status_describe(const hub *h) {
-    const store *s = &h->store;
+    const catalog *s = &h->catalog;
     json_t *status = json_pack(
         "{s:s,s:o,s:s?,s:o,s:o,s:I,s:I,s:s?}", "release", spw_release(), "uptime_seconds",
         seconds_or_null(h->loop.now - h->activity.opened_at), "page",
         h->web.page[0] ? h->web.page : NULL, "version", describe_version(h), "oldest_version",
-        version_or_null(store_oldest_whole(s)), "disk_bytes", (json_int_t)store_used_bytes(s),
-        "disk_limit_bytes", (json_int_t)store_limit_bytes(s, 0), "publisher",
+        version_or_null(catalog_oldest_whole(s)), "disk_bytes", (json_int_t)retention_used_bytes(s),
+        "disk_limit_bytes", (json_int_t)retention_limit_bytes(s, 0), "publisher",
         h->publisher ? h->publisher->hello.name : NULL);
     json_object_set_new(status, "publisher_release", release_of(h->publisher));
     json_object_update_new(status, diagnose_run(h));

@@ -26,7 +26,7 @@ static json_t *describe_track(const activity *a, const track *t, int64_t from) {
                      describe_lane(&t->generation, from, false));
 }
 
-static json_t *describe_versions(const store *s) {
+static json_t *describe_versions(const catalog *s) {
     json_t *versions = json_array();
     for (size_t i = s->count - min_u64(s->count, SHOWN_VERSIONS); i < s->count; i++) {
         const spw_version *v = &s->entries[i].version;
@@ -48,5 +48,5 @@ json_t *timeline_describe(const hub *h) {
                      "phases", describe_lane(&a->phases, from, true), "uploads",
                      describe_lane(&a->uploads, from, false), "followers", tracks, "not_shown",
                      (json_int_t)(a->track_count - shown), "versions",
-                     describe_versions(&h->store));
+                     describe_versions(&h->catalog));
 }

@@ -9,114 +9,133 @@
 /* Dense steps each outweigh an anchor, and should not each cause one. */
 #define LEAST_CHAIN 4
 
-static uint64_t entry_bytes(const store_entry *entry) {
-    return RECORD_BYTES + entry->bytes[STORED_DELTA] + entry->bytes[STORED_ANCHOR];
-}
-
-uint64_t store_used_bytes(const store *s) {
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < s->count; i++)
-        bytes += entry_bytes(&s->entries[i]);
+/* The records and files of this version, which is in the catalog, and of all later ones. */
+static uint64_t bytes_from(const catalog *c, int64_t number) {
+    uint64_t bytes = RECORD_BYTES * (uint64_t)(catalog_head_number(c) + 1 - number);
+    for (size_t i = catalog_first_file(c, number); i < c->file_count; i++)
+        bytes += c->files[i].bytes;
     return bytes;
 }
 
-uint64_t store_limit_bytes(const store *s, uint64_t incoming) {
-    uint64_t model_bytes = max_u64(s->count ? store_head(s)->version.dense_bytes : 0, incoming);
-    return s->limit ? s->limit : max_u64(DEFAULT_MODELS * model_bytes, LEAST_DEFAULT_LIMIT);
+uint64_t retention_used_bytes(const catalog *c) {
+    return c->count ? bytes_from(c, c->entries[0].version.number) : 0;
 }
 
-uint64_t store_anchor_estimate(const store *s) {
-    const store_entry *anchor = store_find(s, store_anchor_for(s, store_head_number(s)));
-    uint64_t dense = store_head(s)->version.dense_bytes;
-    if (anchor && anchor->version.dense_bytes == dense)
-        return anchor->bytes[STORED_ANCHOR] + anchor->bytes[STORED_ANCHOR] / 64;
+uint64_t retention_limit_bytes(const catalog *c, uint64_t incoming) {
+    uint64_t model_bytes = max_u64(c->count ? catalog_head(c)->version.dense_bytes : 0, incoming);
+    return c->limit ? c->limit : max_u64(DEFAULT_MODELS * model_bytes, LEAST_DEFAULT_LIMIT);
+}
+
+uint64_t retention_anchor_estimate(const catalog *c) {
+    const catalog_file *anchor = catalog_anchor_for(c, catalog_head_number(c));
+    uint64_t dense = catalog_head(c)->version.dense_bytes;
+    if (anchor && catalog_find(c, anchor->key.to.number)->version.dense_bytes == dense)
+        return anchor->bytes + anchor->bytes / 64;
     return dense;
 }
 
-anchor_need store_anchor_need(const store *s) {
-    const store_entry *head = store_head(s);
-    const store_entry *anchor = store_find(s, store_anchor_for(s, store_head_number(s)));
-    if (!anchor || anchor == head)
-        return anchor == head ? ANCHOR_NOT_DUE : ANCHOR_URGENT;
-    uint64_t chain_bytes = 0, anchor_bytes = anchor->bytes[STORED_ANCHOR];
-    for (const store_entry *entry = anchor + 1; entry <= head; entry++)
-        chain_bytes += entry_bytes(entry);
+anchor_need retention_anchor_need(const catalog *c) {
+    const int64_t head = catalog_head_number(c);
+    const catalog_file *anchor = catalog_anchor_for(c, head);
+    if (!anchor)
+        return c->count ? ANCHOR_URGENT : ANCHOR_NOT_DUE;
+    const int64_t chain = head - anchor->key.to.number;
+    const uint64_t chain_bytes = bytes_from(c, anchor->key.to.number + 1);
     /* The new anchor must fit beside the old chain, so it cannot wait for the disk to fill. */
     bool last_chance =
-        anchor_bytes + chain_bytes + store_anchor_estimate(s) + 3 * entry_bytes(head) >
-        store_limit_bytes(s, 0);
-    if (head - anchor >= MAX_CHAIN || last_chance)
+        anchor->bytes + chain_bytes + retention_anchor_estimate(c) + 3 * bytes_from(c, head) >
+        retention_limit_bytes(c, 0);
+    if (chain >= MAX_CHAIN || (chain > 0 && last_chance))
         return ANCHOR_URGENT;
-    return head - anchor >= LEAST_CHAIN && chain_bytes >= anchor_bytes ? ANCHOR_DUE
-                                                                       : ANCHOR_NOT_DUE;
+    return chain >= LEAST_CHAIN && chain_bytes >= anchor->bytes ? ANCHOR_DUE : ANCHOR_NOT_DUE;
 }
 
-/* What one pass may delete. */
-typedef struct {
-    const store_entry *anchor; /* of the newest version */
-    bool pinned_too;
-} sweep;
-
-static bool may_delete(const sweep *rule, const store_entry *entry, stored_kind kind) {
-    bool needed =
-        !rule->anchor || entry > rule->anchor || (entry == rule->anchor && kind == STORED_ANCHOR);
-    return entry->bytes[kind] && !needed && (rule->pinned_too || !entry->pinned[kind]);
+void retention_pin(catalog *c, file_key fetched) {
+    const catalog_file *f = catalog_find_file(c, fetched);
+    if (f)
+        c->files[f - c->files].pinned = true;
+    const uint64_t next = (uint64_t)fetched.to.number + 1;
+    c->first_pinned_step = c->first_pinned_step ? min_u64(c->first_pinned_step, next) : next;
 }
 
-static uint64_t deletable_bytes(const store *s, const sweep *rule) {
+void retention_unpin_all(catalog *c) {
+    c->first_pinned_step = 0;
+    for (size_t i = 0; i < c->file_count; i++)
+        c->files[i].pinned = false;
+}
+
+static bool is_pinned(const catalog *c, const catalog_file *f) {
+    return f->pinned || (c->first_pinned_step && !key_is_anchor(&f->key) &&
+                         (uint64_t)f->key.to.number >= c->first_pinned_step);
+}
+
+/* The newest version needs its anchor and what follows it, so only the files before may go. */
+static size_t count_old_files(const catalog *c) {
+    const catalog_file *anchor = catalog_anchor_for(c, catalog_head_number(c));
+    return anchor ? (size_t)(anchor - c->files) : 0;
+}
+
+static uint64_t deletable_bytes(const catalog *c, bool pinned_too) {
+    const size_t old = count_old_files(c);
+    if (old == 0)
+        return 0;
     uint64_t bytes = 0;
-    bool emptied = true; /* records go from the oldest end only */
-    for (const store_entry *entry = s->entries; entry < s->entries + s->count; entry++) {
-        for (stored_kind kind = 0; kind < STORED_KINDS; kind++) {
-            bytes += may_delete(rule, entry, kind) ? entry->bytes[kind] : 0;
-            emptied &= !entry->bytes[kind] || may_delete(rule, entry, kind);
-        }
-        bytes += emptied ? RECORD_BYTES : 0;
+    size_t first_kept = old;
+    for (size_t i = old; i-- > 0;) {
+        if (pinned_too || !is_pinned(c, &c->files[i]))
+            bytes += c->files[i].bytes;
+        else
+            first_kept = i;
     }
-    return bytes;
+    /* Records go from the oldest end only. */
+    const int64_t records = c->files[first_kept].key.to.number - c->entries[0].version.number;
+    return bytes + RECORD_BYTES * (uint64_t)records;
 }
 
-static sweep sweep_of(const store *s, bool pinned_too) {
-    return (sweep){store_find(s, store_anchor_for(s, store_head_number(s))), pinned_too};
+static void note_removal(buffer *removals, file_key key, bool is_record) {
+    if (removals)
+        buffer_put(removals, &(removal){key, is_record}, sizeof(removal));
 }
 
-static void delete_oldest(store *s, bool pinned_too, uint64_t target) {
-    const sweep rule = sweep_of(s, pinned_too);
-    uint64_t used = store_used_bytes(s);
-    size_t gone = 0;
-    for (size_t i = 0; i < s->count; i++) {
-        store_entry *entry = &s->entries[i];
-        for (stored_kind kind = 0; kind < STORED_KINDS; kind++) {
-            if ((used > target || s->count - i > MAX_RETAINED) && may_delete(&rule, entry, kind)) {
-                used -= entry->bytes[kind];
-                store_remove_file(s, entry, kind);
-            }
-        }
-        if (i == gone && i + 1 < s->count && entry_bytes(entry) == RECORD_BYTES) {
-            path_remove(store_record_path(s, entry->version.number).text);
+static void remove_oldest(catalog *c, bool pinned_too, uint64_t target, buffer *removals) {
+    const size_t old = count_old_files(c);
+    const int64_t head = catalog_head_number(c);
+    uint64_t used = retention_used_bytes(c);
+    size_t kept = 0, gone = 0;
+    for (size_t i = 0; i < c->file_count; i++) {
+        const catalog_file f = c->files[i];
+        for (; kept == 0 && c->entries[gone].version.number < f.key.to.number; gone++) {
+            note_removal(removals, key_of_step(&c->entries[gone].version), true);
             used -= RECORD_BYTES;
-            gone++;
+        }
+        if (i < old && (used > target || head - f.key.to.number >= MAX_RETAINED) &&
+            (pinned_too || !is_pinned(c, &f))) {
+            note_removal(removals, f.key, false);
+            used -= f.bytes;
+        } else {
+            c->files[kept++] = f;
         }
     }
-    s->count -= gone;
+    c->file_count = kept;
+    c->count -= gone;
     if (gone)
-        memmove(s->entries, s->entries + gone, s->count * sizeof *s->entries);
+        memmove(c->entries, c->entries + gone, c->count * sizeof *c->entries);
 }
 
-spw_status store_make_room(store *s, uint64_t extra, bool urgent, spw_error *err) {
-    uint64_t limit = store_limit_bytes(s, extra), used = store_used_bytes(s);
+spw_status retention_make_room(catalog *c, uint64_t extra, bool urgent, buffer *removals,
+                               spw_error *err) {
+    uint64_t limit = retention_limit_bytes(c, extra), used = retention_used_bytes(c);
     extra += RECORD_BYTES;
-    if (used + extra <= limit && s->count <= MAX_RETAINED)
+    if (used + extra <= limit && c->count <= MAX_RETAINED)
         return SPW_OK;
-    const sweep widest = sweep_of(s, urgent);
-    uint64_t kept = used - deletable_bytes(s, &widest);
+    uint64_t kept = used - deletable_bytes(c, urgent);
     if (kept + extra > limit)
         return FAIL(err, SPW_REFUSED,
                     "the hub's disk limit of %" PRIu64 " bytes is too small: %" PRIu64
                     " are in use, and %" PRIu64 " more are needed. Raise --max-disk",
                     limit, kept, extra);
-    delete_oldest(s, false, limit - extra);
+    remove_oldest(c, false, limit - extra, removals);
     if (urgent)
-        delete_oldest(s, true, limit - extra);
+        remove_oldest(c, true, limit - extra, removals);
     return SPW_OK;
 }

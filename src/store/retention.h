@@ -1,16 +1,16 @@
-/* When to write an anchor, and what to delete. */
+/* When to write an anchor, and what to delete. These only read or change the catalog. */
 #pragma once
 
-#include "store/store.h"
+#include "store/catalog.h"
 
 /* The most deltas that a restart or a cold join replays. */
 #define MAX_CHAIN 128
 #define MAX_RETAINED 4096
 
-uint64_t store_used_bytes(const store *s);
+uint64_t retention_used_bytes(const catalog *c);
 
 /* By default: room for four models of the newest version's size, or of `incoming` bytes. */
-uint64_t store_limit_bytes(const store *s, uint64_t incoming);
+uint64_t retention_limit_bytes(const catalog *c, uint64_t incoming);
 
 typedef enum {
     ANCHOR_NOT_DUE,
@@ -18,11 +18,23 @@ typedef enum {
     ANCHOR_URGENT /* the chain is at its limit, or a later anchor might not fit */
 } anchor_need;
 
-anchor_need store_anchor_need(const store *s);
+anchor_need retention_anchor_need(const catalog *c);
 
 /* About what an anchor of the newest version would take. */
-uint64_t store_anchor_estimate(const store *s);
+uint64_t retention_anchor_estimate(const catalog *c);
 
-/* Deletes the oldest files until `extra` more bytes fit, sparing what the newest version needs.
- * Pinned files go last, and only if `urgent`. Deletes nothing if that would not be enough. */
-spw_status store_make_room(store *s, uint64_t extra, bool urgent, spw_error *err);
+/* A client needs the file that it is fetching, and every delta after it. */
+void retention_pin(catalog *c, file_key fetched);
+void retention_unpin_all(catalog *c);
+
+/* Something that has left the catalog, and is yet to be deleted. */
+typedef struct {
+    file_key key;
+    bool is_record; /* of the version `key.to`, and not a file */
+} removal;
+
+/* Takes the oldest files out of the catalog until `extra` more bytes fit, sparing what the newest
+ * version needs. Pinned files go last, and only if `urgent`. Nothing goes if that would not be
+ * enough. Each is appended to `removals`, unless that is NULL. */
+spw_status retention_make_room(catalog *c, uint64_t extra, bool urgent, buffer *removals,
+                               spw_error *err);

@@ -1,5 +1,8 @@
 #include "store/route.h"
 
+#include <math.h>
+#include <stdlib.h>
+
 #define GUESSED_BANDWIDTH 62500000 /* 500 Mbit/s */
 #define GUESSED_DECODE_RATE 4000000000
 /* How much slower zstd is than the sparse decoder, for the same weights. */
@@ -7,50 +10,79 @@
 #define ROUND_TRIPS_A_FILE 2
 
 /* Decoding overlaps the transfer, so a file takes the longer of the two. */
-static double seconds_for(const route_request *r, const store_entry *entry, stored_kind kind) {
-    double transfer =
-        (double)entry->bytes[kind] / (double)(r->bandwidth ? r->bandwidth : GUESSED_BANDWIDTH);
-    double decode = (double)entry->version.dense_bytes *
-                    (kind == STORED_ANCHOR ? ANCHOR_SLOWDOWN : 1) /
+static double seconds_for(const catalog *c, const route_request *r, const catalog_file *f) {
+    double transfer = (double)f->bytes / (double)(r->bandwidth ? r->bandwidth : GUESSED_BANDWIDTH);
+    double decode = (double)catalog_find(c, f->key.to.number)->version.dense_bytes *
+                    (key_is_anchor(&f->key) ? ANCHOR_SLOWDOWN : 1) /
                     (double)(r->decode_rate ? r->decode_rate : GUESSED_DECODE_RATE);
-    return (transfer > decode ? transfer : decode) + ROUND_TRIPS_A_FILE * r->round_trip_us / 1e6;
+    return fmax(transfer, decode) + ROUND_TRIPS_A_FILE * r->round_trip_us / 1e6;
 }
 
-/* Both ways share the deltas after the anchor. */
-static bool anchor_is_quicker(const store *s, const route_request *r, int64_t from,
-                              int64_t anchor) {
-    if (anchor == SPW_NO_VERSION || anchor <= from + 1)
-        return false;
-    double seconds = 0;
-    for (int64_t number = from + 1; number <= anchor; number++)
-        seconds += seconds_for(r, store_find(s, number), STORED_DELTA);
-    return seconds > seconds_for(r, store_find(s, anchor), STORED_ANCHOR);
+/* The shortest path of deltas from a version to the goal. Its time is infinite if there is none. */
+typedef struct {
+    double seconds;
+    const catalog_file *first;
+} path;
+
+/* Every delta leads to a later version, so one pass from the goal backwards finds the path. */
+static path shortest_path(const catalog *c, const route_request *r, int64_t from) {
+    const int64_t length = r->goal - from;
+    path *paths =
+        length >= 0 && catalog_find(c, r->goal) ? calloc((size_t)length + 1, sizeof *paths) : NULL;
+    if (!paths)
+        return (path){INFINITY, NULL};
+    for (int64_t i = 0; i < length; i++)
+        paths[i].seconds = INFINITY;
+    const size_t first = catalog_first_file(c, from + 1);
+    for (size_t i = catalog_first_file(c, r->goal + 1); i-- > first;) {
+        const catalog_file *f = &c->files[i];
+        if (f->key.from.number < from)
+            continue;
+        const double seconds = seconds_for(c, r, f) + paths[f->key.to.number - from].seconds;
+        if (seconds < paths[f->key.from.number - from].seconds)
+            paths[f->key.from.number - from] = (path){seconds, f};
+    }
+    const path found = paths[0];
+    free(paths);
+    return found;
 }
 
 /* A number alone proves nothing: after a restore from backup it may mean other weights. */
-static bool holds_what_it_says(const store *s, const route_request *r) {
+static bool holds_what_it_says(const catalog *c, const route_request *r) {
     if (!r->digest || r->number == SPW_NO_VERSION)
         return false;
-    const store_entry *own = store_find(s, r->number), *child = store_find(s, r->number + 1);
+    const catalog_entry *own = catalog_find(c, r->number), *child = catalog_find(c, r->number + 1);
     return own ? digest_equal(&own->version.digest, r->digest)
                : child && digest_equal(&child->version.parent, r->digest);
 }
 
-static int64_t newest_with_digest(const store *s, const route_request *r) {
-    for (int64_t number = r->goal; r->digest && store_find(s, number); number--)
-        if (digest_equal(&store_find(s, number)->version.digest, r->digest))
+static int64_t newest_with_digest(const catalog *c, const route_request *r) {
+    for (int64_t number = r->goal; r->digest && catalog_find(c, number); number--)
+        if (digest_equal(&catalog_find(c, number)->version.digest, r->digest))
             return number;
     return SPW_NO_VERSION;
 }
 
-route_step store_next_step(const store *s, const route_request *r) {
-    bool placed = holds_what_it_says(s, r);
-    int64_t from = placed ? r->number : newest_with_digest(s, r);
+/* An anchor makes the engine load every tensor, so it never takes the place of a single delta. */
+static bool anchor_is_quicker(const catalog *c, const route_request *r, const catalog_file *anchor,
+                              int64_t from, double delta_seconds) {
+    return anchor && anchor->key.to.number > from + 1 &&
+           seconds_for(c, r, anchor) + shortest_path(c, r, anchor->key.to.number).seconds <
+               delta_seconds;
+}
+
+route_verdict route_find(const catalog *c, const route_request *r, file_key *next) {
+    const bool placed = holds_what_it_says(c, r);
+    const int64_t from = placed ? r->number : newest_with_digest(c, r);
     if (placed && from == r->goal)
-        return (route_step){ROUTE_ARRIVED, from};
-    int64_t anchor = store_anchor_for(s, r->goal);
-    if (from != SPW_NO_VERSION && store_has_chain(s, from, r->goal) &&
-        !anchor_is_quicker(s, r, from, anchor))
-        return placed ? (route_step){ROUTE_DELTA, from + 1} : (route_step){ROUTE_COVER, from};
-    return (route_step){anchor == SPW_NO_VERSION ? ROUTE_NONE : ROUTE_ANCHOR, anchor};
+        return ROUTE_ARRIVED;
+    const catalog_file *anchor = catalog_anchor_for(c, r->goal);
+    const path deltas = from == SPW_NO_VERSION ? (path){INFINITY, NULL} : shortest_path(c, r, from);
+    if (isfinite(deltas.seconds) && !anchor_is_quicker(c, r, anchor, from, deltas.seconds))
+        *next = placed ? deltas.first->key : key_of_layout(&catalog_find(c, from)->version);
+    else if (anchor)
+        *next = anchor->key;
+    else
+        return ROUTE_NONE;
+    return ROUTE_FETCH;
 }

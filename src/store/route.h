@@ -1,7 +1,7 @@
 /* The quickest way from what a client holds to the version that it wants. */
 #pragma once
 
-#include "store/store.h"
+#include "store/catalog.h"
 
 typedef struct {
     const spw_digest *digest; /* of the weights held, or NULL */
@@ -15,14 +15,8 @@ typedef struct {
 typedef enum {
     ROUTE_NONE, /* the goal cannot be reached */
     ROUTE_ARRIVED,
-    ROUTE_DELTA,
-    ROUTE_ANCHOR,
-    ROUTE_COVER /* the weights are this version's */
-} route_kind;
+    ROUTE_FETCH
+} route_verdict;
 
-typedef struct {
-    route_kind kind;
-    int64_t number;
-} route_step;
-
-route_step store_next_step(const store *s, const route_request *request);
+/* With ROUTE_FETCH, `next` is the first file on the way, or a layout. */
+route_verdict route_find(const catalog *c, const route_request *request, file_key *next);

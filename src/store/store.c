@@ -1,36 +1,49 @@
 #include "store/store.h"
 
-#include "base/text.h"
+#include "base/draft.h"
+#include "codec/survey.h"
 #include "store/stored_json.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 #define NUMBER_DIGITS 12
 #define RECORD_ENDING ".json"
+#define ANCHOR_ENDING ".anchor"
+#define DELTA_ENDING ".delta"
 
-static stored_path path_of(const store *s, int64_t number, const char *ending) {
-    stored_path path;
-    snprintf(path.text, sizeof path.text, "%s/%0*" PRId64 "%.8s", s->folder, NUMBER_DIGITS, number,
-             ending);
-    return path;
+/* ---- Names ----------------------------------------------------------------------------------- */
+
+typedef struct {
+    char text[MAX_BLOB_NAME + 1];
+} blob_name;
+
+static blob_name name_of(int64_t number, const char *ending) {
+    blob_name name;
+    snprintf(name.text, sizeof name.text, "%0*" PRId64 "%.8s", NUMBER_DIGITS, number, ending);
+    return name;
 }
 
-stored_path store_path(const store *s, int64_t number, stored_kind kind) {
-    return path_of(s, number, kind == STORED_DELTA ? ".delta" : ".anchor");
+static blob_name name_of_file(file_key key) {
+    assert(key_is_anchor(&key) || key.from.number + 1 == key.to.number);
+    return name_of(key.to.number, key_is_anchor(&key) ? ANCHOR_ENDING : DELTA_ENDING);
 }
 
-stored_path store_record_path(const store *s, int64_t number) {
-    return path_of(s, number, RECORD_ENDING);
+blob_path store_path(const blobs *b, file_key key) {
+    return blobs_path(b, name_of_file(key).text);
 }
 
-stored_path store_incoming_path(const store *s) {
-    stored_path path;
-    snprintf(path.text, sizeof path.text, "%s/incoming", s->folder);
-    return path;
+blob_path store_record_path(const blobs *b, int64_t number) {
+    return blobs_path(b, name_of(number, RECORD_ENDING).text);
 }
+
+blob_path store_incoming_path(const blobs *b) {
+    return blobs_path(b, "incoming");
+}
+
+/* ---- Records --------------------------------------------------------------------------------- */
 
 #define RECORD_COUNTS(v)                                                                           \
     {                                                                                              \
@@ -45,7 +58,7 @@ typedef struct {
     uint64_t *value;
 } record_count;
 
-static bool read_record(const json_t *record, store_entry *entry) {
+static bool read_record(const json_t *record, catalog_entry *entry) {
     spw_version *v = &entry->version;
     const record_count counts[] = RECORD_COUNTS(v);
     bool sound = json_integer_value(json_object_get(record, "number")) == v->number;
@@ -59,7 +72,7 @@ static bool read_record(const json_t *record, store_entry *entry) {
            stored_json_hex(record, "upload", &entry->upload, sizeof entry->upload);
 }
 
-static json_t *make_record(store_entry entry) {
+static json_t *make_record(catalog_entry entry) {
     spw_version *v = &entry.version;
     json_t *record = json_pack("{s:I,s:o,s:o,s:o}", "number", (json_int_t)v->number, "digest",
                                json_hex(&v->digest, sizeof v->digest), "parent",
@@ -76,153 +89,177 @@ static json_t *make_record(store_entry entry) {
     return record;
 }
 
-static spw_status load_entry(void *context, const char *name, spw_error *err) {
-    store *s = context;
+typedef struct {
+    const blobs *blobs;
+    catalog *catalog;
+} listing;
+
+static spw_status list_file(const listing *l, file_key key, spw_error *err) {
+    const uint64_t bytes = blobs_size(l->blobs, name_of_file(key).text);
+    return bytes ? catalog_add_file(l->catalog, key, bytes, err) : SPW_OK;
+}
+
+static spw_status list_version(void *context, const char *name, spw_error *err) {
+    const listing *l = context;
     if (strspn(name, "0123456789") != NUMBER_DIGITS ||
         strcmp(name + NUMBER_DIGITS, RECORD_ENDING) != 0)
         return SPW_OK;
-    store_entry entry = {
+    catalog_entry entry = {
         .version = {.size = sizeof entry.version, .number = strtoll(name, NULL, 10)}};
-    int64_t number = entry.version.number;
-    stored_path path = store_record_path(s, number);
+    const blob_path path = blobs_path(l->blobs, name);
     json_t *record;
     spw_status status = stored_json_load(path.text, &record, err);
-    if (status != SPW_OK) /* a live hub may have just cleaned it up */
+    if (status != SPW_OK) /* A live hub may have deleted it a moment ago. */
         return path_exists(path.text) ? status : SPW_OK;
     bool sound = read_record(record, &entry);
     json_decref(record);
     if (!sound)
         return FAIL(err, SPW_FORMAT, "%s is damaged: a field is missing or wrong", path.text);
-    for (stored_kind kind = 0; kind < STORED_KINDS; kind++) {
-        struct stat info;
-        if (stat(store_path(s, number, kind).text, &info) == 0)
-            entry.bytes[kind] = (uint64_t)info.st_size;
-    }
-    /* What lies before a gap leads nowhere. */
-    if (number != store_head_number(s) + 1)
-        s->count = 0;
-    TRY(store_reserve(s, err));
-    store_add(s, &entry);
-    return SPW_OK;
+    TRY(catalog_add(l->catalog, &entry, err));
+    TRY(list_file(l, key_of_step(&entry.version), err));
+    return list_file(l, key_of_anchor(&entry.version), err);
 }
 
-spw_status store_open(store *s, const char *folder, uint64_t limit, spw_error *err) {
-    *s = (store){.limit = limit};
-    if (snprintf(s->folder, sizeof s->folder, "%s", folder) >= (int)sizeof s->folder)
-        return FAIL(err, SPW_INVALID, "the path %s is too long", folder);
-    return folder_visit(folder, load_entry, s, err);
+spw_status store_list(const blobs *b, catalog *c, spw_error *err) {
+    return blobs_visit(b, list_version, &(listing){b, c}, err);
 }
 
-void store_close(store *s) {
-    free(s->entries);
-    *s = (store){0};
-}
+/* ---- Writing --------------------------------------------------------------------------------- */
 
-store_entry *store_find(const store *s, int64_t number) {
-    if (s->count == 0 || number < s->entries[0].version.number || number > store_head_number(s))
-        return NULL;
-    return &s->entries[number - s->entries[0].version.number];
-}
-
-store_entry *store_head(const store *s) {
-    return s->count ? &s->entries[s->count - 1] : NULL;
-}
-
-bool store_has_chain(const store *s, int64_t from, int64_t to) {
-    for (; to > from; to--) {
-        const store_entry *entry = store_find(s, to);
-        if (!entry || !entry->bytes[STORED_DELTA])
-            return false;
-    }
-    return to == from;
-}
-
-int64_t store_anchor_for(const store *s, int64_t number) {
-    for (const store_entry *entry; (entry = store_find(s, number)); number--) {
-        if (entry->bytes[STORED_ANCHOR])
-            return number;
-        if (!entry->bytes[STORED_DELTA])
-            break;
-    }
-    return SPW_NO_VERSION;
-}
-
-int64_t store_oldest_whole(const store *s) {
-    int64_t oldest = store_anchor_for(s, store_head_number(s));
-    for (int64_t older; oldest > 0 && (older = store_anchor_for(s, oldest - 1)) != SPW_NO_VERSION;)
-        oldest = older;
-    return oldest;
-}
-
-spw_status store_reserve(store *s, spw_error *err) {
-    return ARRAY_RESERVE(s->entries, s->capacity, s->count) ? SPW_OK : FAIL_MEMORY(err);
-}
-
-spw_status store_write(const store *s, const store_entry *entry, spw_error *err) {
-    int64_t number = entry->version.number;
-    stored_path path = store_path(s, number, store_uploaded_kind(number));
+spw_status store_commit(const blobs *b, const catalog_entry *entry, spw_error *err) {
+    const blob_name step = name_of_file(key_of_step(&entry->version)),
+                    record = name_of(entry->version.number, RECORD_ENDING);
     /* A version whose record was lost may have left an anchor, of other weights. */
-    path_remove(store_path(s, number, STORED_ANCHOR).text);
-    if (rename(store_incoming_path(s).text, path.text) != 0)
-        return FAIL_ERRNO(err, SPW_IO, "cannot write %s", path.text);
-    spw_status status = folder_sync(s->folder, err);
+    blobs_remove(b, name_of(entry->version.number, ANCHOR_ENDING).text);
+    buffer text = {0};
+    spw_status status = stored_json_write(make_record(*entry), &text, err);
     if (status == SPW_OK)
-        status =
-            stored_json_save(store_record_path(s, number).text, make_record(*entry), 0666, err);
+        status = blobs_put(b, step.text, store_incoming_path(b).text, err);
+    if (status == SPW_OK)
+        status = blobs_put_bytes(b, record.text, buffer_slice(&text), err);
     if (status != SPW_OK) {
-        path_remove(store_record_path(s, number).text);
-        path_remove(path.text);
+        blobs_remove(b, record.text);
+        blobs_remove(b, step.text);
     }
+    buffer_free(&text);
     return status;
 }
 
-void store_add(store *s, const store_entry *entry) {
-    s->entries[s->count++] = *entry;
+typedef struct {
+    room_request ask;
+    void *owner;
+    file file;
+} anchor_writer;
+
+static spw_status append_to_anchor(void *context, slice record, spw_error *err) {
+    anchor_writer *w = context;
+    TRY(w->ask(w->owner, w->file.size + record.size, err));
+    return file_append(&w->file, record.data, record.size, err);
 }
 
-void store_remove_file(store *s, store_entry *entry, stored_kind kind) {
-    path_remove(store_path(s, entry->version.number, kind).text);
-    entry->bytes[kind] = 0;
+spw_status store_write_anchor(const blobs *b, replica *r, const spw_version *v, room_request ask,
+                              void *owner, uint64_t *bytes, spw_error *err) {
+    const blob_name name = name_of_file(key_of_anchor(v));
+    anchor_writer w = {.ask = ask, .owner = owner};
+    encoder_config config = {
+        .codec = &r->codec, .next = &r->weights.manifest, .sink = {append_to_anchor, &w}};
+    spw_delta_stats stats;
+    draft d;
+    TRY(draft_begin(&d, blobs_path(b, name.text).text, err));
+    spw_status status = delta_file_create(&w.file, d.path, err);
+    if (status == SPW_OK)
+        status = encode_model(&config, &r->weights, &stats, err);
+    if (status == SPW_OK && !digest_equal(&stats.digest, &r->digest))
+        status = FAIL(err, SPW_MISMATCH, "the weights in RAM have changed by themselves");
+    if (status == SPW_OK)
+        status = file_sync(&w.file, err);
+    if (status == SPW_OK)
+        status = blobs_put(b, name.text, d.path, err);
+    *bytes = w.file.size;
+    file_close(&w.file);
+    draft_discard(&d, status == SPW_OK ? NULL : err);
+    return status;
 }
 
-static spw_status replay_file(const store *s, int64_t number, stored_kind kind, replica *r,
-                              spw_error *err) {
-    stored_path path = store_path(s, number, kind);
-    TRY(replica_apply_file(r, path.text, err));
-    if (!digest_equal(&r->digest, &store_find(s, number)->version.digest))
-        return FAIL(err, SPW_FORMAT, "%s is not the file that its record describes", path.text);
-    return SPW_OK;
-}
-
-static spw_status load_sound_anchor(const store *s, int64_t *anchor, replica *r, const logger *log,
-                                    spw_error *err) {
-    *anchor = store_anchor_for(s, store_head_number(s));
-    if (*anchor == SPW_NO_VERSION)
-        return FAIL(err, SPW_FORMAT, "an anchor or a delta is missing from %s", s->folder);
-    for (;;) {
-        replica_clear(r);
-        spw_status status = replay_file(s, *anchor, STORED_ANCHOR, r, err);
-        int64_t older = store_anchor_for(s, *anchor - 1);
-        if (status == SPW_OK || older == SPW_NO_VERSION || !store_has_chain(s, older, *anchor))
-            return status;
-        log_line(log, "%s; trying an older anchor", err->message);
-        *anchor = older;
+void store_remove(const blobs *b, const removal *removals, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        const file_key key = removals[i].key;
+        const blob_name name =
+            removals[i].is_record ? name_of(key.to.number, RECORD_ENDING) : name_of_file(key);
+        blobs_remove(b, name.text);
     }
 }
 
-spw_status store_load_head(store *s, replica *r, const logger *log, spw_error *err) {
-    int64_t head = store_head_number(s), anchor;
-    if (head == SPW_NO_VERSION)
+/* ---- Reading --------------------------------------------------------------------------------- */
+
+spw_status store_read_header(const blobs *b, int64_t number, delta_header *out, spw_error *err) {
+    blob_name name = name_of(number, ANCHOR_ENDING);
+    if (!blobs_size(b, name.text))
+        name = name_of(number, DELTA_ENDING);
+    delta_reader in;
+    TRY(delta_reader_open(&in, blobs_path(b, name.text).text, err));
+    spw_status status = delta_read_header(&in, out, err);
+    delta_reader_close(&in);
+    return status;
+}
+
+static spw_status check_digest(const blobs *b, file_key key, const spw_digest *found,
+                               spw_error *err) {
+    if (digest_equal(found, &key.to.digest))
         return SPW_OK;
-    spw_error why;
-    spw_status status = load_sound_anchor(s, &anchor, r, log, &why);
-    for (int64_t number = anchor + 1; status == SPW_OK && number <= head; number++)
-        status = replay_file(s, number, STORED_DELTA, r, &why);
+    return FAIL(err, SPW_FORMAT, "%s is not the file that its record describes",
+                store_path(b, key).text);
+}
+
+spw_status store_check(const blobs *b, file_key key, spw_error *err) {
+    delta_survey survey;
+    const spw_status status = survey_delta(store_path(b, key).text, &survey, err);
+    /* A process with no descriptor to spare can read no file, so the folder is tried as well. */
     if (status != SPW_OK)
-        return FAIL(err, status, "cannot rebuild version %" PRId64 ": %s", head, why.message);
-    /* Clean-up would trust a damaged anchor, and delete the sound one before it. */
-    for (int64_t number = anchor + 1; number <= head; number++)
-        if (store_find(s, number)->bytes[STORED_ANCHOR])
-            store_remove_file(s, store_find(s, number), STORED_ANCHOR);
+        return status == SPW_IO && folder_sync(b->folder, NULL) == SPW_OK ? SPW_FORMAT : status;
+    const spw_digest found = survey.stats.digest;
+    survey_free(&survey);
+    return check_digest(b, key, &found, err);
+}
+
+static spw_status replay(const blobs *b, file_key key, replica *r, spw_error *err) {
+    TRY(replica_apply_file(r, store_path(b, key).text, err));
+    return check_digest(b, key, &r->digest, err);
+}
+
+/* Clean-up would trust a damaged anchor and delete the sound one before it, so those that were
+ * passed over are removed, once an older one has proved to make up for them. */
+static spw_status rebuild(const blobs *b, catalog *c, replica *r, const logger *log,
+                          spw_error *err) {
+    const int64_t head = catalog_head_number(c);
+    const catalog_file *anchor = catalog_anchor_for(c, head);
+    if (!anchor)
+        return FAIL(err, SPW_FORMAT, "an anchor or a delta is missing from %s", b->folder);
+    for (spw_status status; (status = replay(b, anchor->key, r, err)) != SPW_OK;) {
+        const spw_version *v = &catalog_find(c, anchor->key.to.number)->version;
+        anchor = catalog_anchor_for(c, v->number - 1);
+        if (!anchor || !catalog_find_file(c, key_of_step(v)))
+            return status;
+        log_line(log, "%s; trying an older anchor", err->message);
+        replica_clear(r);
+    }
+    const int64_t first = anchor->key.to.number + 1;
+    for (int64_t number = first; number <= head; number++)
+        TRY(replay(b, key_of_step(&catalog_find(c, number)->version), r, err));
+    for (int64_t number = first; number <= head; number++) {
+        const file_key damaged = key_of_anchor(&catalog_find(c, number)->version);
+        blobs_remove(b, name_of_file(damaged).text);
+        catalog_remove_file(c, damaged);
+    }
     return SPW_OK;
+}
+
+spw_status store_load_head(const blobs *b, catalog *c, replica *r, const logger *log,
+                           spw_error *err) {
+    spw_error why;
+    const spw_status status = c->count ? rebuild(b, c, r, log, &why) : SPW_OK;
+    if (status != SPW_OK)
+        error_set(err, status, "cannot rebuild version %" PRId64 ": %s", catalog_head_number(c),
+                  why.message);
+    return status;
 }

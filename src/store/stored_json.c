@@ -1,6 +1,6 @@
 #include "store/stored_json.h"
 
-#include "base/draft.h"
+#include "base/file.h"
 #include "base/text.h"
 
 #define MAX_STORED_JSON (64 * KIB)
@@ -23,16 +23,12 @@ spw_status stored_json_load(const char *path, json_t **out, spw_error *err) {
                 path, format, spw_release(), STORE_FORMAT);
 }
 
-spw_status stored_json_save(const char *path, json_t *value, unsigned mode, spw_error *err) {
-    buffer text = {.failed = json_object_set_new(value, "format", json_integer(STORE_FORMAT))};
-    json_append(&text, value, JSON_INDENT(1) | JSON_SORT_KEYS);
-    buffer_put_u8(&text, '\n');
+spw_status stored_json_write(json_t *value, buffer *text, spw_error *err) {
+    text->failed |= json_object_set_new(value, "format", json_integer(STORE_FORMAT)) != 0;
+    json_append(text, value, JSON_INDENT(1) | JSON_SORT_KEYS);
+    buffer_put_u8(text, '\n');
     json_decref(value);
-    spw_status status = buffer_status(&text, err);
-    if (status == SPW_OK)
-        status = draft_replace_file(path, buffer_slice(&text), mode, err);
-    buffer_free(&text);
-    return status;
+    return buffer_status(text, err);
 }
 
 bool stored_json_hex(const json_t *object, const char *key, void *out, size_t size) {

@@ -8,8 +8,8 @@
 /* The caller owns the reference. */
 spw_status stored_json_load(const char *path, json_t **out, spw_error *err);
 
-/* Adds the format, replaces the file in one step, and releases `value`, which may be NULL. */
-spw_status stored_json_save(const char *path, json_t *value, unsigned mode, spw_error *err);
+/* Adds the format, appends the text, and releases `value`, which may be NULL. */
+spw_status stored_json_write(json_t *value, buffer *text, spw_error *err);
 
 /* False unless the field is hex digits for exactly `size` bytes. */
 bool stored_json_hex(const json_t *object, const char *key, void *out, size_t size);

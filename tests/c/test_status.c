@@ -25,9 +25,9 @@ static void check_files_at(hub *h, int64_t time) {
 static void a_follower_waits_for_a_damaged_file_until_it_is_repaired(void **state) {
     rig *r = *state;
     rig_start_hub(r);
-    publish_fill(rig_trainer(r, (spw_client_options){0}), 0);
+    const spw_version first = publish_fill(rig_trainer(r, (spw_client_options){0}), 0);
     check_files_at(r->hub, INT64_MAX);
-    path_remove(store_path(&r->hub->store, 0, STORED_ANCHOR).text);
+    path_remove(store_path(&r->hub->store, key_of_anchor(&first)).text);
     spw_follower *actor = rig_actor(r, "a", 1);
     AWAIT(says(behind(r), "reason", "damaged-file"));
     check_files_at(r->hub, 0);

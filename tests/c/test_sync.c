@@ -363,19 +363,21 @@ static void a_stalled_reader_pins_its_files_but_cannot_stop_the_run(void **state
     publish_step(0.01);
     const spw_update *update;
     assert_ok(spw_follower_begin_update(follower, PATIENCE_MS, &update, &test_error));
-    publish_step(0.01);
+    const spw_version second = publish_step(0.01);
+    const file_key stalled = key_of_step(&second);
     AWAIT(&follower->client.loop, follower->client.transfer.version.number == 1);
     const size_t threads = entries_in("/proc/self/task"), descriptors = entries_in("/proc/self/fd");
 
     for (int64_t number = 2; number <= 80; number++) {
         publish_step(0.1);
         monitor_lock(&h->loop.lock);
-        bool pinned = store_find(&h->store, 1) && store_find(&h->store, 1)->pinned[STORED_DELTA];
-        uint64_t used = store_used_bytes(&h->store);
+        const catalog_file *first = catalog_find_file(&h->catalog, stalled);
+        bool pinned = first && first->pinned;
+        uint64_t used = retention_used_bytes(&h->catalog);
         monitor_unlock(&h->loop.lock);
         assert_true(used <= run.max_disk && (pinned || number > 2));
     }
-    AWAIT(&h->loop, !store_find(&h->store, 1));
+    AWAIT(&h->loop, !catalog_find(&h->catalog, 1));
     assert_int_equal(entries_in("/proc/self/task"), threads);
     AWAIT(&h->loop, entries_in("/proc/self/fd") <= descriptors + 4);
     spw_follower_end_update(follower, false);

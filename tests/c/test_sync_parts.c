@@ -216,7 +216,8 @@ static void what_parts_make_is_an_ordinary_delta_that_a_restarted_hub_loads(void
     spw_version v = publish_step(0.01);
     delta_survey survey;
     assert_ok(
-        survey_delta(store_path(&run.hub->store, 1, STORED_DELTA).text, &survey, &test_error));
+        survey_delta(store_path(&run.hub->store, key_of_step(&(spw_version){.number = 1})).text,
+                     &survey, &test_error));
     assert_memory_equal(&survey.stats.digest, &v.digest, sizeof v.digest);
     assert_memory_equal(&survey.header.base, &v.parent, sizeof v.parent);
     assert_int_equal(survey.stats.delta_bytes, v.delta_bytes);

@@ -216,7 +216,7 @@ static void disconnect_all(void) {
     /* In place of the keeper. */
     h->intake.kept = h->intake.parcel != NULL;
     h->intake.given_up = (msg_give_up){0};
-    h->keeper.suspect = SPW_NO_VERSION;
+    h->keeper.has_suspect = false;
     turn(&h->loop);
     assert_int_equal(h->peer_count + h->shelf_count, 0);
     path_remove(store_incoming_path(&h->store).text);
@@ -445,8 +445,8 @@ void fuzz_set_up(void) {
     loop_stop(&h->loop);
     pthread_join(h->keeper.thread, NULL);
     h->listener.ready = false;
-    for (size_t i = 0; i < h->store.count; i++)
-        h->store.entries[i].upload = STORED_ID * (i + 1);
+    for (size_t i = 0; i < h->catalog.count; i++)
+        h->catalog.entries[i].upload = STORED_ID * (i + 1);
     offline = true;
     disconnect_all();
     add_seeds(&newest);

@@ -1,0 +1,86 @@
+/* Which versions a run has, and which files lead to them. A catalog does no I/O. */
+#pragma once
+
+#include "checkpoint/digest.h"
+
+/* A file takes a client from one set of weights to another, and is known by their digests. Each
+ * digest comes with its version's number, since two versions may have the same weights and
+ * different side files.
+ *
+ * An anchor leads from nothing. A layout, which is made on demand and not stored, leads from a
+ * version's weights to that same version. */
+typedef struct {
+    spw_version_id from, to;
+} file_key;
+
+static inline file_key key_of_anchor(const spw_version *v) {
+    return (file_key){{.number = SPW_NO_VERSION}, {v->number, v->digest}};
+}
+
+/* What was uploaded for the version: a delta from its parent, or an anchor for version 0. */
+static inline file_key key_of_step(const spw_version *v) {
+    return v->number ? (file_key){{v->number - 1, v->parent}, {v->number, v->digest}}
+                     : key_of_anchor(v);
+}
+
+static inline file_key key_of_layout(const spw_version *v) {
+    return (file_key){{v->number, v->digest}, {v->number, v->digest}};
+}
+
+static inline bool key_is_anchor(const file_key *key) {
+    return key->from.number == SPW_NO_VERSION;
+}
+
+static inline bool key_is_layout(const file_key *key) {
+    return key->from.number == key->to.number;
+}
+
+static inline bool key_equal(const file_key *a, const file_key *b) {
+    return memcmp(a, b, sizeof *a) == 0;
+}
+
+typedef struct {
+    spw_version version;
+    uint64_t upload; /* the publisher's id for it, by which a repeat is known */
+} catalog_entry;
+
+typedef struct {
+    file_key key;
+    uint64_t bytes;
+    bool pinned; /* a client is fetching it */
+} catalog_file;
+
+/* All zeros is an empty catalog. Pointers into it are valid until it next changes. */
+typedef struct {
+    catalog_entry *entries; /* consecutive, oldest first */
+    size_t count, capacity;
+    catalog_file *files; /* by the version that they lead to, and then the shortest step first */
+    size_t file_count, file_capacity;
+    uint64_t limit;             /* in bytes, or zero for the default */
+    uint64_t first_pinned_step; /* clients will need each delta from this version on; or zero */
+} catalog;
+
+void catalog_free(catalog *c);
+
+/* What lies before a gap in the numbers leads nowhere, so it is forgotten. */
+spw_status catalog_add(catalog *c, const catalog_entry *entry, spw_error *err);
+/* Replaces a file that has the same key. */
+spw_status catalog_add_file(catalog *c, file_key key, uint64_t bytes, spw_error *err);
+void catalog_remove_file(catalog *c, file_key key);
+
+/* Each gives NULL if there is none. */
+const catalog_entry *catalog_find(const catalog *c, int64_t number);
+const catalog_entry *catalog_head(const catalog *c);
+const catalog_file *catalog_find_file(const catalog *c, file_key key);
+/* The newest anchor from which the deltas lead to that version. */
+const catalog_file *catalog_anchor_for(const catalog *c, int64_t number);
+
+static inline int64_t catalog_head_number(const catalog *c) {
+    return c->count ? c->entries[c->count - 1].version.number : SPW_NO_VERSION;
+}
+
+/* The position in `files` of the first that leads to this version or a later one. */
+size_t catalog_first_file(const catalog *c, int64_t number);
+
+/* The oldest version from which on each can be rebuilt, or SPW_NO_VERSION. */
+int64_t catalog_oldest_whole(const catalog *c);
