@@ -66,7 +66,7 @@ static void check(client *c) {
     source_want(&c->source, NULL);
     parcel_release(&c->transfer.parcel);
     /* Or a relay would serve the next round from this one's copy. */
-    for (size_t i = 0; i < RELAY_PARCELS; i++)
+    for (size_t i = 0; i < RELAY_KEPT_FILES; i++)
         parcel_release(&c->relay.recent[i]);
     printf("{\"sha256\":\"%s\"}\n", hash.text);
 }

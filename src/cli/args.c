@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "cli/suggest.h"
 #include "protocol/address.h"
+#include "protocol/limits.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -62,7 +63,7 @@ static const struct {
                        0},
     [FLAG_THREADS] = {"--threads", "N", "threads for the codec (default: one a core, up to 8)",
                       POSITIVE, POOL_MAX_THREADS},
-    [FLAG_STREAMS] = {"--streams", "N", "parallel connections (default: 8)", POSITIVE, 64},
+    [FLAG_STREAMS] = {"--streams", "N", "parallel connections (default: 8)", POSITIVE, MAX_STREAMS},
     [FLAG_TIMEOUT] = {"--timeout", "SECONDS", "how long to wait for a hub that does not answer",
                       SECONDS, INT32_MAX},
     [FLAG_WATCH] = {"--watch", "", "show it afresh each second, until interrupted", SWITCH, 0},

@@ -1,14 +1,9 @@
 /* Answers each client's NEED with the next parcel on its way, and sees that parcel through. */
+#include "delivery/route.h"
 #include "hub/state.h"
 #include "store/retention.h"
-#include "store/route.h"
 
 #include <inttypes.h>
-
-/* Cold joins hold back for this long after a piece of the live version has been sent. */
-#define YIELD_MS 250
-/* A relay still gets a little this often, or its region would leave it as stalled. */
-#define RELAY_TRICKLE_MS 1000
 
 static bool is_upload(const hub *h, const parcel *p) {
     return p == h->intake.parcel;
@@ -125,14 +120,12 @@ static void see_through(peer *p) {
 }
 
 static bool is_live(const peer *p) {
-    const delivery *d = &p->delivery;
-    return d->parcel && parcel_kind_of(&d->key) == PARCEL_DELTA &&
-           d->key.to.number >= catalog_head_number(&p->hub->catalog);
+    return p->delivery.parcel &&
+           transfer_is_live(&p->delivery.key, catalog_head_number(&p->hub->catalog));
 }
 
 void delivery_settle(hub *h) {
-    bool cold_yields =
-        h->loop.now < h->cold_yields_until && h->loop.now - h->live_sent_at < YIELD_MS;
+    bool cold_yields = h->loop.now < yielding_ends_at(&h->yielding);
     for (size_t i = 0; i < h->peer_count; i++) {
         peer *p = h->peers[i];
         if (p->delivery.waiting)
@@ -140,11 +133,11 @@ void delivery_settle(hub *h) {
         if (p->delivery.parcel)
             see_through(p);
         bool trickles =
-            p->hello.offers_relay && h->loop.now - p->streams.sending.sent_at >= RELAY_TRICKLE_MS;
+            p->hello.offers_relay && yielding_spares_relay(p->streams.sending.sent_at, h->loop.now);
         if (is_live(p) || !cold_yields || trickles)
             streams_send(&p->streams);
         if (is_live(p) && p->streams.sending.sent_at == h->loop.now)
-            h->live_sent_at = h->loop.now;
+            yielding_on_live_sent(&h->yielding, h->loop.now);
     }
 }
 

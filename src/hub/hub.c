@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define DEFAULT_MAX_STREAMS 256
 #define DEFAULT_MAX_JOB_BYTES (8 * GIB)
 
 void hub_fail(hub *h, const spw_error *why) {
@@ -97,7 +96,7 @@ spw_status hub_open(const hub_options *options, hub **out, spw_error *err) {
         return FAIL_MEMORY(err);
     h->folder = strdup(options->folder);
     h->log = options->log;
-    h->max_streams = options->max_streams ? options->max_streams : DEFAULT_MAX_STREAMS;
+    h->max_streams = options->max_streams ? options->max_streams : DEFAULT_HUB_STREAMS;
     h->catalog.limit = options->max_disk;
     h->jobs.max_stored_bytes =
         options->max_job_bytes ? options->max_job_bytes : DEFAULT_MAX_JOB_BYTES;

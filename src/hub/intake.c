@@ -3,8 +3,6 @@
 
 #include <inttypes.h>
 
-#define MAX_YIELD_MS 10000
-
 static void fail_upload(intake *in, const spw_error *why) {
     if (in->parcel && !in->kept && !parcel_failed(in->parcel))
         in->parcel->failure = *why;
@@ -54,12 +52,9 @@ spw_status intake_on_message(peer *p, const message *m, spw_error *err) {
 
 static void note_start(hub *h) {
     intake *in = &h->intake;
-    int64_t now = h->loop.now,
-            before = in->timed[(size_t)(in->number - 1) % TIMED_UPLOADS].began_at;
     in->timed[(size_t)in->number % TIMED_UPLOADS].number = in->number;
-    in->timed[(size_t)in->number % TIMED_UPLOADS].began_at = now;
-    /* Cold joins keep at least half of the time, however slow a live follower is. */
-    h->cold_yields_until = now + (int64_t)min_u64((uint64_t)(now - before) / 2, MAX_YIELD_MS);
+    in->timed[(size_t)in->number % TIMED_UPLOADS].began_at = h->loop.now;
+    yielding_on_upload(&h->yielding, in->number, h->loop.now);
 }
 
 spw_status intake_open_upload(hub *h, const msg_upload *offer, bool merged, spw_error *err) {

@@ -5,7 +5,6 @@
 
 /* One connection carries all the actors' jobs and results, so it gets a larger share of a turn. */
 #define TRAINER_TURN_BYTES (8 * MIB)
-#define LEAST_LEASES_IN_THE_FIRST 12
 
 static void send_dropped(conn *to, job_key key, const spw_error *why) {
     message m = {MSG_OUTCOME, .outcome = {.batch = key.batch, .index = key.index, .dropped = true}};
@@ -115,7 +114,7 @@ static ledger_options options_of(const msg_submit *s) {
     if (s->lease_ms) {
         options.least_lease_ms = (uint32_t)max_u64(s->lease_ms, SHORTEST_LEASE_MS);
         options.first_lease_ms = (uint32_t)min_u64(
-            (uint64_t)LEAST_LEASES_IN_THE_FIRST * options.least_lease_ms, UINT32_MAX);
+            (uint64_t)LEDGER_FIRST_LEASE_FACTOR * options.least_lease_ms, UINT32_MAX);
     }
     return options;
 }

@@ -149,6 +149,12 @@ static void add_peer(hub *h, conn *c, const msg_hello *greeting, role r) {
                 .active = HOLDING_NOTHING,
                 .staged = SPW_NO_VERSION,
                 .sync_ms = -1};
+    p->routing.assigned =
+        (recipient){.number = p->number,
+                    .region = p->hello.region,
+                    .offers_relay = greeting->offers_relay,
+                    .publisher_parts = publishes ? (uint32_t)max_u64(greeting->parts, 1) : 0,
+                    .wanted_streams = greeting->streams};
     streams_open(&p->streams, &h->loop, delivery_find_parcel, p);
     h->peers[h->peer_count++] = p;
     h->publisher = publishes && greeting->part == 0 ? p : h->publisher;

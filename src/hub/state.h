@@ -2,6 +2,8 @@
  * replica, which is the keeper thread's. */
 #pragma once
 
+#include "delivery/sources.h"
+#include "delivery/yielding.h"
 #include "hub/activity.h"
 #include "hub/hub.h"
 #include "hub/identity.h"
@@ -12,7 +14,6 @@
 #include "store/store.h"
 
 #define MAX_PEERS 4096
-#define AVOIDED_RELAYS 4
 #define TIMED_UPLOADS 64
 /* Followers are part of the way into a version that is being uploaded, and cannot wait for ever. */
 #define UPLOAD_STALL_MS 600000
@@ -35,13 +36,10 @@ typedef struct {
 } delivery;
 
 typedef struct {
+    recipient assigned;
     bool told;
     uint32_t streams;
     uint64_t relay; /* the number of the peer that serves it, or zero for the hub */
-    struct {
-        uint64_t relay;
-        int64_t until;
-    } avoided[AVOIDED_RELAYS];
 } routing;
 
 /* What a part of a sharded publisher is yet to be answered. */
@@ -172,7 +170,7 @@ struct hub {
     catalog catalog;
     shelved *shelf;
     size_t shelf_count, shelf_capacity;
-    int64_t cold_yields_until, live_sent_at;
+    yielding yielding;
 
     intake intake;
     keeper keeper;

@@ -8,9 +8,9 @@ ledger_options options_with_defaults(ledger_options options) {
     if (!options.max_attempts)
         options.max_attempts = 3;
     if (!options.first_lease_ms)
-        options.first_lease_ms = 2 * 60 * 1000;
+        options.first_lease_ms = LEDGER_FIRST_LEASE_FACTOR * LEDGER_LEAST_LEASE_MS;
     if (!options.least_lease_ms)
-        options.least_lease_ms = 10 * 1000;
+        options.least_lease_ms = LEDGER_LEAST_LEASE_MS;
     if (!options.deadline_ms)
         options.deadline_ms = 60 * 60 * 1000;
     return options;

@@ -20,6 +20,10 @@
 #define LEDGER_KEPT_VERSIONS 1024 /* older ones can no longer be verified */
 #define LEDGER_KEPT_REPEATS 65536 /* accepted leases remembered after their batch is released */
 
+#define LEDGER_LEAST_LEASE_MS 10000 /* by default */
+/* Until completion times are known, a lease lasts this many times the least. */
+#define LEDGER_FIRST_LEASE_FACTOR 12
+
 #define LEDGER_NO_VERSION UINT64_MAX
 #define LEDGER_NEVER INT64_MAX
 

@@ -2,9 +2,10 @@
  * trainer as it extracts, or a relay as it receives. Rates hold until the next change. */
 #include "sim/world.h"
 
+#include "protocol/limits.h"
+
 #include <stdlib.h>
 
-#define HUB_STREAMS 256 /* for all followers together, by default */
 #define ROUNDING 1e-11
 
 /* How much of a version a source has, and how fast that grows. */
@@ -21,14 +22,26 @@ static bool has_reached(const transfer *t, double bytes) {
     return t->done >= bytes - ROUNDING * t->size;
 }
 
+/* Where versions stand alone, a version's anchor and its step are one file. */
+static bool is_same_file(const world *w, const file_key *a, const file_key *b) {
+    return w->scenario->wan->sync.whole ? memcmp(&a->to, &b->to, sizeof a->to) == 0
+                                        : key_equal(a, b);
+}
+
+static bool relay_has_file(const world *w, const transfer *t) {
+    for (size_t i = 0; i < RELAY_KEPT_FILES; i++)
+        if (is_same_file(w, &t->relay->transfer.recent[i], &t->file))
+            return true;
+    return false;
+}
+
 static supply supply_of(const world *w, const transfer *t) {
     const wan_model *m = &w->wan;
     if (t->relay) {
         const transfer *from = &t->relay->transfer;
-        bool is_same = from->state != TRANSFER_IDLE && from->version == t->version;
-        if (is_same)
+        if (from->state != TRANSFER_IDLE && is_same_file(w, &from->file, &t->file))
             return (supply){from->done, from->rate, from->limit};
-        if (from->held == LEDGER_NO_VERSION || from->held < t->version)
+        if (!t->relay_has_it)
             return (supply){0, 0, from->limit};
     } else if (t->version == m->newest && w->now < m->extracted_at) {
         double rate = t->size / (double)w->scenario->wan->sync.extract_ms;
@@ -54,34 +67,42 @@ void flows_advance(world *w) {
     }
 }
 
-/* A relay keeps recent deltas, but an anchor only if it is fetching the same one. */
-static bool can_serve(const world *w, const host *relay, const transfer *t) {
-    const transfer *own = &relay->transfer;
-    bool is_same = own->state != TRANSFER_IDLE && own->version == t->version;
-    if (is_same && own->is_anchor == t->is_anchor)
-        return true;
-    if (own->held == LEDGER_NO_VERSION || (own->state != TRANSFER_IDLE && own->is_anchor))
-        return false;
-    return !t->is_anchor || w->scenario->wan->sync.whole;
+static int by_age(const void *a, const void *b) {
+    const recipient *first = *(recipient *const *)a, *second = *(recipient *const *)b;
+    return (first->number > second->number) - (first->number < second->number);
 }
 
-/* Sends each flow to the hub or its region's oldest actor. Returns the hub's streams for each. */
-static uint32_t route(world *w) {
-    const wan_scenario *s = w->scenario->wan;
-    const host *oldest[WAN_MAX_REGIONS] = {0};
-    size_t direct = 0;
-    for (const host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++) {
-        const host **known = &oldest[h->place->region];
-        direct += h->id && !(s->sync.relays && *known);
-        if (h->id && (!*known || h->id < (*known)->id))
-            *known = h;
-    }
+static void assign_sources(world *w) {
+    size_t count = 0;
+    for (host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++)
+        if (h->id)
+            w->wan.recipients[count++] = &h->recipient;
+    qsort(w->wan.recipients, count, sizeof(recipient *), by_age);
+    sources_assign(w->wan.recipients, count, DEFAULT_HUB_STREAMS, w->now);
+    w->wan.sources_are_assigned = true;
     for (host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++) {
-        const host *relay = oldest[h->place->region];
-        bool relayed = is_flowing(h) && s->sync.relays && relay != h;
-        h->transfer.relay = relayed && can_serve(w, relay, &h->transfer) ? relay : NULL;
+        const host *relay =
+            h->recipient.relay ? map_get(&w->hosts_by_id, h->recipient.relay) : NULL;
+        if (relay != h->transfer.assigned_relay) {
+            h->transfer.assigned_relay = relay;
+            h->transfer.bypassing = h->transfer.relay_has_it = false;
+            h->transfer.missing_at = w->now + MISSING_GRACE_MS;
+        }
     }
-    return (uint32_t)max_u64(1, min_u64(s->sync.streams, HUB_STREAMS / max_u64(1, direct)));
+}
+
+static void choose_sources(world *w) {
+    if (!w->wan.sources_are_assigned)
+        assign_sources(w);
+    for (host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++) {
+        transfer *t = &h->transfer;
+        t->relay = is_flowing(h) && !t->bypassing ? t->assigned_relay : NULL;
+        t->relay_has_it |= t->relay && relay_has_file(w, t);
+        if (t->relay && !t->relay_has_it && w->now >= t->missing_at) {
+            t->bypassing = true;
+            t->relay = NULL;
+        }
+    }
 }
 
 static void hold_to(transfer *t, double rate, wan_limit limit) {
@@ -105,30 +126,33 @@ static void share(world *w, host *first, const host *end, bool relayed, double b
 }
 
 static bool is_live(const world *w, const host *h) {
-    const transfer *t = &h->transfer;
-    return is_flowing(h) && !t->relay && !t->is_anchor && t->version >= w->hub.head;
+    return is_flowing(h) && !h->transfer.relay &&
+           transfer_is_live(&h->transfer.file, (int64_t)w->hub.head);
 }
 
-static bool cold_joins_yield(const world *w) {
-    for (size_t i = 0; w->now < w->wan.cold_yields_until && i < w->scenario->host_count; i++)
-        if (is_live(w, &w->hosts[i]))
-            return true;
-    return false;
+static void note_live_flows(world *w) {
+    for (const host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++)
+        if (is_live(w, h))
+            yielding_on_live_sent(&w->wan.yielding, w->now);
+}
+
+/* The trickle that a cold relay still gets is too little to count. */
+static bool yields(const world *w, const host *h) {
+    return !h->transfer.relay && !is_live(w, h) && w->now < yielding_ends_at(&w->wan.yielding);
 }
 
 /* Sets the rates of the flows from the hub, or of those from relays, region by region. */
-static void set_rates(world *w, bool relayed, uint32_t streams) {
+static void set_rates(world *w, bool relayed) {
     host *end = w->hosts + w->scenario->host_count;
-    bool yields = !relayed && cold_joins_yield(w);
     for (host *first = w->hosts, *h = first; first < end; first = h) {
         const wan_region *region = region_of(w, first);
-        double most = relayed ? WAN_UNLIMITED : streams * link_stream_limit(region) / 1000;
+        const double stream_limit = link_stream_limit(region) / 1000;
         for (; h < end && h->place->region == first->place->region; h++) {
             transfer *t = &h->transfer;
             if (!is_flowing(h) || (t->relay != NULL) != relayed)
                 continue;
-            bool waits = yields && !is_live(w, h);
-            t->rate = waits ? 0 : most;
+            const bool waits = yields(w, h);
+            t->rate = waits ? 0 : relayed ? WAN_UNLIMITED : h->recipient.hub_streams * stream_limit;
             t->limit = waits ? WAN_LINK : WAN_STREAMS;
             supply source = supply_of(w, t);
             if (has_reached(t, source.bytes))
@@ -139,11 +163,15 @@ static void set_rates(world *w, bool relayed, uint32_t streams) {
     }
 }
 
-/* Until a flow ends, catches up with its source, or stops yielding. */
+/* Until a flow ends, catches up with its source, stops yielding or leaves its relay. */
 static int64_t next_change_ms(const world *w) {
-    double soonest = cold_joins_yield(w) ? (double)(w->wan.cold_yields_until - w->now) : INFINITY;
+    double soonest = INFINITY;
     for (const host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++) {
         const transfer *t = &h->transfer;
+        if (is_flowing(h) && yields(w, h))
+            soonest = fmin(soonest, (double)(yielding_ends_at(&w->wan.yielding) - w->now));
+        if (t->relay && !t->relay_has_it)
+            soonest = fmin(soonest, (double)(t->missing_at - w->now));
         if (!is_flowing(h) || t->rate <= 0)
             continue;
         supply source = supply_of(w, t);
@@ -157,14 +185,16 @@ static int64_t next_change_ms(const world *w) {
 static void rebalance(world *w, void *owner) {
     (void)owner;
     flows_advance(w);
+    note_live_flows(w);
     host *end = w->hosts + w->scenario->host_count;
     for (host *h = w->hosts; h < end; h++)
         if (is_flowing(h) && has_reached(&h->transfer, h->transfer.size))
             transfer_arrived(w, h);
-    uint32_t streams = route(w);
-    set_rates(w, false, streams);
+    choose_sources(w);
+    note_live_flows(w);
+    set_rates(w, false);
     share(w, w->hosts, end, false, w->scenario->wan->uplink, WAN_UPLINK);
-    set_rates(w, true, streams);
+    set_rates(w, true);
     wake_after(w, &w->wan.rebalance, next_change_ms(w));
 }
 

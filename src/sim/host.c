@@ -104,9 +104,15 @@ void host_fetch(world *w, host *h) {
     }
     if (!h->connection || h->fetch.timer.place || h->staged == w->hub.head)
         return;
-    bool is_empty = h->staged == LEDGER_NO_VERSION;
-    uint64_t bytes = is_empty ? w->scenario->anchor_bytes : w->scenario->delta_bytes;
-    wake_after(w, &h->fetch, transfer_ms(h->spec, bytes));
+    /* A new host stages nothing until it has what is now the newest version. */
+    int64_t ms = 0;
+    h->transfer.version = h->staged;
+    do {
+        const file_key next = store_model_next_file(w, h, h->transfer.version);
+        ms += transfer_ms(h->spec, store_model_bytes(w, &next));
+        h->transfer.version = (uint64_t)next.to.number;
+    } while (h->staged == LEDGER_NO_VERSION && h->transfer.version < w->hub.head);
+    wake_after(w, &h->fetch, ms);
 }
 
 void host_stage(world *w, host *h, uint64_t version) {
@@ -119,7 +125,7 @@ void host_stage(world *w, host *h, uint64_t version) {
 static void stage(world *w, void *owner) {
     host *h = owner;
     if (is_running(h)) {
-        host_stage(w, h, h->staged == LEDGER_NO_VERSION ? w->hub.head : h->staged + 1);
+        host_stage(w, h, h->transfer.version);
         host_fetch(w, h);
     }
 }

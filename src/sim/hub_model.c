@@ -141,7 +141,8 @@ static void announce(world *w, uint64_t version) {
 }
 
 void hub_model_publish(world *w) {
-    announce(w, ++w->hub.head);
+    store_model_commit(w, ++w->hub.head);
+    announce(w, w->hub.head);
     for (size_t i = 0; i < w->scenario->host_count; i++)
         host_fetch(w, &w->hosts[i]);
 }

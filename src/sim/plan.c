@@ -8,8 +8,6 @@
 
 #define STALL_MS (30LL * 24 * 3600 * 1000)
 #define COMMIT_MS 2
-#define LEAST_LEASE_MS 10000
-#define FIRST_LEASES 12
 #define BUSY_TRAINER 0.99
 #define SEARCH_STRIDE 16
 /* A search ends when its bounds are this close. Each try is a whole run, so large ones end early.
@@ -38,11 +36,11 @@ static void set_leases(const plan_scenario *p, sim_scenario *sim) {
         job_seconds =
             fmax(job_seconds, p->work.median_tokens / fmin(h->stream_speed, h->speed / sequences));
     }
-    double lease_ms =
-        fmin(fmax(LEAST_LEASE_MS, 1000 * job_seconds), (double)INT32_MAX / FIRST_LEASES);
+    double lease_ms = fmin(fmax(LEDGER_LEAST_LEASE_MS, 1000 * job_seconds),
+                           (double)INT32_MAX / LEDGER_FIRST_LEASE_FACTOR);
     sim->heartbeat_ms = (int64_t)(lease_ms / 2);
     sim->options.least_lease_ms = (uint32_t)lease_ms;
-    sim->options.first_lease_ms = FIRST_LEASES * sim->options.least_lease_ms;
+    sim->options.first_lease_ms = LEDGER_FIRST_LEASE_FACTOR * sim->options.least_lease_ms;
     sim->options.deadline_ms = UINT32_MAX;
 }
 
@@ -85,6 +83,7 @@ static spw_status simulate(const plan_scenario *p, const plan_system *system,
                             .stall_ms = STALL_MS,
                             .delta_bytes = system->delta_bytes,
                             .anchor_bytes = system->anchor_bytes,
+                            .dense_bytes = system->dense_bytes,
                             .hosts = t->hosts,
                             .host_count = p->host_count,
                             .wan = &t->wan};

@@ -16,7 +16,7 @@
 typedef struct {
     char name[PLAN_NAME_BYTES];
     ledger_policy policy;
-    uint64_t delta_bytes, anchor_bytes;
+    uint64_t delta_bytes, anchor_bytes, dense_bytes;
     wan_sync sync;
 } plan_system;
 

@@ -2,6 +2,8 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "codec/survey.h"
+#include "delivery/sources.h"
+#include "protocol/limits.h"
 #include "sim/fields.h"
 #include "sim/plan.h"
 
@@ -187,7 +189,8 @@ static plan_system *add_system(const reading *r, const char *name, plan_encoding
     plan_costs costs = plan_costs_of(&r->model, encoding);
     *s = (plan_system){.delta_bytes = (uint64_t)llround(costs.delta_bytes),
                        .anchor_bytes = (uint64_t)llround(costs.anchor_bytes),
-                       .sync = {.streams = 8,
+                       .dense_bytes = (uint64_t)llround(r->model.bytes),
+                       .sync = {.streams = DEFAULT_STREAMS,
                                 .relays = true,
                                 .whole = encoding == PLAN_RAW,
                                 .extract_ms = to_ms(r->copy_seconds + costs.encode_seconds),
@@ -217,7 +220,7 @@ static void read_system(const reading *r, const fields *f) {
     const char *name = field_text(f, "name", PLAN_NAME_BYTES, NULL);
     plan_system *s = add_system(r, name, field_choice(f, "encoding", "adaptive, varint, raw"));
     s->policy = field_choice(f, "scheduler", "default, paper, paper-code, even");
-    s->sync.streams = field_count(f, "streams", 1, 64, s->sync.streams);
+    s->sync.streams = field_count(f, "streams", 1, MAX_STREAMS, s->sync.streams);
     s->sync.relays = field_switch(f, "relays", s->sync.relays);
     s->delta_bytes = (uint64_t)field_number(f, "delta_bytes", 1, 1e15, (double)s->delta_bytes);
     if (s->sync.whole)

@@ -1,4 +1,5 @@
-/* A whole run in virtual time: a trainer, a hub around the real ledger, actors and their engines.
+/* A whole run in virtual time: a trainer, a hub, actors and their engines. The hub's ledger,
+ * catalog and rules of delivery are the real ones.
  *
  * A scenario and its seed decide everything. Every run checks the ledger's promises from outside.
  */
@@ -69,7 +70,8 @@ typedef struct {
     int64_t commit_ms; /* how long the hub gathers rows before it writes them */
     int64_t stall_ms;  /* the run has failed if the trainer waits longer for a batch */
     uint64_t delta_bytes, anchor_bytes;
-    double repeat_share; /* of messages that arrive again, late */
+    uint64_t dense_bytes; /* of the weights; taken as an anchor's size if it is less */
+    double repeat_share;  /* of messages that arrive again, late */
 
     const sim_host *hosts; /* each starts with version 0 active */
     size_t host_count;

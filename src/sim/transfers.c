@@ -1,8 +1,9 @@
 /* A version's way over a WAN, from the end of training until each actor has staged it. */
 #include "sim/world.h"
 
-/* As in the hub, anchors and old deltas give way to a new version for this long, or half a step. */
-#define MAX_YIELD_MS 10000
+#include "protocol/limits.h"
+
+#include <stdio.h>
 
 /* ---- At an actor ---- */
 
@@ -14,7 +15,7 @@ static void finish(world *w, void *owner) {
     t->state = TRANSFER_IDLE;
     t->held = t->version;
     if (t->held >= t->goal) {
-        if (!t->is_anchor)
+        if (!key_is_anchor(&t->file))
             meter_synced(w, w->steps[t->held - 1].trained_at);
         t->goal = 0;
         host_stage(w, h, t->held);
@@ -26,7 +27,7 @@ void transfer_arrived(world *w, host *h) {
     const wan_sync *sync = &w->scenario->wan->sync;
     transfer *t = &h->transfer;
     int64_t flowed_ms = w->now - t->began_at;
-    int64_t decode_ms = t->is_anchor ? sync->anchor_decode_ms : sync->decode_ms;
+    int64_t decode_ms = key_is_anchor(&t->file) ? sync->anchor_decode_ms : sync->decode_ms;
     int64_t left_ms = (decode_ms > flowed_ms ? decode_ms - flowed_ms : 0) + sync->stage_ms;
     t->state = TRANSFER_STAGING;
     t->done = t->size;
@@ -44,17 +45,20 @@ static void start_flowing(world *w, void *owner) {
     flows_change(w);
     t->state = TRANSFER_FLOWING;
     t->began_at = w->now;
+    t->relay_has_it = false;
+    t->missing_at = w->now + MISSING_GRACE_MS;
 }
 
-static void choose_parcel(const world *w, transfer *t) {
-    const sim_scenario *s = w->scenario;
-    uint64_t head = w->hub.head, behind = t->held < head ? head - t->held : 0;
-    t->is_anchor = t->held == LEDGER_NO_VERSION ||
-                   (!s->wan->sync.whole && behind > 1 && behind * s->delta_bytes > s->anchor_bytes);
-    t->version = t->is_anchor || (s->wan->sync.whole && behind) ? head : t->held + 1;
-    t->size = (double)(t->is_anchor ? s->anchor_bytes : s->delta_bytes);
+static void take_offer(const world *w, host *h) {
+    transfer *t = &h->transfer;
+    t->file = store_model_next_file(w, h, t->held);
+    t->version = (uint64_t)t->file.to.number;
+    t->size = (double)store_model_bytes(w, &t->file);
     /* One that has fallen behind stages nothing until it has what was then the newest. */
-    t->goal = t->goal ? t->goal : head;
+    t->goal = t->goal ? t->goal : w->hub.head;
+    t->bypassing &= !relay_is_worth_asking((int64_t)t->held, (int64_t)w->hub.head);
+    memmove(t->recent + 1, t->recent, sizeof t->recent - sizeof *t->recent);
+    t->recent[0] = t->file;
 }
 
 void transfer_begin(world *w, host *h) {
@@ -62,7 +66,7 @@ void transfer_begin(world *w, host *h) {
     if (!h->id || t->state != TRANSFER_IDLE || t->held == w->wan.newest)
         return;
     flows_change(w);
-    choose_parcel(w, t);
+    take_offer(w, h);
     t->state = TRANSFER_ASKING;
     t->done = t->rate = 0;
     t->limit = WAN_ROUND_TRIPS;
@@ -79,6 +83,12 @@ void transfer_begin(world *w, host *h) {
 void transfer_reset(world *w, host *h, uint64_t held) {
     flows_change(w);
     h->transfer = (transfer){.held = held};
+    snprintf(h->region_name, sizeof h->region_name, "%u", h->place->region % WAN_MAX_REGIONS);
+    h->recipient = (recipient){.number = h->id,
+                               .region = h->region_name,
+                               .offers_relay = w->scenario->wan->sync.relays,
+                               .wanted_streams = w->scenario->wan->sync.streams};
+    w->wan.sources_are_assigned = false;
     meter_host_phase(w, h, WAN_FETCH, false);
     meter_host_phase(w, h, WAN_STAGE, false);
 }
@@ -113,8 +123,7 @@ void transfer_publish(world *w) {
         return;
     flows_change(w);
     m->newest++;
-    m->cold_yields_until =
-        w->now + (int64_t)min_u64((uint64_t)(w->now - m->began_at) / 2, MAX_YIELD_MS);
+    yielding_on_upload(&m->yielding, (int64_t)m->newest, w->now);
     m->began_at = w->now;
     m->extracted_at = w->now + sync->extract_ms;
     m->committed.ring = committed;

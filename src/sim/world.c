@@ -70,7 +70,8 @@ static bool populate(world *w) {
     w->hosts = calloc(s->host_count, sizeof *w->hosts);
     w->steps = calloc(s->work.steps, sizeof *w->steps);
     w->wan.demands = calloc(s->host_count, sizeof *w->wan.demands);
-    if (!w->hosts || !w->steps || !w->wan.demands || !incidents_open(w))
+    w->wan.recipients = calloc(s->host_count, sizeof(recipient *));
+    if (!w->hosts || !w->steps || !w->wan.demands || !w->wan.recipients || !incidents_open(w))
         return false;
     for (size_t i = 0; i < s->work.steps; i++)
         if (!(w->steps[i].prompts = calloc((size_t)s->work.groups + 1, sizeof(prompt))))
@@ -94,7 +95,9 @@ static void free_world(world *w) {
     map_free(&w->live_leases);
     timers_free(&w->wakeups);
     free(w->hub.pending);
+    catalog_free(&w->hub.catalog);
     free(w->wan.demands);
+    free(w->wan.recipients);
     free(w->hosts);
     free(w->steps);
     free(w->incidents);
@@ -152,6 +155,7 @@ spw_status sim_run(const sim_scenario *scenario, sim_result *result, spw_error *
         *result->wan = (wan_result){0};
     world w = {.scenario = scenario, .result = result, .noise = {scenario->seed}};
     if (populate(&w)) {
+        store_model_commit(&w, 0);
         hub_model_start(&w);
         for (size_t i = 0; i < scenario->host_count; i++)
             host_start(&w, &w.hosts[i], 0);

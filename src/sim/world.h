@@ -1,6 +1,8 @@
 /* The simulator's insides, shared by the files of this folder. */
 #pragma once
 
+#include "delivery/sources.h"
+#include "delivery/yielding.h"
 #include "ledger/map.h"
 #include "ledger/timers.h"
 #include "sim/random.h"
@@ -53,10 +55,15 @@ typedef enum {
 typedef struct {
     transfer_state state;
     uint64_t held, version, goal;
-    bool is_anchor;
-    double done, size, rate; /* bytes, and bytes a millisecond */
+    file_key file;
+    file_key recent[RELAY_KEPT_FILES]; /* what it can serve as a relay, newest first */
+    bool bypassing;                    /* its relay lacked a file, so the hub serves it for now */
+    int64_t missing_at;                /* when a relay that lacks the file says so */
+    double done, size, rate;           /* bytes, and bytes a millisecond */
     wan_limit limit;
-    const host *relay; /* or NULL for the hub */
+    const host *assigned_relay;
+    const host *relay; /* that it is fetching from, or NULL for the hub */
+    bool relay_has_it; /* it then keeps the file open, however many others it is offered */
     int64_t began_at;
     uint64_t bandwidth; /* of the last one */
 } transfer;
@@ -82,6 +89,8 @@ struct host {
 
     /* Over a WAN. */
     const wan_place *place;
+    recipient recipient;
+    char region_name[8];
     transfer transfer;
     double sending_until;
     int64_t heard_at; /* when its last message reaches the hub */
@@ -139,6 +148,7 @@ typedef struct {
     ledger *ledger; /* NULL while the hub is down */
     ledger_run_row run;
     uint64_t head;
+    catalog catalog;
     pending *pending;
     size_t pending_count, pending_capacity;
     wakeup tick, commit;
@@ -160,7 +170,10 @@ typedef struct {
 
 typedef struct {
     uint64_t newest; /* the hub's head, or the version after it while that is being published */
-    int64_t began_at, extracted_at, cold_yields_until;
+    int64_t began_at, extracted_at;
+    yielding yielding;
+    bool sources_are_assigned; /* since the last host came or went */
+    recipient **recipients;    /* room for one a host */
     bool trainer_waits;
     wakeup extracted, committed, rebalance;
     int64_t advanced_at;
@@ -240,6 +253,12 @@ void transfer_publish(world *w);
 void transfer_reset(world *w, host *h, uint64_t held);
 void transfer_begin(world *w, host *h);
 void transfer_arrived(world *w, host *h);
+
+/* store_model.c */
+void store_model_commit(world *w, uint64_t number);
+/* What the hub would offer to a host that holds this version, or LEDGER_NO_VERSION. */
+file_key store_model_next_file(const world *w, const host *h, uint64_t held);
+uint64_t store_model_bytes(const world *w, const file_key *key);
 
 /* flows.c */
 void flows_advance(world *w);

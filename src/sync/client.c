@@ -6,8 +6,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define DEFAULT_STREAMS 8
-
 static void on_up(void *owner) {
     client *c = owner;
     c->role->link.on_up(c->owner);

@@ -9,7 +9,7 @@ struct relayed {
 
 static parcel *find_parcel(void *owner, uint64_t id) {
     relay *r = owner;
-    for (size_t i = 0; i < RELAY_PARCELS; i++)
+    for (size_t i = 0; i < RELAY_KEPT_FILES; i++)
         if (r->recent[i] && r->recent[i]->id == id && !parcel_failed(r->recent[i]))
             return r->recent[i];
     return NULL;
@@ -60,8 +60,8 @@ spw_status relay_open(relay *r, loop *l, const char *listen, const char *adverti
 void relay_stock(relay *r, parcel *p) {
     if (!r->listener.loop)
         return;
-    parcel_release(&r->recent[RELAY_PARCELS - 1]);
-    for (size_t i = RELAY_PARCELS - 1; i > 0; i--)
+    parcel_release(&r->recent[RELAY_KEPT_FILES - 1]);
+    for (size_t i = RELAY_KEPT_FILES - 1; i > 0; i--)
         r->recent[i] = r->recent[i - 1];
     r->recent[0] = parcel_retain(p);
 }
@@ -87,7 +87,7 @@ void relay_settle(relay *r) {
 void relay_close(relay *r) {
     while (r->peer_count)
         drop_peer(r, 0);
-    for (size_t i = 0; i < RELAY_PARCELS; i++)
+    for (size_t i = 0; i < RELAY_KEPT_FILES; i++)
         parcel_release(&r->recent[i]);
     listener_close(&r->listener);
 }

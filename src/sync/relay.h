@@ -2,17 +2,17 @@
  * All calls need the loop's lock. */
 #pragma once
 
+#include "delivery/sources.h"
 #include "net/listener.h"
 #include "net/streams.h"
 
-#define RELAY_PARCELS 4
 #define MAX_RELAYED 256
 
 /* All zeros is a follower that does not relay. */
 typedef struct {
     listener listener;
     token token;
-    parcel *recent[RELAY_PARCELS]; /* newest first */
+    parcel *recent[RELAY_KEPT_FILES]; /* newest first */
     struct relayed *peers[MAX_RELAYED];
     size_t peer_count;
 } relay;

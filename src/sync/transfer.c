@@ -31,8 +31,7 @@ static spw_status take_offer(client *c, const msg_offer *offer, spw_error *err) 
     t->head = offer->newest;
     t->disk = disk_room_read(&t->parcel->file);
     source_want(&c->source, t->parcel);
-    /* A relay keeps only the newest few, and finding out that it lacks one takes a second. */
-    if (c->held.number + 1 >= offer->newest)
+    if (relay_is_worth_asking(c->held.number, offer->newest))
         source_end_bypass(&c->source);
     relay_stock(&c->relay, t->parcel);
     return SPW_OK;

@@ -237,6 +237,21 @@ static void preemption_costs_time_and_anchors(void **state) {
     assert_true(outcome->tokens_per_second == 0 && isnan(outcome->step_seconds));
 }
 
+/* The hub writes an anchor once 128 deltas follow the last, or once they outweigh it. */
+static void a_join_costs_the_last_anchor_and_the_deltas_since(void **state) {
+    (void)state;
+    sketch s = {.steps = 1280,
+                .batch = "'prompts': 4, 'bytes_per_token': 0",
+                .regions = REGION(104000, 0,
+                                  ACTORS("}, {'tokens_per_second': 100, 'capacity': 1, 'count': 3, "
+                                         "'preemptions_per_hour': 30, 'replace_seconds': 1")),
+                .system = SYSTEM(1e7, 1, 0, 0)};
+    plan(s);
+    /* Three actors that each live two minutes, beside a relay that gets each delta once. */
+    const double joins_a_step = 3 * outcome->step_seconds / 121;
+    assert_near((outcome->egress_bytes - 1e7) / joins_a_step / (1.334e9 + 64 * 1e7), 1, 0.1);
+}
+
 static void sizes_match_the_codecs_benchmark(void **state) {
     (void)state;
     const double shares[] = {0.0018, 0.0099, 0.0469}, varint_bits[] = {30.11, 26.02, 24.07};
@@ -291,6 +306,7 @@ int main(void) {
         cmocka_unit_test(the_least_bandwidth_is_where_the_gap_is_two_percent),
         cmocka_unit_test(an_even_split_waits_for_the_slower_engine),
         cmocka_unit_test(preemption_costs_time_and_anchors),
+        cmocka_unit_test(a_join_costs_the_last_anchor_and_the_deltas_since),
         cmocka_unit_test(sizes_match_the_codecs_benchmark),
         cmocka_unit_test(random_fleets_end_and_respect_their_links),
     };

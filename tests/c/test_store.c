@@ -1,6 +1,6 @@
 /* Routes and retention, on catalogs. */
+#include "delivery/route.h"
 #include "store/retention.h"
-#include "store/route.h"
 #include "testing.h"
 
 #define MB ((uint64_t)1000000)

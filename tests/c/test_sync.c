@@ -155,7 +155,7 @@ static void a_relay_cannot_alter_weights(void **state) {
     join_region();
     assert_follows_to(follower, &trained.weights, 0);
     uint64_t id = follower->client.link.hello.client;
-    AWAIT(&run.hub->loop, peers_find(run.hub, id)->routing.avoided[0].relay);
+    AWAIT(&run.hub->loop, peers_find(run.hub, id)->routing.assigned.avoided[0].relay);
 }
 
 static void a_cold_join_yields_while_a_live_delta_is_sent(void **state) {
@@ -163,13 +163,13 @@ static void a_cold_join_yields_while_a_live_delta_is_sent(void **state) {
     hub *h = run.hub;
     relaying = loopback_follower(&run);
     await_staged(relaying, publish_step(0.01).number);
-    AWAIT(&h->loop, h->live_sent_at == 0);
+    AWAIT(&h->loop, h->yielding.live_sent_at == 0);
     await_staged(relaying, publish_step(0.01).number);
-    AWAIT(&h->loop, h->live_sent_at && h->cold_yields_until);
+    AWAIT(&h->loop, h->yielding.live_sent_at && h->yielding.until);
 
     /* As if the live delta were still going out. */
     monitor_lock(&h->loop.lock);
-    h->live_sent_at = h->cold_yields_until = INT64_MAX;
+    h->yielding.live_sent_at = h->yielding.until = INT64_MAX;
     monitor_unlock(&h->loop.lock);
     follower = loopback_follower(&run);
     const peer *cold;
@@ -177,7 +177,7 @@ static void a_cold_join_yields_while_a_live_delta_is_sent(void **state) {
                         cold->streams.sending.wanted_at && cold->delivery.announcer.finished);
     monitor_lock(&h->loop.lock);
     uint64_t sent = cold->streams.sending.bytes;
-    h->cold_yields_until = 0;
+    h->yielding.until = 0;
     monitor_unlock(&h->loop.lock);
     assert_int_equal(sent, 0);
     assert_follows_to(follower, &trained.weights, 1);
@@ -187,7 +187,7 @@ static void a_cold_relay_is_never_held_back_altogether(void **state) {
     (void)state;
     publish_step(0.01);
     monitor_lock(&run.hub->loop.lock);
-    run.hub->live_sent_at = run.hub->cold_yields_until = INT64_MAX;
+    run.hub->yielding.live_sent_at = run.hub->yielding.until = INT64_MAX;
     monitor_unlock(&run.hub->loop.lock);
     open_region();
     assert_follows_to(relaying, &trained.weights, 0);

@@ -196,7 +196,7 @@ static void reset_client(client *c) {
     hang_up(&c->loop);
     source_want(&c->source, NULL);
     parcel_release(&c->transfer.parcel);
-    for (size_t i = 0; i < RELAY_PARCELS; i++)
+    for (size_t i = 0; i < RELAY_KEPT_FILES; i++)
         parcel_release(&c->relay.recent[i]);
     c->link.failure.status = SPW_OK;
     c->link.retry_at = 0;

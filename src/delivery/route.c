@@ -1,4 +1,4 @@
-#include "store/route.h"
+#include "delivery/route.h"
 
 #include <math.h>
 #include <stdlib.h>

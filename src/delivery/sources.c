@@ -1,0 +1,70 @@
+#include "delivery/sources.h"
+
+#include "protocol/limits.h"
+
+#include <assert.h>
+
+#define AVOID_MS 300000
+
+void sources_avoid(recipient *r, uint64_t relay, int64_t now) {
+    memmove(r->avoided + 1, r->avoided, (AVOIDED_RELAYS - 1) * sizeof *r->avoided);
+    r->avoided[0].relay = relay;
+    r->avoided[0].until = now + AVOID_MS;
+}
+
+static bool avoids(const recipient *r, uint64_t relay, int64_t now) {
+    for (size_t i = 0; i < AVOIDED_RELAYS; i++)
+        if (r->avoided[i].relay == relay && r->avoided[i].until > now)
+            return true;
+    return false;
+}
+
+/* The link that leads to the region's oldest relay, or the empty link at the list's end. */
+static recipient **find_region(recipient **regions, const char *name) {
+    while (*regions && strcmp((*regions)->region, name) != 0)
+        regions = &(*regions)->next_region;
+    return regions;
+}
+
+/* Returns a list of each region's oldest relay, from which its younger ones are chained. */
+static recipient *list_relays(recipient *const *oldest_first, size_t count) {
+    recipient *regions = NULL;
+    for (size_t i = count; i-- > 0;) {
+        recipient *r = oldest_first[i];
+        assert(i == 0 || oldest_first[i - 1]->number < r->number);
+        if (!r->offers_relay || !r->region[0])
+            continue;
+        recipient **oldest = find_region(&regions, r->region);
+        r->next_relay = *oldest;
+        r->next_region = *oldest ? (*oldest)->next_region : NULL;
+        *oldest = r;
+    }
+    return regions;
+}
+
+static uint64_t choose_relay(const recipient *r, const recipient *relay, int64_t now) {
+    /* It tries no more relays than it can remember, or it would go round them for ever. */
+    for (size_t tried = 0; relay && relay != r && tried < AVOIDED_RELAYS; tried++) {
+        if (!avoids(r, relay->number, now))
+            return relay->number;
+        relay = relay->next_relay;
+    }
+    return 0;
+}
+
+void sources_assign(recipient *const *oldest_first, size_t count, uint32_t hub_streams,
+                    int64_t now) {
+    recipient *regions = list_relays(oldest_first, count);
+    size_t direct = 0;
+    for (size_t i = 0; i < count; i++) {
+        recipient *r = oldest_first[i];
+        r->relay = r->publisher_parts ? 0 : choose_relay(r, *find_region(&regions, r->region), now);
+        direct += !r->publisher_parts && !r->relay;
+    }
+    for (size_t i = 0; i < count; i++) {
+        recipient *r = oldest_first[i];
+        const uint64_t share = r->publisher_parts ? MAX_STREAMS / r->publisher_parts
+                                                  : hub_streams / max_u64(direct, 1);
+        r->hub_streams = (uint32_t)max_u64(min_u64(r->wanted_streams, share), 1);
+    }
+}

@@ -1,0 +1,24 @@
+/* Who waits while a new version goes out. A transfer is live if it is the newest delta, and cold
+ * otherwise. Cold ones give way, since the run is waiting for the live ones. */
+#pragma once
+
+#include "store/catalog.h"
+
+/* All zeros holds nobody back. */
+typedef struct {
+    int64_t number, began_at, previous_began_at; /* of the last upload, and of the version before */
+    int64_t until, live_sent_at;
+} yielding;
+
+/* `newest` is the newest committed version. An upload that is under way is live too. */
+bool transfer_is_live(const file_key *key, int64_t newest);
+
+void yielding_on_upload(yielding *y, int64_t number, int64_t now);
+/* Call whenever the hub sends some of a live transfer. */
+void yielding_on_live_sent(yielding *y, int64_t now);
+
+/* Cold transfers wait until this time, unless more of a live one is sent before it. */
+int64_t yielding_ends_at(const yielding *y);
+
+/* A cold relay still gets a little now and then, or its region would leave it as stalled. */
+bool yielding_spares_relay(int64_t last_sent_at, int64_t now);

@@ -1,0 +1,67 @@
+/* The hub's catalog, kept by the real rules of retention, and the real routes through it. Anchors
+ * take no time to write. */
+#include "delivery/route.h"
+#include "sim/world.h"
+#include "store/retention.h"
+
+static spw_version version_of(const world *w, int64_t number) {
+    return (spw_version){.number = number,
+                         .digest = weights_of((uint64_t)number).digest,
+                         .parent = weights_of((uint64_t)number - 1).digest,
+                         .dense_bytes =
+                             max_u64(w->scenario->dense_bytes, w->scenario->anchor_bytes)};
+}
+
+static bool make_room(world *w, uint64_t bytes, bool urgent) {
+    catalog *c = &w->hub.catalog;
+    retention_unpin_all(c);
+    for (const host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++)
+        if (h->transfer.state != TRANSFER_IDLE)
+            retention_pin(c, h->transfer.file);
+    return retention_make_room(c, bytes, urgent, NULL, NULL) == SPW_OK;
+}
+
+void store_model_commit(world *w, uint64_t number) {
+    const sim_scenario *s = w->scenario;
+    catalog *c = &w->hub.catalog;
+    const spw_version v = version_of(w, (int64_t)number);
+    const uint64_t bytes = number ? s->delta_bytes : s->anchor_bytes;
+    /* Where a real hub would ask for a larger disk, this one has it. */
+    make_room(w, bytes, true);
+    if (!world_allocated(w, catalog_add(c, &(catalog_entry){.version = v}, NULL) == SPW_OK &&
+                                catalog_add_file(c, key_of_step(&v), bytes, NULL) == SPW_OK))
+        return;
+    const anchor_need due = retention_anchor_need(c);
+    if (due == ANCHOR_NOT_DUE ||
+        (!make_room(w, retention_anchor_estimate(c), due == ANCHOR_URGENT) && due != ANCHOR_URGENT))
+        return;
+    world_allocated(w, catalog_add_file(c, key_of_anchor(&v), s->anchor_bytes, NULL) == SPW_OK);
+}
+
+file_key store_model_next_file(const world *w, const host *h, uint64_t held) {
+    const wan_scenario *wan = w->scenario->wan;
+    const bool is_empty = held == LEDGER_NO_VERSION;
+    const spw_version head = version_of(w, (int64_t)w->hub.head),
+                      own = version_of(w, is_empty ? SPW_NO_VERSION : (int64_t)held),
+                      coming = version_of(w, head.number + 1);
+    /* A baseline whose versions stand alone has no deltas to route through. */
+    if (wan && wan->sync.whole && own.number < head.number)
+        return is_empty ? key_of_anchor(&head) : key_of_step(&head);
+    const int64_t decode_ms = wan ? wan->sync.decode_ms : 0;
+    const route_request request = {
+        .digest = is_empty ? NULL : &own.digest,
+        .number = own.number,
+        .goal = head.number,
+        .bandwidth = wan ? h->transfer.bandwidth : h->spec->bandwidth,
+        .decode_rate =
+            decode_ms ? (uint64_t)(1000 * (double)head.dense_bytes / (double)decode_ms) : 0,
+        .round_trip_us = (uint32_t)(2000 * h->spec->latency_ms)};
+    file_key next;
+    /* One that has the newest version is offered the upload that is under way. */
+    return route_find(&w->hub.catalog, &request, &next) == ROUTE_FETCH ? next
+                                                                       : key_of_step(&coming);
+}
+
+uint64_t store_model_bytes(const world *w, const file_key *key) {
+    return key_is_anchor(key) ? w->scenario->anchor_bytes : w->scenario->delta_bytes;
+}

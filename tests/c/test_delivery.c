@@ -1,0 +1,115 @@
+/* Who fetches from whom, and who waits. */
+#include "delivery/sources.h"
+#include "delivery/yielding.h"
+#include "testing.h"
+
+#define MINUTE 60000
+
+static recipient fleet[8];
+static size_t fleet_size;
+
+static int empty_fleet(void **state) {
+    (void)state;
+    fleet_size = 0;
+    return 0;
+}
+
+static recipient *add(const char *region, bool offers_relay) {
+    fleet[fleet_size] = (recipient){.number = fleet_size + 1,
+                                    .region = region,
+                                    .offers_relay = offers_relay,
+                                    .wanted_streams = DEFAULT_STREAMS};
+    return &fleet[fleet_size++];
+}
+
+static void assign(uint32_t hub_streams, int64_t now) {
+    recipient *all[COUNT_OF(fleet)];
+    for (size_t i = 0; i < fleet_size; i++)
+        all[i] = &fleet[i];
+    sources_assign(all, fleet_size, hub_streams, now);
+}
+
+static void each_region_fetches_through_its_oldest_relay(void **state) {
+    (void)state;
+    const recipient *early = add("west", false), *east = add("east", true),
+                    *west = add("west", true), *second = add("west", true),
+                    *beside = add("east", false), *alone = add("", true), *other = add("", false);
+    recipient *publisher = add("west", false);
+    publisher->publisher_parts = 1;
+    assign(DEFAULT_HUB_STREAMS, 0);
+    assert_true(early->relay == west->number && second->relay == west->number);
+    assert_int_equal(beside->relay, east->number);
+    assert_false(east->relay || west->relay || alone->relay || other->relay || publisher->relay);
+}
+
+static void a_relay_that_fails_is_avoided_for_five_minutes(void **state) {
+    (void)state;
+    add("r", true);
+    recipient *second = add("r", true);
+    for (int i = 0; i < 3; i++)
+        add("r", true);
+    recipient *follower = add("r", false);
+    sources_avoid(second, 1, 0);
+    for (uint64_t relay = 1; relay <= AVOIDED_RELAYS; relay++) {
+        assign(DEFAULT_HUB_STREAMS, 0);
+        assert_int_equal(follower->relay, relay);
+        sources_avoid(follower, relay, 0);
+    }
+    assign(DEFAULT_HUB_STREAMS, 5 * MINUTE - 1);
+    assert_false(follower->relay || second->relay);
+    assign(DEFAULT_HUB_STREAMS, 5 * MINUTE);
+    assert_true(follower->relay == 1 && second->relay == 1);
+}
+
+static void the_hubs_streams_are_shared_by_those_who_fetch_from_it(void **state) {
+    (void)state;
+    const recipient *relay = add("r", true), *lone = add("", false);
+    add("r", false);
+    recipient *part = add("", false);
+    part->publisher_parts = 16;
+    assign(DEFAULT_HUB_STREAMS, 0);
+    assert_true(relay->hub_streams == DEFAULT_STREAMS && part->hub_streams == 4);
+    assign(6, 0);
+    assert_true(relay->hub_streams == 3 && lone->hub_streams == 3 && part->hub_streams == 4);
+    assign(1, 0);
+    assert_true(relay->hub_streams == 1 && lone->hub_streams == 1);
+}
+
+static void only_the_newest_delta_is_live(void **state) {
+    (void)state;
+    const spw_version v = {.number = 5};
+    const file_key step = key_of_step(&v), anchor = key_of_anchor(&v), layout = key_of_layout(&v);
+    assert_true(transfer_is_live(&step, 4) && transfer_is_live(&step, 5));
+    assert_false(transfer_is_live(&step, 6) || transfer_is_live(&anchor, 5) ||
+                 transfer_is_live(&layout, 5));
+}
+
+static void cold_transfers_wait_while_live_ones_move_for_at_most_half_a_step(void **state) {
+    (void)state;
+    yielding y = {0};
+    assert_int_equal(yielding_ends_at(&y), 0);
+    yielding_on_upload(&y, 1, 100000);
+    assert_true(yielding_ends_at(&y) < 100000);
+    yielding_on_live_sent(&y, 100010);
+    assert_int_equal(yielding_ends_at(&y), 100260);
+    yielding_on_live_sent(&y, 109900);
+    assert_int_equal(yielding_ends_at(&y), 110000);
+
+    /* A second attempt at a version counts its step from the version before. */
+    yielding_on_upload(&y, 2, 111000);
+    yielding_on_upload(&y, 2, 112000);
+    yielding_on_live_sent(&y, 117900);
+    assert_int_equal(yielding_ends_at(&y), 118000);
+    assert_true(yielding_spares_relay(0, 1000) && !yielding_spares_relay(1, 1000));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup(each_region_fetches_through_its_oldest_relay, empty_fleet),
+        cmocka_unit_test_setup(a_relay_that_fails_is_avoided_for_five_minutes, empty_fleet),
+        cmocka_unit_test_setup(the_hubs_streams_are_shared_by_those_who_fetch_from_it, empty_fleet),
+        cmocka_unit_test(only_the_newest_delta_is_live),
+        cmocka_unit_test(cold_transfers_wait_while_live_ones_move_for_at_most_half_a_step),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
