@@ -22,6 +22,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64 SPARROW_RELEASE="${PROJECT_VERSION}")
 add_compile_options(-g -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla)
+if(SPARROW_TESTS)
+    add_compile_options(-UNDEBUG)
+endif()
 if(SPARROW_WERROR)
     add_compile_options(-Werror)
 endif()
@@ -42,7 +45,7 @@ function(sources_of variable)
 endfunction()
 
 # The library: all that a trainer or an actor needs.
-sources_of(core_sources base checkpoint codec codec/kernels protocol net sync)
+sources_of(core_sources base checkpoint codec codec/kernels protocol net client)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set_source_files_properties(src/base/hash_avx2.c src/codec/kernels/avx2.c
         PROPERTIES COMPILE_OPTIONS "-mavx2;-mbmi;-mbmi2;-mpopcnt")
@@ -65,15 +68,15 @@ add_library(sparrow_core STATIC)
 target_link_libraries(sparrow_core PUBLIC sparrow_objects)
 
 # The rest of the command: the hub, and what only it needs.
-sources_of(command_sources store delivery ledger hub sim cli)
+sources_of(command_sources store delivery ledger hub hub/* sim cli)
 list(FILTER command_sources EXCLUDE REGEX "cli/main\\.c$")
 add_library(sparrow_command STATIC ${command_sources})
 target_link_libraries(sparrow_command PUBLIC sparrow_core PkgConfig::HUB m)
 
-# The status page is built in: each file becomes a list of bytes for src/hub/web.c to include.
+# The status page is built in: each file becomes a list of bytes for src/hub/status/web.c to include.
 foreach(name page.html page.js)
-    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/hub/${name})
-    file(READ src/hub/${name} digits HEX)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS src/hub/status/${name})
+    file(READ src/hub/status/${name} digits HEX)
     string(REGEX REPLACE "(..)" "0x\\1," bytes "${digits}")
     file(CONFIGURE OUTPUT embedded/${name}.bytes CONTENT "${bytes}\n")
 endforeach()

@@ -1,7 +1,7 @@
 #include "crowd.h"
 
+#include "client/source.h"
 #include "sim/random.h"
-#include "sync/source.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -85,7 +85,7 @@ static void on_down(void *owner) {
 /* Pieces are checked against their hashes, and then thrown away. */
 static spw_status begin_fetch(member *m, uint64_t id, spw_error *err) {
     file sink = {.path = strdup("/dev/null"), .fd = open("/dev/null", O_RDWR | O_CLOEXEC)};
-    TRY(parcel_open(id, &sink, &m->parcel, err));
+    TRY(parcel_adopt(&m->crowd->loop, id, &sink, &m->parcel, err));
     source_want(&m->source, m->parcel);
     return SPW_OK;
 }
@@ -163,12 +163,12 @@ static void finish_job(member *m, held_lease *l) {
     free_slot(m);
 }
 
-static void settle_member(member *m) {
+static void tick_member(member *m) {
     crowd *c = m->crowd;
-    link_settle(&m->link);
+    link_tick(&m->link);
     if (!m->link.up)
         return;
-    source_settle(&m->source);
+    source_tick(&m->source, NULL);
     if (m->parcel && m->offered.any && parcel_complete(m->parcel)) {
         c->tally.versions_fetched++;
         c->tally.bytes_fetched += m->parcel->size;
@@ -192,19 +192,19 @@ static bool is_connected(const member *m) {
     return m->link.up && streams_open_count(&m->source.streams);
 }
 
-static void settle(void *owner) {
+static void tick(void *owner) {
     crowd *c = owner;
     size_t connecting = 0;
     for (member *m = c->members; m < c->members + c->count; m++)
         if (is_connected(m) || connecting++ < MAX_CONNECTING)
-            settle_member(m);
+            tick_member(m);
 }
 
 static spw_status start(crowd *c, const char *hub, size_t count, const spw_version *first,
                         spw_error *err) {
     static const link_handler handler = {on_up, on_down, on_message};
     TRY(random_fill(c->result, sizeof c->result, err));
-    TRY(loop_open(&c->loop, settle, c, err));
+    TRY(loop_open(&c->loop, tick, c, err));
     TRY(tls_open_client(&c->tls, err));
     while (c->count < count) {
         member *m = &c->members[c->count++];
@@ -219,9 +219,9 @@ static spw_status start(crowd *c, const char *hub, size_t count, const spw_versi
                                .hello = {.purpose = FOR_FOLLOWER, .streams = 1}}};
         snprintf(m->link.hello.name, sizeof m->link.hello.name, "actor-%zu", c->count);
         TRY(link_open(&m->link, hub, err));
-        TRY(source_open(&m->source, &m->link, NULL, NULL, err));
+        TRY(source_open(&m->source, &m->link, err));
     }
-    return loop_start(&c->loop, err);
+    return loop_start(&c->loop, CLIENT_WORKERS, err);
 }
 
 spw_status crowd_open(const char *hub, size_t count, const spw_version *first, crowd **out,

@@ -2,29 +2,34 @@
  *
  * On "fetch" it asks for a whole model and reports when the hub's file is here. On "check" it
  * reports that file's hash, and forgets the file. */
+#include "client/client.h"
 #include "driver.h"
-#include "sync/client.h"
 
 #include <err.h>
 #include <sys/mman.h>
 
 /* This keeps the catch-up thread asleep, so the parcels' frames come here. */
 static void on_up(void *owner) {
-    ((client *)owner)->following = false;
+    ((client *)owner)->weights.following = false;
 }
 
 static void do_nothing(void *owner) {
     (void)owner;
 }
 
+static parcel *offer_nothing(void *owner) {
+    (void)owner;
+    return NULL;
+}
+
 static spw_status on_message(void *owner, const message *m, spw_error *err) {
     bool about_parcel = m->type >= MSG_CURRENT && m->type <= MSG_WITHDRAWN;
-    return about_parcel ? transfer_on_message(owner, m, err) : SPW_OK;
+    return about_parcel ? download_on_message(&((client *)owner)->download, m, err) : SPW_OK;
 }
 
 static const client_role role = {
     .link = {.on_up = on_up, .on_down = do_nothing, .on_message = on_message},
-    .settle = do_nothing};
+    .tick = offer_nothing};
 
 static bool has_streams(const client *c) {
     const stream_set *streams = &c->source.streams;
@@ -32,7 +37,7 @@ static bool has_streams(const client *c) {
 }
 
 static bool has_file(const client *c) {
-    const transfer *t = &c->transfer;
+    const transfer *t = &c->download.transfer;
     if (t->parcel && parcel_failed(t->parcel))
         errx(1, "%s", t->parcel->failure.message);
     return t->parcel && parcel_complete(t->parcel) && t->version.number != SPW_NO_VERSION;
@@ -47,9 +52,8 @@ static void await(client *c, bool (*condition)(const client *), const char *what
 
 static void fetch(client *c) {
     await(c, has_streams, "the streams");
-    c->transfer = (transfer){.open = true, .version = version_none()};
     const msg_need whole = {.held = HOLDING_NOTHING, .target = SPW_NO_VERSION};
-    conn_send(c->link.up, &(message){MSG_NEED, .need = whole});
+    download_ask(&c->download, &whole);
     loop_wake(&c->loop);
     await(c, has_file, "the file");
     printf("{\"received\":%" PRIu64 ",\"at\":%.6f}\n", c->source.streams.receiving.bytes,
@@ -57,14 +61,13 @@ static void fetch(client *c) {
 }
 
 static void check(client *c) {
-    const parcel *p = c->transfer.parcel;
+    const parcel *p = c->download.transfer.parcel;
     void *data = p ? mmap(NULL, p->size, PROT_READ, MAP_SHARED, p->file.fd, 0) : MAP_FAILED;
     if (data == MAP_FAILED)
         errx(1, "there is no file to check");
     hash_text hash = driver_hash((slice){data, p->size});
     munmap(data, p->size);
-    source_want(&c->source, NULL);
-    parcel_release(&c->transfer.parcel);
+    download_end(&c->download, NULL);
     /* Or a relay would serve the next round from this one's copy. */
     for (size_t i = 0; i < RELAY_KEPT_FILES; i++)
         parcel_release(&c->relay.recent[i]);

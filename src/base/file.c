@@ -1,6 +1,9 @@
 #include "base/file.h"
 
+#include "base/thread.h"
+
 #include "base/text.h"
+#include <assert.h>
 
 #include <dirent.h>
 #include <errno.h>
@@ -35,11 +38,13 @@ static spw_status adopt_regular(file *f, int fd, const char *path, spw_error *er
 }
 
 spw_status file_open(file *f, const char *path, spw_error *err) {
+    assert(blocking_is_allowed());
     /* O_NONBLOCK keeps a named pipe from hanging the open. */
     return adopt_regular(f, open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), path, err);
 }
 
 spw_status file_reopen(file *f, const char *path, spw_error *err) {
+    assert(blocking_is_allowed());
     return adopt_regular(f, open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666), path, err);
 }
 
@@ -48,6 +53,7 @@ spw_status file_share(file *out, const file *f, spw_error *err) {
 }
 
 spw_status file_create(file *f, const char *path, unsigned mode, spw_error *err) {
+    assert(blocking_is_allowed());
     int fd = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode);
     if (fd < 0)
         return FAIL_ERRNO(err, SPW_IO, "cannot create %s", path);
@@ -55,6 +61,7 @@ spw_status file_create(file *f, const char *path, unsigned mode, spw_error *err)
 }
 
 spw_status file_create_scratch(file *f, const char *folder, spw_error *err) {
+    assert(blocking_is_allowed());
     if (!folder)
         folder = getenv("TMPDIR");
     if (!folder || !*folder)
@@ -69,6 +76,7 @@ spw_status file_create_scratch(file *f, const char *folder, spw_error *err) {
 }
 
 spw_status file_read(const file *f, uint64_t offset, void *out, size_t size, spw_error *err) {
+    assert(blocking_is_allowed());
     for (size_t done = 0; done < size;) {
         ssize_t got = pread(f->fd, (char *)out + done, size - done, (off_t)(offset + done));
         if (got == 0)
@@ -82,6 +90,7 @@ spw_status file_read(const file *f, uint64_t offset, void *out, size_t size, spw
 
 spw_status file_write(const file *f, uint64_t offset, const void *data, size_t size,
                       spw_error *err) {
+    assert(blocking_is_allowed());
     for (size_t done = 0; done < size;) {
         ssize_t put = pwrite(f->fd, (const char *)data + done, size - done, (off_t)(offset + done));
         if (put < 0 && errno != EINTR)
@@ -98,6 +107,7 @@ spw_status file_append(file *f, const void *data, size_t size, spw_error *err) {
 }
 
 spw_status file_truncate(const file *f, uint64_t size, spw_error *err) {
+    assert(blocking_is_allowed());
     if (ftruncate(f->fd, (off_t)size) != 0)
         return FAIL_ERRNO(err, SPW_IO, "cannot write %s", f->path);
     return SPW_OK;
@@ -108,10 +118,12 @@ void file_discard_start(const file *f, uint64_t size) {
 }
 
 spw_status file_sync(const file *f, spw_error *err) {
+    assert(blocking_is_allowed());
     return fsync(f->fd) == 0 ? SPW_OK : FAIL_ERRNO(err, SPW_IO, "cannot write %s", f->path);
 }
 
 void file_close(file *f) {
+    assert(!f->path || blocking_is_allowed());
     if (f->path)
         close(f->fd);
     free(f->path);
@@ -175,6 +187,7 @@ static int remove_entry(const char *path, const struct stat *info, int kind, str
 }
 
 void path_remove(const char *path) {
+    assert(blocking_is_allowed());
     nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
 }
 
@@ -236,6 +249,7 @@ static spw_status folder_open(file *f, const char *path, spw_error *err) {
 }
 
 spw_status folder_sync(const char *path, spw_error *err) {
+    assert(blocking_is_allowed());
     file folder;
     TRY(folder_open(&folder, path, err));
     /* Some network and FUSE file systems cannot sync a folder, and say so with EINVAL. */

@@ -1,8 +1,24 @@
 #include "base/thread.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <signal.h>
 #include <time.h>
+
+/* Its address differs between threads, so it also identifies a monitor's holder. */
+static _Thread_local unsigned reasons_not_to_block;
+
+void blocking_forbid(void) {
+    reasons_not_to_block++;
+}
+
+void blocking_allow(void) {
+    reasons_not_to_block--;
+}
+
+bool blocking_is_allowed(void) {
+    return reasons_not_to_block == 0;
+}
 
 int64_t clock_ms(void) {
     struct timespec now;
@@ -27,6 +43,7 @@ void monitor_init(monitor *m) {
     pthread_cond_init(&m->changed, &attributes);
     pthread_condattr_destroy(&attributes);
     pthread_mutex_init(&m->mutex, NULL);
+    m->holder = NULL;
 }
 
 void monitor_destroy(monitor *m) {
@@ -36,9 +53,16 @@ void monitor_destroy(monitor *m) {
 
 void monitor_lock(monitor *m) {
     pthread_mutex_lock(&m->mutex);
+    m->holder = &reasons_not_to_block;
+}
+
+bool monitor_is_mine(const monitor *m) {
+    return m->holder == &reasons_not_to_block;
 }
 
 void monitor_unlock(monitor *m) {
+    assert(monitor_is_mine(m));
+    m->holder = NULL;
     pthread_mutex_unlock(&m->mutex);
 }
 
@@ -47,13 +71,19 @@ void monitor_notify(monitor *m) {
 }
 
 void monitor_wait(monitor *m) {
+    assert(monitor_is_mine(m));
+    m->holder = NULL;
     pthread_cond_wait(&m->changed, &m->mutex);
+    m->holder = &reasons_not_to_block;
 }
 
 bool monitor_wait_until(monitor *m, int64_t deadline) {
     if (clock_ms() >= deadline)
         return false;
     struct timespec until = {deadline / 1000, deadline % 1000 * 1000000};
+    assert(monitor_is_mine(m));
+    m->holder = NULL;
     pthread_cond_timedwait(&m->changed, &m->mutex, &until);
+    m->holder = &reasons_not_to_block;
     return true;
 }

@@ -12,16 +12,25 @@ int64_t clock_ms(void);
 /* The thread blocks every signal, which leaves them to the application's own threads. */
 spw_status thread_start(pthread_t *thread, void *(*run)(void *), void *argument, spw_error *err);
 
+/* A thread counts the reasons why it must not wait for a disk or a resolver, such as an event
+ * loop's lock. Calls that can block assert that it has none. */
+void blocking_forbid(void);
+void blocking_allow(void);
+bool blocking_is_allowed(void);
+
 /* A lock with one condition, for state that several threads wait on. */
 typedef struct {
     pthread_mutex_t mutex;
     pthread_cond_t changed;
+    const void *holder; /* identifies the thread that has locked it */
 } monitor;
 
 void monitor_init(monitor *m);
 void monitor_destroy(monitor *m);
 void monitor_lock(monitor *m);
 void monitor_unlock(monitor *m);
+/* For assertions. */
+bool monitor_is_mine(const monitor *m);
 void monitor_notify(monitor *m);
 /* For idle workers, which their owner wakes when it closes. */
 void monitor_wait(monitor *m);

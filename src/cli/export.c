@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "checkpoint/checkpoint.h"
 #include "cli/commands.h"
-#include "sync/follower.h"
+#include "client/follower.h"
 
 static spw_status fetch_and_save(spw_follower *f, const arguments *args, draft *out,
                                  spw_error *err) {

@@ -2,7 +2,7 @@
 #include "cli/commands.h"
 #include "cli/hook.h"
 #include "cli/model_folder.h"
-#include "sync/follower.h"
+#include "client/follower.h"
 
 /* With --until and --timeout, a hub that is there but has nothing new is a failure too. */
 static spw_status await_update(spw_follower *f, const arguments *args, const spw_update **update,

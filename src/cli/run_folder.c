@@ -1,7 +1,7 @@
 /* hub, backup and rotate: the commands that work on a run's folder. */
 #include "cli/commands.h"
+#include "hub/access/identity.h"
 #include "hub/hub.h"
-#include "hub/identity.h"
 
 #include <inttypes.h>
 

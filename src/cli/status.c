@@ -3,7 +3,7 @@
 #include "checkpoint/json.h"
 #include "cli/commands.h"
 #include "cli/status_text.h"
-#include "sync/query.h"
+#include "client/query.h"
 
 #include <stdlib.h>
 #include <sys/ioctl.h>

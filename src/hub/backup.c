@@ -1,7 +1,10 @@
 /* A consistent copy of a run's folder, taken while its hub may be running. Stored files never
  * change, so it is enough to open them all before copying any. */
 #include "base/draft.h"
-#include "hub/state.h"
+#include "hub/access/identity.h"
+#include "hub/hub.h"
+#include "hub/jobs/ledger_db.h"
+#include "store/store.h"
 
 #include <stdlib.h>
 

@@ -1,6 +1,8 @@
-#include "hub/state.h"
+/* Puts the hub's parts together, and passes each event to those that it concerns. */
+#include "hub/assembly.h"
 
 #include "base/draft.h"
+#include "hub/status/status.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -8,27 +10,81 @@
 
 #define DEFAULT_MAX_JOB_BYTES (8 * GIB)
 
-void hub_fail(hub *h, const spw_error *why) {
-    if (h->failure.status == SPW_OK)
-        h->failure = *why;
-    h->loop.stopping = h->loop.muted = true;
-}
+/* ---- Events ---------------------------------------------------------------------------------- */
 
-static void settle(void *owner) {
+static void on_join(void *owner, peer *p) {
     hub *h = owner;
-    listener_settle(&h->listener);
-    peers_settle(h);
-    routing_settle(h);
-    intake_settle(h);
-    jobs_tell_versions(h);
-    shelf_settle(h);
-    delivery_settle(h);
-    jobs_settle(h);
-    activity_settle(h);
-    web_settle(h);
+    publish_on_join(&h->publishing, p);
+    serve_on_join(&h->serving, p);
+    activity_on_join(&h->activity, p);
 }
 
-static spw_status open_folder(hub *h, spw_error *err) {
+static void on_leave(void *owner, peer *p) {
+    hub *h = owner;
+    publish_on_leave(&h->publishing, p);
+    jobs_on_leave(&h->jobs, p);
+    serve_on_leave(&h->serving, p);
+}
+
+static spw_status on_message(void *owner, peer *p, const message *m, spw_error *err) {
+    hub *h = owner;
+    switch (m->type) {
+    case MSG_UPLOAD:
+    case MSG_HASHES:
+    case MSG_WITHDRAWN:
+    case MSG_GIVE_UP:
+        return publish_on_message(&h->publishing, p, m, err);
+    case MSG_NEED:
+    case MSG_RELAY_FAILED:
+        serve_on_message(&h->serving, p, m);
+        return SPW_OK;
+    case MSG_REPORT:
+        serve_on_message(&h->serving, p, m);
+        return jobs_on_message(&h->jobs, p, m, err);
+    default:
+        return jobs_on_message(&h->jobs, p, m, err);
+    }
+}
+
+static void on_takeover(void *owner) {
+    publish_on_takeover(&((hub *)owner)->publishing);
+}
+
+static void on_status_request(void *owner, conn *c) {
+    const hub *h = owner;
+    status_send(&h->activity, h->web.page, c);
+}
+
+static void tick(void *owner) {
+    hub *h = owner;
+    access_tick(&h->access);
+    publish_tick(&h->publishing);
+    storage_tick(&h->storage);
+    serve_tick(&h->serving);
+    jobs_tick(&h->jobs);
+    activity_tick(&h->activity);
+    web_tick(&h->web);
+}
+
+/* ---- Starting and stopping ------------------------------------------------------------------- */
+
+static void connect_parts(hub *h, uint32_t max_streams) {
+    static const peer_events events = {on_join, on_leave, on_message, on_takeover,
+                                       on_status_request};
+    h->access = (access_control){
+        .loop = &h->loop, .log = &h->log, .folder = h->folder, .events = &events, .owner = h};
+    h->serving.loop = &h->loop;
+    h->serving.roster = &h->access.roster;
+    h->serving.storage = &h->storage;
+    h->serving.upload = &h->publishing.upload;
+    h->serving.max_streams = max_streams ? max_streams : DEFAULT_HUB_STREAMS;
+    h->activity.hub =
+        (hub_view){&h->loop,    &h->access.roster, &h->storage.catalog, &h->publishing.upload,
+                   &h->serving, &h->jobs};
+    h->web = (web){.loop = &h->loop, .log = &h->log, .folder = h->folder, .activity = &h->activity};
+}
+
+static spw_status open_folder(hub *h, uint64_t max_disk, spw_error *err) {
     char versions[PATH_MAX];
     TRY(folder_create(h->folder, 0700, err));
     TRY(folder_lock(&h->folder_lock, h->folder, err));
@@ -36,58 +92,45 @@ static spw_status open_folder(hub *h, spw_error *err) {
     TRY(folder_create(versions, 0777, err));
     TRY(draft_sweep(h->folder, err));
     TRY(draft_sweep(versions, err));
-    TRY(identity_create(h->folder, err));
-    TRY(identity_load_tokens(h->folder, &h->tokens, err));
-    TRY(identity_load_publisher(h->folder, &h->publisher_client, err));
-    TRY(blobs_open(&h->store, versions, err));
-    return store_list(&h->store, &h->catalog, err);
+    return storage_open(&h->storage, &h->loop, versions, max_disk, err);
 }
 
-static spw_status open_gate(hub *h, const address *at, spw_error *err) {
-    buffer pem = {0};
-    spw_status status = identity_load_certificate(h->folder, &pem, err);
-    if (status == SPW_OK)
-        status = listener_open(&h->listener, &h->loop, at, buffer_slice(&pem), peers_admit, h, err);
-    if (status == SPW_FORMAT)
-        error_prefix(err, "%s/" IDENTITY_FILE, h->folder);
-    buffer_free(&pem);
-    return status;
-}
-
-static void advertise_own_address(hub *h) {
-    h->advertised = h->listener.bound;
-    if (!address_is_wildcard(&h->advertised))
-        return;
-    gethostname(h->advertised.host, MAX_HOST);
-    log_line(&h->log,
-             "the URLs name this machine as %s; if others cannot dial that, use --advertise",
-             h->advertised.host);
+static address own_address(const hub *h) {
+    address own = h->access.listener.bound;
+    if (address_is_wildcard(&own)) {
+        gethostname(own.host, MAX_HOST);
+        log_line(&h->log,
+                 "the URLs name this machine as %s; if others cannot dial that, use --advertise",
+                 own.host);
+    }
+    return own;
 }
 
 static spw_status start(hub *h, const hub_options *options, spw_error *err) {
-    address listen;
+    const listener *port = &h->access.listener;
+    address listen, advertised;
     TRY(address_parse(options->listen, &listen, err));
     if (options->advertise)
-        TRY(address_parse(options->advertise, &h->advertised, err));
-    TRY(loop_open(&h->loop, settle, h, err));
-    TRY(open_folder(h, err));
-    TRY(open_gate(h, &listen, err));
-    TRY(web_open(h, options->http, err));
-    TRY(replica_open(&h->keeper.replica, options->threads, h->store.folder, err));
-    TRY(store_load_head(&h->store, &h->catalog, &h->keeper.replica, &h->log, err));
-    TRY(jobs_open(h, err));
+        TRY(address_parse(options->advertise, &advertised, err));
+    TRY(loop_open(&h->loop, tick, h, err));
+    connect_parts(h, options->max_streams);
+    TRY(open_folder(h, options->max_disk, err));
+    TRY(access_open(&h->access, &listen, err));
+    TRY(web_open(&h->web, options->http, err));
+    TRY(publish_open(&h->publishing, &h->access.roster, &h->storage, &h->log, options->threads,
+                     err));
+    TRY(jobs_open(&h->jobs, &h->serving, h->folder,
+                  options->max_job_bytes ? options->max_job_bytes : DEFAULT_MAX_JOB_BYTES, err));
     if (!options->advertise)
-        advertise_own_address(h);
-    TRY(identity_write_urls(h->folder, &h->advertised, &h->listener.fingerprint, &h->tokens, err));
-    activity_open(h);
-    TRY(web_start(h, err));
+        advertised = own_address(h);
+    TRY(identity_write_urls(h->folder, &advertised, &port->fingerprint, &h->access.tokens, err));
+    activity_open(&h->activity);
+    TRY(web_start(&h->web, &advertised, err));
     log_line(&h->log, "listening on %s; the URLs are in %s, as trainer.url and actor.url",
-             address_format(&h->listener.bound).text, h->folder);
-    if (h->catalog.count)
-        log_line(&h->log, "resuming at version %" PRId64, catalog_head_number(&h->catalog));
-    TRY(thread_start(&h->keeper.thread, keeper_run, h, err));
-    h->keeper.started = true;
-    return loop_start(&h->loop, err);
+             address_format(&port->bound).text, h->folder);
+    if (storage_newest(&h->storage) != SPW_NO_VERSION)
+        log_line(&h->log, "resuming at version %" PRId64, storage_newest(&h->storage));
+    return loop_start(&h->loop, HUB_WORKERS, err);
 }
 
 spw_status hub_open(const hub_options *options, hub **out, spw_error *err) {
@@ -96,11 +139,6 @@ spw_status hub_open(const hub_options *options, hub **out, spw_error *err) {
         return FAIL_MEMORY(err);
     h->folder = strdup(options->folder);
     h->log = options->log;
-    h->max_streams = options->max_streams ? options->max_streams : DEFAULT_HUB_STREAMS;
-    h->catalog.limit = options->max_disk;
-    h->jobs.max_stored_bytes =
-        options->max_job_bytes ? options->max_job_bytes : DEFAULT_MAX_JOB_BYTES;
-    h->keeper.anchor_tried = SPW_NO_VERSION;
     const size_t made = folder_count_missing(options->folder);
     spw_status status = h->folder ? start(h, options, err) : FAIL_MEMORY(err);
     if (status == SPW_OK) {
@@ -119,30 +157,25 @@ spw_status hub_open(const hub_options *options, hub **out, spw_error *err) {
 spw_status hub_wait(hub *h, uint32_t timeout_ms, spw_error *err) {
     /* Sleeping on the loop's lock would wake this thread at every turn. */
     usleep(timeout_ms * 1000);
-    monitor_lock(&h->loop.lock);
-    spw_status status = error_copy(err, &h->failure);
-    monitor_unlock(&h->loop.lock);
+    loop_lock(&h->loop);
+    spw_status status = error_copy(err, &h->loop.failure);
+    loop_unlock_unchanged(&h->loop);
     return status;
 }
 
 void hub_close(hub *h) {
     if (!h)
         return;
-    http_close(&h->web.server); /* first, as its thread waits for the loop */
+    web_stop(&h->web);
     loop_stop(&h->loop);
-    web_close(h);
-    if (h->keeper.started)
-        pthread_join(h->keeper.thread, NULL);
-    peers_close(h);
-    parcel_release(&h->intake.parcel);
-    parts_close_upload(&h->intake);
-    shelf_close(h);
-    jobs_close(h);
-    activity_close(h);
-    listener_close(&h->listener);
+    web_close(&h->web);
+    activity_close(&h->activity);
+    jobs_close(&h->jobs);
+    serve_close(&h->serving);
+    publish_close(&h->publishing);
+    storage_close(&h->storage);
+    access_close(&h->access);
     loop_close(&h->loop);
-    replica_close(&h->keeper.replica);
-    catalog_free(&h->catalog);
     file_close(&h->folder_lock);
     free(h->folder);
     free(h);

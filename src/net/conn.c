@@ -20,6 +20,8 @@
 #define READ_BYTES (16 * KIB)
 /* A peer that lets more than this pile up is not reading. */
 #define MAX_BACKLOG (128 * MIB)
+/* Streams are not read while more than this waits for the disk, so that TCP slows their senders. */
+#define MAX_UNWRITTEN_BYTES (4 * MIB)
 #define KEPT_BUFFER_BYTES (128 * KIB)
 /* The kernel holds about this much of a bulk stream's future. With more, a slow stream keeps work
  * that others could do. With less it runs dry, and BBR then never finds the link's rate. */
@@ -115,6 +117,7 @@ spw_status conn_accept(loop *l, SSL_CTX *tls, int fd, const conn_handler *handle
 void conn_close(conn *c) {
     if (!c)
         return;
+    assert(loop_is_held(c->loop));
     c->handler = NULL;
     c->closed_at = clock_ms();
 }
@@ -154,7 +157,7 @@ static void queue_frame(conn *c, const message *m) {
 }
 
 void conn_send(conn *c, const message *m) {
-    assert(message_is_allowed(m->type, ~0U, c->features));
+    assert(loop_is_held(c->loop) && message_is_allowed(m->type, ~0U, c->features));
     queue_frame(c, m);
 }
 
@@ -369,7 +372,9 @@ void conns_receive(loop *l) {
         if (c->ready)
             c->can_read = c->can_write = true;
         c->ready = false;
-        if (c->can_read && !is_broken(c))
+        if (c->bulk && l->unwritten_bytes > MAX_UNWRITTEN_BYTES)
+            c->heard_at = l->now; /* It is this side that is not listening. */
+        else if (c->can_read && !is_broken(c))
             receive(c);
         watch_silence(c);
         if (is_broken(c) && c->handler) {

@@ -2,7 +2,9 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "base/thread.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <netdb.h>
 #include <netinet/in.h>
@@ -25,6 +27,7 @@ spw_status url_load(const char *given, url *out, spw_error *err) {
 }
 
 spw_status address_resolve(const address *a, endpoint_list *out, spw_error *err) {
+    assert(blocking_is_allowed());
     char port[8];
     snprintf(port, sizeof port, "%u", a->port);
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV}, *found;

@@ -18,10 +18,16 @@ static void forget(listener *self, const conn *c) {
 }
 
 static spw_status on_hello(void *owner, conn *c, const message *m, spw_error *err) {
-    (void)err;
     listener *self = owner;
-    forget(self, c);
-    self->admit(self->owner, c, &m->hello);
+    stranger *s = self->strangers;
+    while (s->conn != c)
+        s++;
+    if (s->has_greeted)
+        return message_unexpected(m->type, err);
+    s->has_greeted = true;
+    s->hello = m->hello;
+    if (self->admit(self->owner, s))
+        forget(self, c);
     return SPW_OK;
 }
 
@@ -54,12 +60,17 @@ conn *listener_take(listener *self, int fd) {
     conn *c;
     if (conn_accept(self->loop, self->tls, fd, &stranger_handler, self, &c, NULL) != SPW_OK)
         return NULL;
-    self->strangers[self->stranger_count].conn = c;
-    self->strangers[self->stranger_count++].since = self->loop->now;
+    self->strangers[self->stranger_count++] = (stranger){.conn = c, .since = self->loop->now};
     return c;
 }
 
-void listener_settle(listener *self) {
+void listener_tick(listener *self) {
+    for (stranger *s = self->strangers; s < self->strangers + self->stranger_count;) {
+        if (s->has_greeted && self->admit(self->owner, s))
+            forget(self, s->conn);
+        else
+            s++;
+    }
     while (evict_older_than(self, STRANGER_LIMIT_MS)) {
     }
     for (int accepted = 0; self->ready; accepted++) {

@@ -1,4 +1,4 @@
-/* A listening port. Until a connection has said HELLO it is a stranger, and strangers get a
+/* A listening port. Until a connection is welcomed it is a stranger, and strangers get a
  * bounded share of time, memory and connections. */
 #pragma once
 
@@ -7,8 +7,16 @@
 #define MAX_STRANGERS 128
 #define STRANGER_LIMIT_MS 10000
 
-/* Must either welcome the connection or deny it. */
-typedef void (*listener_admit)(void *owner, conn *c, const msg_hello *h);
+typedef struct {
+    conn *conn;
+    int64_t since;
+    bool has_greeted;
+    msg_hello hello;
+    uint64_t note; /* for the listener's owner, and zero at first */
+} stranger;
+
+/* Returns true once it has welcomed or denied the stranger. Until then it is asked at each turn. */
+typedef bool (*listener_admit)(void *owner, stranger *s);
 
 /* All zeros is a closed listener. */
 typedef struct {
@@ -20,10 +28,7 @@ typedef struct {
     sha256 fingerprint;
     listener_admit admit;
     void *owner;
-    struct {
-        conn *conn;
-        int64_t since;
-    } strangers[MAX_STRANGERS]; /* oldest first */
+    stranger strangers[MAX_STRANGERS]; /* oldest first */
     size_t stranger_count;
 } listener;
 
@@ -33,5 +38,5 @@ spw_status listener_open(listener *self, loop *l, const address *at, slice ident
 /* Takes over a socket as a stranger, for whom there must be a place. NULL if that fails. */
 conn *listener_take(listener *self, int fd);
 /* Call at each turn of the loop. */
-void listener_settle(listener *self);
+void listener_tick(listener *self);
 void listener_close(listener *self);

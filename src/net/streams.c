@@ -3,17 +3,20 @@
 #include <stdlib.h>
 
 #define PIECES_A_TURN 32
+/* Each read is of two pieces for each stream, up to this many. */
+#define MOST_PIECES_A_READ 16
 #define LEAST_QUIET_MS 200
 #define MAX_REPEAT_DOUBLINGS 4
 #define AVOID_STALLED_MS 3000
 /* More than heartbeats account for. */
 #define PROGRESS_BYTES 256
 
-void streams_open(stream_set *set, loop *l, parcel_finder find, void *owner) {
-    *set = (stream_set){.loop = l, .sending = {.find = find, .owner = owner}};
+void streams_open(stream_set *set, loop *l) {
+    *set = (stream_set){.loop = l};
 }
 
 static void stop_sending(stream_set *set) {
+    read_ahead_clear(&set->sending.read_ahead);
     parcel_release(&set->sending.parcel);
     free(set->sending.ranges);
     set->sending.ranges = NULL;
@@ -92,17 +95,12 @@ static stream *next_free_stream(stream_set *set) {
     return NULL;
 }
 
-static void send_piece(stream_set *set, stream *s, uint64_t index) {
-    parcel *p = set->sending.parcel;
-    uint8_t data[PIECE_BYTES];
-    size_t size = parcel_piece_bytes(p, index);
-    if (file_read(&p->file, index * PIECE_BYTES, data, size, &p->failure) != SPW_OK)
-        return;
-    conn_send(s->conn, &(message){MSG_PIECE, .piece = {p->id, index, {data, size}}});
+static void send_piece(stream_set *set, stream *s, const msg_piece *piece) {
+    conn_send(s->conn, &(message){MSG_PIECE, .piece = *piece});
     conn_flush(s->conn);
-    s->last_sent = index + 1;
+    s->last_sent = piece->index + 1;
     set->sending.sent_at = set->loop->now;
-    set->sending.bytes += size;
+    set->sending.bytes += piece->data.size;
 }
 
 static void say_missing(stream_set *set) {
@@ -111,43 +109,53 @@ static void say_missing(stream_set *set) {
     stop_sending(set);
 }
 
-static const parcel *parcel_to_send(stream_set *set) {
-    if (!set->sending.parcel && set->sending.find) {
-        parcel *found = set->sending.find(set->sending.owner, set->sending.id);
-        set->sending.parcel = found ? parcel_retain(found) : NULL;
-    }
+static parcel *parcel_to_send(stream_set *set, parcel *offered) {
+    if (!set->sending.parcel && offered && offered->id == set->sending.id)
+        set->sending.parcel = parcel_retain(offered);
     if (set->sending.parcel ? parcel_failed(set->sending.parcel)
                             : set->loop->now - set->sending.wanted_at > MISSING_GRACE_MS)
         say_missing(set);
     return set->sending.parcel;
 }
 
-void streams_send(stream_set *set) {
-    const parcel *p = set->sending.wanted_at ? parcel_to_send(set) : NULL;
+/* Has the next wanted pieces read. Returns whether more are wanted than have been. */
+static bool read_wanted(stream_set *set, parcel *p) {
+    const size_t most = min_u64(2 * max_u64(set->count, 1), MOST_PIECES_A_READ);
+    for (; set->sending.range_at < set->sending.range_count; set->sending.range_at++) {
+        piece_range *range = &set->sending.ranges[set->sending.range_at];
+        const uint64_t end = p->sealed ? min_u64(range->end, p->hashed) : range->end;
+        while (range->begin < end) {
+            if (range->begin >= p->ready || !read_ahead_has_room(&set->sending.read_ahead) ||
+                parcel_failed(p))
+                return true;
+            const size_t count = min_u64(min_u64(end, p->ready) - range->begin, most);
+            read_ahead_add(&set->sending.read_ahead, p, range->begin, count);
+            range->begin += count;
+        }
+    }
+    return false;
+}
+
+void streams_send(stream_set *set, parcel *offered) {
+    parcel *p = set->sending.wanted_at ? parcel_to_send(set, offered) : NULL;
     if (!p)
         return;
+    read_ahead *ahead = &set->sending.read_ahead;
     for (const stream *s = set->streams; s < set->streams + set->count; s++)
         conn_flush(s->conn);
-    for (size_t sent = 0; !parcel_failed(p);) {
-        piece_range *range = &set->sending.ranges[set->sending.range_at];
-        if (set->sending.range_at == set->sending.range_count ||
-            (p->sealed && range->begin >= p->hashed)) {
+    for (size_t sent = 0; sent < PIECES_A_TURN; sent++) {
+        if (!read_wanted(set, p) && read_ahead_is_empty(ahead) && !parcel_failed(p)) {
             stop_sending(set);
             return;
         }
-        if (range->begin == range->end) {
-            set->sending.range_at++;
-            continue;
-        }
-        stream *s = range->begin < p->ready ? next_free_stream(set) : NULL;
+        msg_piece piece;
+        stream *s = read_ahead_peek(ahead, &piece) ? next_free_stream(set) : NULL;
         if (!s)
             return;
-        send_piece(set, s, range->begin++);
-        if (++sent == PIECES_A_TURN) {
-            set->loop->busy = true;
-            return;
-        }
+        send_piece(set, s, &piece);
+        read_ahead_drop_piece(ahead);
     }
+    set->loop->busy = true;
 }
 
 /* ---- Receiving ---- */
@@ -200,14 +208,12 @@ static bool pieces_are_arriving(stream_set *set) {
     return arriving;
 }
 
-void streams_settle(stream_set *set) {
+void streams_tick(stream_set *set) {
     const parcel *p = set->receiving.parcel;
     if (!p || parcel_complete(p) || parcel_failed(p))
         return;
-    /* Hashes must first show how much of an earlier attempt is of use. */
-    bool checking = !p->sealed && (p->hashed + 1) * PIECE_BYTES <= p->leftover_bytes &&
-                    p->seen + MAX_WANTED_RANGES > p->hashed;
-    if (pieces_are_arriving(set) || p->ready == p->hashed || checking) {
+    const bool checking = !parcel_knows_what_it_lacks(p);
+    if (pieces_are_arriving(set) || p->ready == p->hashed || checking || parcel_waits_for_disk(p)) {
         set->receiving.progress_at = set->receiving.quiet_since = set->loop->now;
         set->receiving.repeats = 0;
     }

@@ -5,7 +5,7 @@
  * what a stalled stream swallowed to the others. All calls need the loop's lock. */
 #pragma once
 
-#include "net/parcel.h"
+#include "net/read_ahead.h"
 
 typedef struct {
     conn *conn;
@@ -15,9 +15,6 @@ typedef struct {
     int64_t avoid_until;
 } stream;
 
-/* Finds the parcel that a peer wants. NULL if there is none, or none yet. */
-typedef parcel *(*parcel_finder)(void *owner, uint64_t id);
-
 typedef struct {
     loop *loop;
     stream streams[MAX_STREAMS];
@@ -25,13 +22,12 @@ typedef struct {
     spw_error last_loss; /* why a stream last closed; whoever acts on it clears it */
 
     struct {
-        parcel_finder find;
-        void *owner;
         uint64_t serial, id;
         parcel *parcel;
         int64_t wanted_at, sent_at; /* `wanted_at` is zero once there is nothing to do */
         piece_range *ranges;
         size_t range_count, range_at, next_stream;
+        read_ahead read_ahead;
         uint64_t bytes;
     } sending;
 
@@ -46,8 +42,7 @@ typedef struct {
     } receiving;
 } stream_set;
 
-/* `find` may be NULL if this side has nothing to give. */
-void streams_open(stream_set *set, loop *l, parcel_finder find, void *owner);
+void streams_open(stream_set *set, loop *l);
 /* Closes the streams and lets go of the parcels. The set can be used again. */
 void streams_reset(stream_set *set);
 
@@ -62,9 +57,11 @@ size_t streams_open_count(const stream_set *set);
 /* Starts fetching what the parcel lacks, in place of any other. NULL stops fetching. */
 void streams_want(stream_set *set, parcel *p);
 
-/* Call these two at each turn of the loop; leaving out the second pauses sending. */
-void streams_settle(stream_set *set);
-void streams_send(stream_set *set);
+/* Call it at each turn of the loop, on the side that fetches. */
+void streams_tick(stream_set *set);
+/* The same on the side that sends, where leaving it out pauses sending. `offered` may be NULL. It
+ * is sent if it is the parcel that the peer wants, which is `sending.id`. */
+void streams_send(stream_set *set, parcel *offered);
 
 /* For how long pieces that exist have not come. */
 int64_t streams_stalled_ms(const stream_set *set);

@@ -1,6 +1,6 @@
 #include "job_rig.h"
 
-#include "sync/query.h"
+#include "client/query.h"
 
 #include <signal.h>
 #include <spawn.h>

@@ -20,7 +20,7 @@ void loopback_start(loopback *run) {
     hub_options options = {
         .folder = run->folder, .listen = run->listen, .max_disk = run->max_disk, .threads = 2};
     assert_ok(hub_open(&options, &run->hub, &test_error));
-    snprintf(run->listen, sizeof run->listen, "127.0.0.1:%u", run->hub->listener.bound.port);
+    snprintf(run->listen, sizeof run->listen, "127.0.0.1:%u", run->hub->access.listener.bound.port);
 }
 
 void loopback_stop(loopback *run) {

@@ -1,7 +1,8 @@
 /* A hub in this process, and clients that reach it over loopback. Any failure fails the test. */
 #pragma once
 
-#include "hub/state.h"
+#include "held_worker.h"
+#include "hub/assembly.h"
 #include "synthetic.h"
 #include "testing.h"
 
@@ -34,6 +35,14 @@ spw_version publish_version(spw_publisher *p, const model *weights);
 void follow_to(spw_follower *f, model *engine, int64_t number);
 /* The same for a follower that has no engine yet, and compares the weights. */
 void assert_follows_to(spw_follower *f, const model *weights, int64_t number);
+
+static inline peer *peer_of(const hub *h, uint64_t id) {
+    return roster_find(&h->access.roster, id);
+}
+
+static inline const served_client *served_as(const hub *h, uint64_t id) {
+    return serve_client(&h->serving, peer_of(h, id));
+}
 
 /* Waits until a condition holds under a loop's lock. */
 #define AWAIT(loop, condition)                                                                     \

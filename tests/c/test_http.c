@@ -1,7 +1,7 @@
 /* The HTTP server under the sanitizers. test_watch_http.py has what the routes say. */
 #include "base/text.h"
-#include "hub/http.h"
-#include "hub/state.h"
+#include "hub/assembly.h"
+#include "hub/status/http.h"
 #include "job_rig.h"
 
 #include <stdio.h>

@@ -1,7 +1,7 @@
 /* Scheduling, leases and results, through a real hub and the public API. */
+#include "client/publisher.h"
 #include "job_rig.h"
 #include "net/conn.h"
-#include "sync/publisher.h"
 
 #define DEFAULTS ((spw_client_options){0})
 
@@ -396,13 +396,13 @@ static void outcomes_that_wait_for_part_0_survive_the_loss_of_another_part(void 
 
     /* Part 0 reads nothing meanwhile, and the last result fits no buffer on the way. */
     static uint8_t large[12 * MIB];
-    client_lock(&first->client);
+    monitor_lock(&first->client.loop.lock);
     for (size_t i = 0; i < COUNT_OF(jobs); i++)
         spw_follower_finish_job(actor, jobs[i], (spw_bytes){large, sizeof large}, 1, NULL);
     AWAIT(jobs_in(r, 0, "done") == 3);
     rig_close_trainer(r, r->trainers[2]);
     rig_status(r); /* by its answer, the hub has seen that */
-    client_unlock(&first->client, SPW_OK);
+    monitor_unlock(&first->client.loop.lock);
     assert_int_equal(collect_all(first, 0, 3)[2].payload.size, sizeof large);
 }
 

@@ -1,9 +1,11 @@
 /* The hub's own checks, met by a client that says what the library never would. */
+#include "held_worker.h"
 #include "job_rig.h"
 
 #include "cli/status_text.h"
-#include "hub/web.h"
-#include "sync/link.h"
+#include "client/link.h"
+#include "hub/assembly.h"
+#include "hub/status/metrics.h"
 
 #include <stdlib.h>
 
@@ -27,14 +29,13 @@ static void on_down(void *owner) {
 
 static spw_status on_message(void *owner, const message *m, spw_error *err) {
     scripted *s = owner;
-    /* A grant may come before or after the verdict that was asked for, so both are kept. */
-    if (m->type == MSG_GRANT || m->type == MSG_VERDICT || m->type == MSG_OUTCOME)
-        buffer_put(&s->heard, m, sizeof *m);
+    /* A grant may come before or after the verdict that was asked for, so all are kept. */
+    buffer_put(&s->heard, m, sizeof *m);
     return buffer_status(&s->heard, err);
 }
 
-static void settle(void *owner) {
-    link_settle(&((scripted *)owner)->link);
+static void tick(void *owner) {
+    link_tick(&((scripted *)owner)->link);
 }
 
 static void lock(void) {
@@ -61,10 +62,10 @@ static void dial(const char *address_file, purpose aim) {
                              .handler = &handler,
                              .owner = &client,
                              .hello = {.purpose = aim, .name = "scripted"}};
-    assert_ok(loop_open(&client.loop, settle, &client, &test_error));
+    assert_ok(loop_open(&client.loop, tick, &client, &test_error));
     assert_ok(link_open(&client.link, address_file, &test_error));
     assert_ok(tls_open_client(&client.link.tls, &test_error));
-    assert_ok(loop_start(&client.loop, &test_error));
+    assert_ok(loop_start(&client.loop, CLIENT_WORKERS, &test_error));
     AWAIT(is_up());
 }
 
@@ -219,6 +220,32 @@ static void a_replaced_trainers_job_has_no_lease(void **state) {
     expect_verdict(lease, &good, 1, "x", "no-lease");
 }
 
+static void nothing_is_granted_or_acknowledged_before_it_is_on_disk(void **state) {
+    rig *r = *state;
+    rig_start_hub(r);
+    spw_publisher *trainer = rig_trainer(r, (spw_client_options){0});
+    spw_version version = publish_fill(trainer, 0);
+    const holding good = held(&version);
+    SUBMIT(trainer, 0, 0, "p");
+    dial(r->actor_url, FOR_FOLLOWER);
+    join(good);
+    const msg_result result = {next_lease(), 1, {&good, 1, {(const uint8_t *)"x", 1}}};
+    hold_worker(&r->hub->loop, WORKER_LEDGER);
+    say(&(message){MSG_RESULT, .result = result});
+    SUBMIT(trainer, 1, 0, "q");
+    AWAIT(jobs_in(r, 0, "done") == 1 && jobs_in(r, 1, "leased") == 1);
+    /* The answer to this comes after all that the hub has sent so far. */
+    say(&(message){MSG_NEED, .need = {HOLDING_NOTHING, .target = SPW_NO_VERSION}});
+    hear(MSG_OFFER);
+    message early;
+    assert_false(has_heard(MSG_VERDICT, &early) || has_heard(MSG_GRANT, &early));
+    await_collect_message(trainer, 0, "1 of 1 jobs", true);
+    let_worker_go();
+    assert_int_equal(hear(MSG_VERDICT).verdict.lease, result.lease);
+    assert_text(collect_all(trainer, 0, 1)->payload, "x");
+    next_lease();
+}
+
 static void submit_one(uint64_t batch) {
     say(&(message){MSG_SUBMIT,
                    .submit = {.batch = batch, .jobs = &(submitted_job){0}, .count = 1}});
@@ -260,6 +287,7 @@ int main(void) {
         SCRIPTED_TEST(refusals_are_counted_by_reason),
         SCRIPTED_TEST(weights_of_another_run_get_no_lease),
         SCRIPTED_TEST(a_replaced_trainers_job_has_no_lease),
+        SCRIPTED_TEST(nothing_is_granted_or_acknowledged_before_it_is_on_disk),
         SCRIPTED_TEST(an_actor_cannot_submit),
         SCRIPTED_TEST(jobs_beyond_the_limits_are_dropped_with_the_reason),
     };

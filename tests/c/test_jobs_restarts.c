@@ -1,8 +1,8 @@
 /* Hubs, trainers and actors that end and come back. */
 #include "job_rig.h"
 
-#include "hub/identity.h"
-#include "hub/ledger_db.h"
+#include "hub/access/identity.h"
+#include "hub/jobs/ledger_db.h"
 
 #include <signal.h>
 #include <sqlite3.h>

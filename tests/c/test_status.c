@@ -1,7 +1,8 @@
 /* The states of a run that test_watch_status.py cannot hold still from outside. */
-#include "hub/state.h"
+#include "client/follower.h"
+#include "held_worker.h"
+#include "hub/assembly.h"
 #include "job_rig.h"
-#include "sync/follower.h"
 
 static bool says(const json_t *object, const char *key, const char *text) {
     const char *said = json_string_value(json_object_get(object, key));
@@ -16,21 +17,15 @@ static const json_t *behind(rig *r) {
     return json_object_get(only_follower(r), "behind");
 }
 
-static void check_files_at(hub *h, int64_t time) {
-    monitor_lock(&h->loop.lock);
-    h->keeper.check_at = time;
-    monitor_unlock(&h->loop.lock);
-}
-
 static void a_follower_waits_for_a_damaged_file_until_it_is_repaired(void **state) {
     rig *r = *state;
     rig_start_hub(r);
     const spw_version first = publish_fill(rig_trainer(r, (spw_client_options){0}), 0);
-    check_files_at(r->hub, INT64_MAX);
-    path_remove(store_path(&r->hub->store, key_of_anchor(&first)).text);
+    hold_worker(&r->hub->loop, WORKER_WEIGHTS);
+    path_remove(store_path(&r->hub->storage.blobs, key_of_anchor(&first)).text);
     spw_follower *actor = rig_actor(r, "a", 1);
     AWAIT(says(behind(r), "reason", "damaged-file"));
-    check_files_at(r->hub, 0);
+    let_worker_go();
     activate(actor, 0);
     AWAIT(json_is_null(behind(r)));
 }

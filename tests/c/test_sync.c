@@ -1,9 +1,9 @@
 /* Publishers and followers, through a hub in this process. */
 #include "checkpoint/checkpoint.h"
+#include "client/follower.h"
+#include "client/publisher.h"
 #include "loopback.h"
 #include "store/retention.h"
-#include "sync/follower.h"
-#include "sync/publisher.h"
 
 #define SEGMENT_ELEMENTS (4 * MIB)
 
@@ -43,7 +43,7 @@ static uint64_t received_by(spw_follower *f) {
 }
 
 static void await_staged(spw_follower *f, int64_t number) {
-    AWAIT(&f->client.loop, f->client.staged && f->client.held.number == number);
+    AWAIT(&f->client.loop, f->client.weights.staged && f->client.weights.held.number == number);
 }
 
 static void an_engine_is_exact_whichever_steps_it_skips(void **state) {
@@ -65,12 +65,14 @@ static void a_failed_update_leaves_service_and_the_next_is_whole(void **state) {
     (void)state;
     follower = loopback_follower(&run);
     assert_follows_to(follower, &trained.weights, publish_step(0.01).number);
-    AWAIT(&run.hub->loop, peers_find(run.hub, follower->client.link.hello.client)->active.any);
+    AWAIT(&run.hub->loop,
+          served_as(run.hub, follower->client.link.hello.client)->report.active.any);
     publish_step(0.01);
     const spw_update *update;
     assert_ok(spw_follower_begin_update(follower, PATIENCE_MS, &update, &test_error));
     spw_follower_end_update(follower, false);
-    AWAIT(&run.hub->loop, !peers_find(run.hub, follower->client.link.hello.client)->active.any);
+    AWAIT(&run.hub->loop,
+          !served_as(run.hub, follower->client.link.hello.client)->report.active.any);
     assert_follows_to(follower, &trained.weights, 1);
 }
 
@@ -102,10 +104,11 @@ static void the_first_segment_passes_a_relay_before_the_rest_is_put(void **state
     const size_t first = 2 * SEGMENT_ELEMENTS + MIB;
     begin_version(publisher, &trained.weights);
     assert_ok(spw_publisher_put(publisher, name, 0, data, first, &test_error));
-    AWAIT(&c->loop, c->transfer.parcel && parcel_ready_bytes(c->transfer.parcel) > MIB);
+    AWAIT(&c->loop,
+          c->download.transfer.parcel && parcel_ready_bytes(c->download.transfer.parcel) > MIB);
     const spw_update *update;
     assert_fails(spw_follower_begin_update(follower, 0, &update, &test_error), SPW_TIMEOUT, "");
-    AWAIT(&run.hub->loop, peers_find(run.hub, c->link.hello.client)->streams.sending.bytes == 0);
+    AWAIT(&run.hub->loop, peer_of(run.hub, c->link.hello.client)->streams.sending.bytes == 0);
 
     assert_ok(spw_publisher_put(publisher, name, first, data + first, MIB, &test_error));
     assert_ok(spw_publisher_end(publisher, &test_error));
@@ -131,7 +134,7 @@ static void a_client_that_lacks_a_feature_is_served_without_it_or_told(void **st
     claim(&c->loop, (capabilities){"8.0", .offered = 6, .required = 2});
     claim(&run.hub->loop, (capabilities){"9.0", .offered = 3, .required = 2});
     monitor_lock(&run.hub->loop.lock);
-    conn_send(peers_find(run.hub, c->link.hello.client)->control,
+    conn_send(peer_of(run.hub, c->link.hello.client)->control,
               &(message){MSG_DENY, .deny = {SPW_UNREACHABLE, "dial again"}});
     monitor_unlock(&run.hub->loop.lock);
     const stream_set *set = &c->source.streams;
@@ -155,7 +158,7 @@ static void a_relay_cannot_alter_weights(void **state) {
     join_region();
     assert_follows_to(follower, &trained.weights, 0);
     uint64_t id = follower->client.link.hello.client;
-    AWAIT(&run.hub->loop, peers_find(run.hub, id)->routing.assigned.avoided[0].relay);
+    AWAIT(&run.hub->loop, served_as(run.hub, id)->source.avoided[0].relay);
 }
 
 static void a_cold_join_yields_while_a_live_delta_is_sent(void **state) {
@@ -163,21 +166,22 @@ static void a_cold_join_yields_while_a_live_delta_is_sent(void **state) {
     hub *h = run.hub;
     relaying = loopback_follower(&run);
     await_staged(relaying, publish_step(0.01).number);
-    AWAIT(&h->loop, h->yielding.live_sent_at == 0);
+    AWAIT(&h->loop, h->serving.yielding.live_sent_at == 0);
     await_staged(relaying, publish_step(0.01).number);
-    AWAIT(&h->loop, h->yielding.live_sent_at && h->yielding.until);
+    AWAIT(&h->loop, h->serving.yielding.live_sent_at && h->serving.yielding.until);
 
     /* As if the live delta were still going out. */
     monitor_lock(&h->loop.lock);
-    h->yielding.live_sent_at = h->yielding.until = INT64_MAX;
+    h->serving.yielding.live_sent_at = h->serving.yielding.until = INT64_MAX;
     monitor_unlock(&h->loop.lock);
     follower = loopback_follower(&run);
     const peer *cold;
-    AWAIT(&h->loop, (cold = peers_find(h, follower->client.link.hello.client)) &&
-                        cold->streams.sending.wanted_at && cold->delivery.announcer.finished);
+    AWAIT(&h->loop, (cold = peer_of(h, follower->client.link.hello.client)) &&
+                        cold->streams.sending.wanted_at &&
+                        serve_client(&h->serving, cold)->delivery.announcer.finished);
     monitor_lock(&h->loop.lock);
     uint64_t sent = cold->streams.sending.bytes;
-    h->yielding.until = 0;
+    h->serving.yielding.until = 0;
     monitor_unlock(&h->loop.lock);
     assert_int_equal(sent, 0);
     assert_follows_to(follower, &trained.weights, 1);
@@ -187,7 +191,7 @@ static void a_cold_relay_is_never_held_back_altogether(void **state) {
     (void)state;
     publish_step(0.01);
     monitor_lock(&run.hub->loop.lock);
-    run.hub->yielding.live_sent_at = run.hub->yielding.until = INT64_MAX;
+    run.hub->serving.yielding.live_sent_at = run.hub->serving.yielding.until = INT64_MAX;
     monitor_unlock(&run.hub->loop.lock);
     open_region();
     assert_follows_to(relaying, &trained.weights, 0);
@@ -203,7 +207,7 @@ static void a_cancelled_version_changes_nothing_and_can_be_repeated(void **state
     synthetic_step(&trained, 1);
     begin_version(publisher, &trained.weights);
     put_tensors(publisher, &trained.weights);
-    AWAIT(&follower->client.loop, follower->client.use == WEIGHTS_STEPPING);
+    AWAIT(&follower->client.loop, follower->client.weights.use == WEIGHTS_STEPPING);
     spw_publisher_cancel(publisher);
 
     spw_version newest = {.size = sizeof newest};
@@ -232,22 +236,17 @@ static void a_faulty_delta_is_refused_and_costs_followers_nothing(void **state) 
     await_staged(follower, publish_step(0.01).number);
     const uint64_t before = received_by(follower);
     /* The publisher takes this change for one that the hub has. */
-    publisher->client.replica.weights.places[largest_tensor()].memory[0] ^= 1;
+    publisher->client.weights.replica.weights.places[largest_tensor()].memory[0] ^= 1;
     trained.weights.places[largest_tensor()].memory[0] ^= 1;
 
-    /* With the keeper held back, the follower finds the fault before the hub does. */
-    hub *h = run.hub;
-    loop_stop(&h->loop);
-    pthread_join(h->keeper.thread, NULL);
-    h->loop.stopping = h->keeper.started = false;
-    assert_ok(loop_start(&h->loop, &test_error));
+    /* With the verifier held back, the follower finds the fault before the hub does. */
+    hold_worker(&run.hub->loop, WORKER_WEIGHTS);
     begin_version(publisher, &trained.weights);
     put_tensors(publisher, &trained.weights);
     assert_ok(spw_publisher_end(publisher, &test_error));
-    const transfer *t = &follower->client.transfer;
+    const transfer *t = &follower->client.download.transfer;
     AWAIT(&follower->client.loop, t->parcel && parcel_complete(t->parcel));
-    assert_ok(thread_start(&h->keeper.thread, keeper_run, h, &test_error));
-    h->keeper.started = true;
+    let_worker_go();
 
     assert_fails(spw_publisher_wait(publisher, PATIENCE_MS, NULL, &test_error), SPW_REFUSED,
                  "came out wrong");
@@ -263,7 +262,7 @@ static void a_follower_whose_copy_has_changed_heals_itself(void **state) {
     follower = loopback_follower(&run);
     await_staged(follower, publish_step(0.01).number);
     client_lock(&follower->client);
-    follower->client.replica.weights.places[largest_tensor()].memory[1] ^= 1;
+    follower->client.weights.replica.weights.places[largest_tensor()].memory[1] ^= 1;
     client_unlock(&follower->client, SPW_OK);
     await_staged(follower, publish_step(0.01).number);
     assert_follows_to(follower, &trained.weights, 1);
@@ -278,11 +277,53 @@ static void a_seed_spares_the_download_even_before_the_first_version(void **stat
     options.seed = seed;
     assert_ok(spw_follower_open(&options, &follower, &test_error));
     const peer *p;
-    AWAIT(&run.hub->loop,
-          (p = peers_find(run.hub, follower->client.link.hello.client)) && p->delivery.waiting);
+    AWAIT(&run.hub->loop, (p = peer_of(run.hub, follower->client.link.hello.client)) &&
+                              serve_client(&run.hub->serving, p)->delivery.waiting);
     publish_version(publisher, &trained.weights);
     assert_follows_to(follower, &trained.weights, 0);
     assert_true(received_by(follower) < PIECE_BYTES);
+}
+
+static void a_stuck_disk_holds_up_only_what_needs_it(void **state) {
+    (void)state;
+    follower = loopback_follower(&run);
+    await_staged(follower, publish_step(0.01).number);
+    hold_worker(&run.hub->loop, WORKER_LEDGER);
+    assert_ok(spw_publisher_submit(publisher, 0, 0, &(spw_bytes){"job", 3}, 1, &test_error));
+    AWAIT(&run.hub->loop, run.hub->jobs.driver.committing);
+    await_staged(follower, publish_step(0.01).number);
+    let_worker_go();
+
+    hold_worker(&run.hub->loop, WORKER_LOOKUPS);
+    await_staged(follower, publish_step(0.01).number);
+    let_worker_go();
+
+    hold_worker(&run.hub->loop, WORKER_FILES);
+    relaying = loopback_follower(&run);
+    AWAIT(&relaying->client.loop, streams_open_count(&relaying->client.source.streams));
+    let_worker_go();
+    assert_follows_to(relaying, &trained.weights, 2);
+}
+
+static void a_follower_with_a_stuck_disk_stops_reading_and_keeps_its_relay(void **state) {
+    (void)state;
+    synthetic_close(&trained);
+    synthetic_open_bf16(&trained, 3 * SEGMENT_ELEMENTS, 1);
+    open_region();
+    join_region();
+    client *c = &follower->client;
+    AWAIT(&c->loop, c->source.relay && streams_open_count(&c->source.streams));
+    begin_version(publisher, &trained.weights);
+    AWAIT(&c->loop, c->source.streams.receiving.asked);
+    hold_worker(&c->loop, WORKER_FILES);
+    put_tensors(publisher, &trained.weights);
+    assert_ok(spw_publisher_end(publisher, &test_error));
+    await_staged(relaying, 0);
+    AWAIT(&c->loop, c->loop.unwritten_bytes > 4 * MIB);
+    const int64_t later = clock_ms() + 3500;
+    AWAIT(&c->loop, c->loop.now > later && c->source.relay && c->loop.unwritten_bytes < 5 * MIB);
+    let_worker_go();
+    assert_follows_to(follower, &trained.weights, 0);
 }
 
 static void a_replaced_publisher_is_locked_out(void **state) {
@@ -365,19 +406,19 @@ static void a_stalled_reader_pins_its_files_but_cannot_stop_the_run(void **state
     assert_ok(spw_follower_begin_update(follower, PATIENCE_MS, &update, &test_error));
     const spw_version second = publish_step(0.01);
     const file_key stalled = key_of_step(&second);
-    AWAIT(&follower->client.loop, follower->client.transfer.version.number == 1);
+    AWAIT(&follower->client.loop, follower->client.download.transfer.version.number == 1);
     const size_t threads = entries_in("/proc/self/task"), descriptors = entries_in("/proc/self/fd");
 
     for (int64_t number = 2; number <= 80; number++) {
         publish_step(0.1);
         monitor_lock(&h->loop.lock);
-        const catalog_file *first = catalog_find_file(&h->catalog, stalled);
+        const catalog_file *first = catalog_find_file(&h->storage.catalog, stalled);
         bool pinned = first && first->pinned;
-        uint64_t used = retention_used_bytes(&h->catalog);
+        uint64_t used = retention_used_bytes(&h->storage.catalog);
         monitor_unlock(&h->loop.lock);
         assert_true(used <= run.max_disk && (pinned || number > 2));
     }
-    AWAIT(&h->loop, !catalog_find(&h->catalog, 1));
+    AWAIT(&h->loop, !catalog_find(&h->storage.catalog, 1));
     assert_int_equal(entries_in("/proc/self/task"), threads);
     AWAIT(&h->loop, entries_in("/proc/self/fd") <= descriptors + 4);
     spw_follower_end_update(follower, false);
@@ -399,6 +440,8 @@ int main(void) {
         TEST(a_faulty_delta_is_refused_and_costs_followers_nothing),
         TEST(a_follower_whose_copy_has_changed_heals_itself),
         TEST(a_seed_spares_the_download_even_before_the_first_version),
+        TEST(a_stuck_disk_holds_up_only_what_needs_it),
+        TEST(a_follower_with_a_stuck_disk_stops_reading_and_keeps_its_relay),
         TEST(a_replaced_publisher_is_locked_out),
         TEST(a_version_that_is_begun_outlasts_a_restart_of_the_hub),
         TEST(a_publisher_starts_afresh_on_a_backup_from_before_it_came),

@@ -1,8 +1,8 @@
 /* A publisher in parts, as a sharded trainer has, through a hub in this process. */
+#include "client/follower.h"
+#include "client/publisher.h"
 #include "codec/survey.h"
 #include "loopback.h"
-#include "sync/follower.h"
-#include "sync/publisher.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
@@ -215,9 +215,9 @@ static void what_parts_make_is_an_ordinary_delta_that_a_restarted_hub_loads(void
     publish_step(0);
     spw_version v = publish_step(0.01);
     delta_survey survey;
-    assert_ok(
-        survey_delta(store_path(&run.hub->store, key_of_step(&(spw_version){.number = 1})).text,
-                     &survey, &test_error));
+    assert_ok(survey_delta(
+        store_path(&run.hub->storage.blobs, key_of_step(&(spw_version){.number = 1})).text, &survey,
+        &test_error));
     assert_memory_equal(&survey.stats.digest, &v.digest, sizeof v.digest);
     assert_memory_equal(&survey.header.base, &v.parent, sizeof v.parent);
     assert_int_equal(survey.stats.delta_bytes, v.delta_bytes);
@@ -261,11 +261,12 @@ static void a_part_keeps_only_its_shard_in_ram(void **state) {
     publish_step(0);
     publish_step(0.01);
     for (size_t i = 0; i < 4; i++)
-        assert_true(resident_bytes(&trainer.parts[i]->client.replica.weights) <= MIB + 128 * KIB);
+        assert_true(resident_bytes(&trainer.parts[i]->client.weights.replica.weights) <=
+                    MIB + 128 * KIB);
 }
 
 static void await_portion(size_t part) {
-    const intake *in = &run.hub->intake;
+    const incoming_upload *in = &run.hub->publishing.upload;
     AWAIT(&run.hub->loop, in->portions && parcel_complete(in->portions[part].parcel));
 }
 
@@ -277,7 +278,7 @@ static void followers_get_segments_early_and_nothing_commits_before_the_last_par
     begin_all();
     end_part(0);
     put_shard(trainer.parts[1], 1, 2);
-    const transfer *t = &follower->client.transfer;
+    const transfer *t = &follower->client.download.transfer;
     AWAIT(&follower->client.loop, t->parcel && parcel_ready_bytes(t->parcel) > MIB);
     await_portion(0);
     assert_fails(spw_publisher_wait(trainer.parts[0], 100, NULL, &test_error), SPW_TIMEOUT, "");
@@ -331,9 +332,9 @@ static void a_part_that_dies_commits_nothing_and_is_named(void **state) {
     spw_publisher_close(trainer.parts[1]);
     trainer.parts[1] = NULL;
     hub *h = run.hub;
-    AWAIT(&h->loop, !peers_find(h, h->publisher_client + 1));
+    AWAIT(&h->loop, !peer_of(h, h->access.roster.session + 1));
     monitor_lock(&h->loop.lock);
-    h->intake.portions[1].seen_at -= PART_PATIENCE_MS;
+    h->publishing.upload.portions[1].seen_at -= PART_PATIENCE_MS;
     monitor_unlock(&h->loop.lock);
     assert_refused(0, "part 1 of 2 has not been connected for 30 seconds");
     assert_int_equal(open_trainer(3).number, 0);
@@ -369,12 +370,12 @@ static void a_restarted_job_locks_out_every_old_part(void **state) {
 static void break_connection(size_t part) {
     hub *h = run.hub;
     monitor_lock(&h->loop.lock);
-    const peer *p = peers_find(h, h->publisher_client + part);
+    const peer *p = peer_of(h, h->access.roster.session + part);
     const uint64_t connection = p->number;
     /* The part hangs up on reading this, and dials again. */
     conn_send(p->control, &(message){MSG_DENY, .deny = {SPW_UNREACHABLE, "a broken link"}});
     monitor_unlock(&h->loop.lock);
-    AWAIT(&h->loop, (p = peers_find(h, h->publisher_client + part)) && p->number != connection &&
+    AWAIT(&h->loop, (p = peer_of(h, h->access.roster.session + part)) && p->number != connection &&
                         p->streams.receiving.parcel);
 }
 
@@ -385,7 +386,7 @@ static void a_part_that_reconnects_goes_on_where_it_was(void **state) {
     open_trainer(2);
     begin_all();
     put_shard(trainer.parts[1], 1, 2);
-    const intake *in = &run.hub->intake;
+    const incoming_upload *in = &run.hub->publishing.upload;
     AWAIT(&run.hub->loop, in->portions && parcel_ready_bytes(in->portions[1].parcel) > 4 * MIB);
     break_connection(1);
     assert_ok(spw_publisher_end(trainer.parts[1], &test_error));
@@ -473,7 +474,7 @@ static void a_part_whose_copy_has_changed_is_refused_and_heals(void **state) {
     synthetic_open_bf16(&trained, 100000, 1);
     open_trainer(2);
     publish_step(0);
-    trainer.parts[0]->client.replica.weights.places[0].memory[0] ^= 1;
+    trainer.parts[0]->client.weights.replica.weights.places[0].memory[0] ^= 1;
     trained.weights.places[0].memory[0] ^= 1;
     begin_all();
     end_part(0);

@@ -52,12 +52,24 @@ static slice piece_of(size_t index) {
                    min_u64(PIECE_BYTES, FILE_BYTES - index * PIECE_BYTES)};
 }
 
+/* The loop never starts, so stopping it has the caller do its workers' tasks. */
+static loop idle;
+
+static void do_nothing(void *owner) {
+    (void)owner;
+}
+
+static spw_status open_leftover(const void *context, file *out, spw_error *err) {
+    const slice *leftover = context;
+    TRY(file_create_scratch(out, NULL, err));
+    return file_append(out, leftover->data, leftover->size, err);
+}
+
 static parcel *open_parcel(slice leftover) {
-    file f;
     parcel *p;
-    assert_ok(file_create_scratch(&f, NULL, &test_error));
-    assert_ok(file_append(&f, leftover.data, leftover.size, &test_error));
-    assert_ok(parcel_open(1, &f, &p, &test_error));
+    assert_ok(loop_open(&idle, do_nothing, NULL, &test_error));
+    assert_ok(parcel_open(&idle, 1, open_leftover, &leftover, &p, &test_error));
+    loop_stop(&idle);
     return p;
 }
 
@@ -70,11 +82,14 @@ static spw_status give_hashes(parcel *p, uint64_t size) {
 
 static void assert_whole_and_release(parcel *p) {
     static uint8_t stored[FILE_BYTES];
+    assert_false(parcel_complete(p));
+    loop_stop(&idle);
     assert_true(parcel_complete(p));
     assert_int_equal(parcel_ready_bytes(p), FILE_BYTES);
     assert_ok(file_read(&p->file, 0, stored, FILE_BYTES, &test_error));
     assert_memory_equal(stored, contents, FILE_BYTES);
     parcel_release(&p);
+    loop_close(&idle);
 }
 
 static void a_piece_counts_only_once_it_matches_its_hash(void **state) {
@@ -87,6 +102,7 @@ static void a_piece_counts_only_once_it_matches_its_hash(void **state) {
     assert_int_equal(parcel_ready_bytes(p), 0);
     assert_fails(give_hashes(p, PIECE_BYTES), SPW_FORMAT, "malformed");
     assert_ok(give_hashes(p, FILE_BYTES));
+    loop_stop(&idle);
     assert_true(p->forged);
     assert_int_equal(parcel_ready_bytes(p), PIECE_BYTES);
 
@@ -104,6 +120,8 @@ static void the_sound_pieces_of_an_earlier_attempt_are_kept(void **state) {
     parcel *p = open_parcel((slice){contents, FILE_BYTES});
     contents[PIECE_BYTES] ^= 1;
     assert_ok(give_hashes(p, FILE_BYTES));
+    assert_false(parcel_knows_what_it_lacks(p));
+    loop_stop(&idle);
     assert_true(parcel_has(p, 0) && !parcel_has(p, 1) && parcel_has(p, 2) && !p->forged);
     parcel_take_piece(p, 1, piece_of(1));
     assert_whole_and_release(p);

@@ -5,9 +5,9 @@
  * channel, a type, a one-byte size, and the body. */
 #include "../c/loopback.h"
 #include "base/draft.h"
+#include "client/follower.h"
+#include "client/publisher.h"
 #include "fuzzing.h"
-#include "sync/follower.h"
-#include "sync/publisher.h"
 
 /* Included to put bytes where TLS would, so that the framing is fuzzed too. */
 #define conn_dial real_conn_dial
@@ -96,9 +96,9 @@ static void feed(channel which, uint8_t type, slice body) {
         buffer_put_u8(&c->in, type);
     }
     buffer_put(&c->in, body.data, body.size);
-    monitor_lock(&c->loop->lock);
+    loop_lock(c->loop);
     deliver_frames(c);
-    monitor_unlock(&c->loop->lock);
+    loop_unlock(c->loop);
 }
 
 static void say(channel which, const message *m) {
@@ -109,43 +109,56 @@ static void say(channel which, const message *m) {
 }
 
 static void turn(loop *l) {
-    monitor_lock(&l->lock);
+    loop_lock(l);
     l->now = clock_ms();
     conns_receive(l);
-    l->settle(l->owner);
-    for (conn *c = l->conns; c; c = c->next)
-        buffer_clear(&c->out);
-    monitor_unlock(&l->lock);
+    loop_unlock(l);
+    /* The verifier's tasks wait for the end of the input, since they would block. */
+    for (int round = 0; round < 2; round++) {
+        for (worker_kind kind = 0; kind < HUB_WORKERS; kind++)
+            if (kind != WORKER_WEIGHTS)
+                worker_run_waiting(&l->workers[kind]);
+        loop_lock(l);
+        for (worker_kind kind = 0; kind < HUB_WORKERS; kind++)
+            worker_complete(&l->workers[kind]);
+        l->tick(l->owner);
+        for (conn *c = l->conns; c; c = c->next)
+            buffer_clear(&c->out);
+        loop_unlock(l);
+    }
 }
 
 static void turn_all(void) {
     turn(&run.hub->loop);
-    assert_ok(error_copy(&test_error, &run.hub->failure));
+    assert_ok(error_copy(&test_error, &run.hub->loop.failure));
     for (size_t i = 0; i <= TO_PART; i++)
         turn(&client_at(i)->loop);
 }
 
 static void dial_in(channel which, listener *to) {
-    monitor_lock(&to->loop->lock);
+    loop_lock(to->loop);
     assert_non_null(accepted[which] = listener_take(to, no_socket()));
-    monitor_unlock(&to->loop->lock);
+    loop_unlock(to->loop);
 }
 
 static void join_hub(channel control, channel pieces, msg_hello hello) {
-    dial_in(control, &run.hub->listener);
-    dial_in(pieces, &run.hub->listener);
+    dial_in(control, &run.hub->access.listener);
+    dial_in(pieces, &run.hub->access.listener);
     say(control, &(message){MSG_HELLO, .hello = hello});
+    if (!peer_of(run.hub, hello.client))
+        turn(&run.hub->loop);
     hello.purpose = FOR_STREAM;
     say(pieces, &(message){MSG_HELLO, .hello = hello});
 }
 
 static void begin_upload(spw_publisher *p) {
     file spool;
-    p->upload = (upload){
-        .stage = UPLOAD_SENDING, .written = DELTA_PREAMBLE_BYTES, .committed = version_none()};
+    parcel *sent;
     assert_ok(file_create_scratch(&spool, run.folder, &test_error));
     assert_ok(delta_file_start(&spool, &test_error));
-    assert_ok(parcel_open(UPLOAD_ID, &spool, &p->upload.parcel, &test_error));
+    assert_ok(parcel_adopt(&p->client.loop, UPLOAD_ID, &spool, &sent, &test_error));
+    upload_begin(&p->upload, sent, (msg_upload){.parent = HOLDING_NOTHING});
+    upload_grow(&p->upload, 0, true);
 }
 
 static void connect_all(unsigned skipped) {
@@ -161,7 +174,7 @@ static void connect_all(unsigned skipped) {
     join_hub(
         FROM_A_FOLLOWER, FROM_A_FOLLOWER_STREAM,
         (msg_hello){.purpose = FOR_FOLLOWER, .token = actor_token, .client = 2, .region = "r"});
-    dial_in(TO_HUB, &run.hub->listener);
+    dial_in(TO_HUB, &run.hub->access.listener);
     dial_in(TO_RELAY, &follower->client.relay.listener);
     if (!(skipped >> TO_HUB & 1))
         say(TO_HUB, &(message){MSG_HELLO, .hello = {.purpose = FOR_STATUS, .token = actor_token}});
@@ -175,7 +188,7 @@ static void connect_all(unsigned skipped) {
         say(which, &(message){.type = MSG_WELCOME});
         say(which, &(message){MSG_SOURCE, .source.hub_streams = 1});
     }
-    follower->client.transfer = (transfer){.open = true, .version = version_none()};
+    follower->client.download.transfer = (transfer){.open = true, .version = version_none()};
     const spw_bytes jobs[] = {{"a", 1}, {"b", 1}};
     assert_ok(spw_publisher_submit(publisher, 0, 0, jobs, COUNT_OF(jobs), &test_error));
     begin_upload(publisher);
@@ -184,18 +197,18 @@ static void connect_all(unsigned skipped) {
 }
 
 static void hang_up(loop *l) {
-    monitor_lock(&l->lock);
+    loop_lock(l);
     for (conn *c = l->conns; c; c = c->next)
         error_set(&c->failure, SPW_UNREACHABLE, "the input has ended");
     conns_receive(l);
     conns_free(l);
-    monitor_unlock(&l->lock);
+    loop_unlock(l);
+    loop_stop(l); /* This completes every task. */
 }
 
 static void reset_client(client *c) {
     hang_up(&c->loop);
-    source_want(&c->source, NULL);
-    parcel_release(&c->transfer.parcel);
+    download_end(&c->download, NULL);
     for (size_t i = 0; i < RELAY_KEPT_FILES; i++)
         parcel_release(&c->relay.recent[i]);
     c->link.failure.status = SPW_OK;
@@ -203,38 +216,39 @@ static void reset_client(client *c) {
 }
 
 static void reset_publisher(spw_publisher *p) {
-    reset_client(&p->client);
-    parcel_release(&p->upload.parcel);
-    p->part = (part_state){0};
-    submissions_free(p);
+    upload_finish(&p->upload, NULL, NULL);
+    p->upload = (outgoing_upload){.of_part = p == part};
+    batch_list_free(&p->batches);
     p->batches = (batch_list){0};
+    reset_client(&p->client);
 }
 
 static void disconnect_all(void) {
     hub *h = run.hub;
     hang_up(&h->loop);
-    /* In place of the keeper. */
-    h->intake.kept = h->intake.parcel != NULL;
-    h->intake.given_up = (msg_give_up){0};
-    h->keeper.has_suspect = false;
-    turn(&h->loop);
-    assert_int_equal(h->peer_count + h->shelf_count, 0);
-    path_remove(store_incoming_path(&h->store).text);
+    while (h->publishing.upload.parcel || h->storage.open_count) {
+        turn(&h->loop);
+        loop_stop(&h->loop);
+    }
+    assert_int_equal(h->access.roster.count, 0);
+    h->publishing.parts.given_up = (msg_give_up){0};
+    storage_clear_suspect(&h->storage);
+    path_remove(store_incoming_path(&h->storage.blobs).text);
 
     reset_client(&follower->client);
-    grants_free(follower);
+    leases_free(&follower->leases);
     follower->leases = (lease_list){0};
     reset_publisher(publisher);
     reset_publisher(part);
 
-    if (ledger_describe(h->jobs.ledger).batches == 0)
+    if (ledger_describe(jobs_ledger(&h->jobs)).batches == 0)
         return;
     char path[PATH_MAX];
-    jobs_close(h);
-    h->jobs = (job_service){.max_stored_bytes = MIB};
+    loop_stop(&h->loop);
+    jobs_close(&h->jobs);
     assert_ok(path_join(path, h->folder, LEDGER_FILE, &test_error));
     path_remove(path);
-    assert_ok(jobs_open(h, &test_error));
+    assert_ok(jobs_open(&h->jobs, &h->serving, h->folder, MIB, &test_error));
 }
 
 void fuzz_one(slice input) {
@@ -443,10 +457,9 @@ void fuzz_set_up(void) {
 
     hub *h = run.hub;
     loop_stop(&h->loop);
-    pthread_join(h->keeper.thread, NULL);
-    h->listener.ready = false;
-    for (size_t i = 0; i < h->catalog.count; i++)
-        h->catalog.entries[i].upload = STORED_ID * (i + 1);
+    h->access.listener.ready = false;
+    for (size_t i = 0; i < h->storage.catalog.count; i++)
+        h->storage.catalog.entries[i].upload = STORED_ID * (i + 1);
     offline = true;
     disconnect_all();
     add_seeds(&newest);

@@ -1,0 +1,247 @@
+#include "client/batches.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#define SUBMIT_BACKLOG MIB
+
+/* `bytes` holds the job until its outcome comes, and then all that the result points to. */
+typedef struct {
+    buffer bytes;
+    bool finished;
+} job_slot;
+
+struct batch {
+    uint64_t number;
+    int64_t min_version;
+    job_slot *jobs;
+    spw_result *results;
+    size_t count, job_capacity, result_capacity;
+    size_t sent, finished;
+    uint64_t job_bytes; /* as submitted */
+};
+
+static struct batch *find_batch(batch_list *list, uint64_t number) {
+    for (size_t i = 0; i < list->count; i++)
+        if (list->items[i].number == number)
+            return &list->items[i];
+    return NULL;
+}
+
+static void shrink_batch(struct batch *b, size_t count) {
+    while (b->count > count)
+        buffer_free(&b->jobs[--b->count].bytes);
+}
+
+static void remove_batch(batch_list *list, struct batch *b) {
+    shrink_batch(b, 0);
+    free(b->jobs);
+    free(b->results);
+    memmove(b, b + 1, (size_t)(list->items + --list->count - b) * sizeof *b);
+    list->list_told = false;
+}
+
+void batch_list_free(batch_list *list) {
+    while (list->count)
+        remove_batch(list, list->items);
+    free(list->items);
+}
+
+void batch_list_on_up(batch_list *list) {
+    list->list_told = list->next_number == 0;
+    list->able_actors = list->awaited_told = 0;
+    for (size_t i = 0; i < list->count; i++)
+        list->items[i].sent = 0;
+}
+
+/* False if memory ran out, in which case the next turn tries again. */
+static bool send_jobs(const spw_client_options *options, struct batch *b, conn *hub) {
+    submitted_job *jobs = calloc(b->count - b->sent, sizeof *jobs);
+    if (!jobs)
+        return false;
+    msg_submit submit = {.max_attempts = options->max_attempts,
+                         .lease_ms = options->lease_ms,
+                         .deadline_ms = options->job_deadline_ms,
+                         .in_flight = options->in_flight,
+                         .batch = b->number,
+                         .min_version = (uint64_t)b->min_version,
+                         .first_index = (uint32_t)b->sent,
+                         .jobs = jobs};
+    for (size_t bytes = 0; b->sent < b->count; b->sent++) {
+        const job_slot *job = &b->jobs[b->sent];
+        const slice payload = job->finished ? (slice){0} : buffer_slice(&job->bytes);
+        bytes += 8 + payload.size;
+        if (bytes > MAX_PAYLOAD_BYTES && submit.count)
+            break;
+        jobs[submit.count++] = (submitted_job){job->finished, payload};
+    }
+    conn_send(hub, &(message){MSG_SUBMIT, .submit = submit});
+    free(jobs);
+    return true;
+}
+
+void batch_list_tick(batch_list *list, const spw_client_options *options, conn *hub) {
+    if (!list->list_told) {
+        uint64_t kept[MAX_OPEN_BATCHES];
+        for (size_t i = 0; i < list->count; i++)
+            kept[i] = list->items[i].number;
+        conn_send(hub, &(message){MSG_KEEP, .keep = {kept, list->count}});
+        list->list_told = true;
+    }
+    if (list->awaited != list->awaited_told) {
+        conn_send(hub, &(message){MSG_AWAIT, .await = list->awaited - 1});
+        list->awaited_told = list->awaited;
+    }
+    for (size_t i = 0; i < list->count; i++) {
+        while (list->items[i].sent < list->items[i].count) {
+            if (conn_backlog(hub) > SUBMIT_BACKLOG)
+                return;
+            if (!send_jobs(options, &list->items[i], hub))
+                return;
+        }
+    }
+}
+
+/* Lays out the versions, the text and the payload in `bytes`, and points `result` at them. */
+static spw_status keep_outcome(const msg_outcome *o, buffer *bytes, spw_result *result,
+                               spw_error *err) {
+    const slice payload = o->output.payload;
+    for (size_t i = 0; i < o->output.used_count; i++) {
+        const spw_version_id used = {o->output.used[i].version, o->output.used[i].digest};
+        buffer_put(bytes, &used, sizeof used);
+    }
+    size_t text_at = bytes->size;
+    buffer_put(bytes, o->text, strlen(o->text) + 1);
+    buffer_put(bytes, payload.data, payload.size);
+    TRY(buffer_status(bytes, err));
+    const char *text = (const char *)bytes->data + text_at;
+    *result = (spw_result){.dropped = o->dropped ? text : NULL,
+                           .actor = o->dropped ? "" : text,
+                           .payload = {bytes->data + bytes->size - payload.size, payload.size},
+                           .versions = (const spw_version_id *)bytes->data,
+                           .version_count = o->output.used_count};
+    return SPW_OK;
+}
+
+spw_status batch_list_on_message(batch_list *list, const message *m, spw_error *err) {
+    if (m->type == MSG_FLEET) {
+        list->able_actors = m->fleet;
+        return SPW_OK;
+    }
+    if (m->type != MSG_OUTCOME)
+        return message_unexpected(m->type, err);
+    struct batch *b = find_batch(list, m->outcome.batch);
+    uint64_t index = m->outcome.index;
+    if (!b || index >= b->count || b->jobs[index].finished)
+        return SPW_OK;
+    buffer bytes = {0};
+    spw_status status = keep_outcome(&m->outcome, &bytes, &b->results[index], err);
+    buffer_free(status == SPW_OK ? &b->jobs[index].bytes : &bytes);
+    if (status == SPW_OK) {
+        b->jobs[index] = (job_slot){bytes, true};
+        b->finished++;
+    }
+    return status;
+}
+
+static spw_status add_jobs(struct batch *b, const spw_bytes *jobs, size_t count, spw_error *err) {
+    for (size_t i = 0; i < count; i++) {
+        if (!ARRAY_RESERVE(b->jobs, b->job_capacity, b->count) ||
+            !ARRAY_RESERVE(b->results, b->result_capacity, b->count))
+            return FAIL_MEMORY(err);
+        job_slot *job = &b->jobs[b->count++];
+        *job = (job_slot){0};
+        buffer_put(&job->bytes, jobs[i].data, jobs[i].size);
+        TRY(buffer_status(&job->bytes, err));
+    }
+    return SPW_OK;
+}
+
+static spw_status open_batch(batch_list *list, uint64_t number, int64_t min_version,
+                             struct batch **out, spw_error *err) {
+    *out = find_batch(list, number);
+    if (*out && (*out)->min_version != min_version)
+        return FAIL(err, SPW_INVALID, "batch %" PRIu64 " has another least version", number);
+    if (*out)
+        return SPW_OK;
+    if (number < list->next_number || number > INT64_MAX || min_version < 0)
+        return FAIL(err, SPW_INVALID,
+                    "a new batch needs a number from %" PRIu64 " on, and a version from 0 on",
+                    list->next_number);
+    if (list->count == MAX_OPEN_BATCHES)
+        return FAIL(err, SPW_REFUSED, "%d batches are open: release those that are consumed",
+                    MAX_OPEN_BATCHES);
+    if (!ARRAY_RESERVE(list->items, list->capacity, list->count))
+        return FAIL_MEMORY(err);
+    *out = &list->items[list->count++];
+    **out = (struct batch){.number = number, .min_version = min_version};
+    return SPW_OK;
+}
+
+/* The hub has the same limits, but could only answer by dropping the jobs. */
+static spw_status check_room(const batch_list *list, const spw_bytes *jobs, size_t count,
+                             uint64_t *new_bytes, spw_error *err) {
+    uint64_t open_jobs = 0, open_bytes = 0;
+    for (size_t i = 0; i < list->count; i++) {
+        open_jobs += list->items[i].count;
+        open_bytes += list->items[i].job_bytes;
+    }
+    *new_bytes = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (jobs[i].size > MAX_PAYLOAD_BYTES)
+            return FAIL(err, SPW_INVALID, "a job of %zu bytes is above the limit of %d MiB",
+                        jobs[i].size, (int)(MAX_PAYLOAD_BYTES / MIB));
+        *new_bytes += jobs[i].size;
+    }
+    if (open_jobs + count > MAX_OPEN_JOBS || open_bytes + *new_bytes > MAX_OPEN_JOB_BYTES)
+        return FAIL(err, SPW_REFUSED,
+                    "more than %d jobs, or %d MiB of them, would be open: submit fewer, or release "
+                    "the batches that are consumed",
+                    MAX_OPEN_JOBS, (int)(MAX_OPEN_JOB_BYTES / MIB));
+    return SPW_OK;
+}
+
+spw_status batch_list_submit(batch_list *list, uint64_t number, int64_t min_version,
+                             const spw_bytes *jobs, size_t count, spw_error *err) {
+    struct batch *b;
+    if (count == 0)
+        return FAIL(err, SPW_INVALID, "there are no jobs to submit");
+    uint64_t bytes;
+    TRY(check_room(list, jobs, count, &bytes, err));
+    TRY(open_batch(list, number, min_version, &b, err));
+    size_t before = b->count;
+    spw_status status = add_jobs(b, jobs, count, err);
+    if (status == SPW_OK) {
+        list->next_number = max_u64(list->next_number, number + 1);
+        b->job_bytes += bytes;
+    } else if (before) {
+        shrink_batch(b, before);
+    } else {
+        remove_batch(list, b);
+    }
+    return status;
+}
+
+void batch_list_await(batch_list *list, uint64_t number) {
+    if (find_batch(list, number))
+        list->awaited = number + 1;
+}
+
+spw_status batch_list_collect(batch_list *list, uint64_t number, const spw_result **results,
+                              size_t *count, spw_error *err) {
+    const struct batch *b = find_batch(list, number);
+    if (!b)
+        return FAIL(err, SPW_INVALID, "there is no batch %" PRIu64, number);
+    if (b->finished < b->count)
+        return FAIL(err, SPW_TIMEOUT, "%zu of %zu jobs%s", b->count - b->finished, b->count,
+                    list->able_actors ? "" : ", and no actor is ready to take one");
+    *results = b->results;
+    *count = b->count;
+    return SPW_OK;
+}
+
+void batch_list_release(batch_list *list, uint64_t number) {
+    struct batch *b = find_batch(list, number);
+    if (b)
+        remove_batch(list, b);
+}

@@ -1,0 +1,185 @@
+#include "client/client.h"
+
+#include "base/sized.h"
+#include "base/text.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static void on_up(void *owner) {
+    client *c = owner;
+    c->role->link.on_up(c->owner);
+}
+
+static void on_down(void *owner) {
+    client *c = owner;
+    download_on_down(&c->download);
+    source_reset(&c->source);
+    c->role->link.on_down(c->owner);
+}
+
+static spw_status on_message(void *owner, const message *m, spw_error *err) {
+    client *c = owner;
+    if (m->type == MSG_SOURCE) {
+        source_assign(&c->source, &m->source);
+        return SPW_OK;
+    }
+    if (c->weights.following && m->type >= MSG_CURRENT && m->type <= MSG_WITHDRAWN)
+        return download_on_message(&c->download, m, err);
+    return c->role->link.on_message(c->owner, m, err);
+}
+
+static const link_handler handler = {on_up, on_down, on_message};
+
+static void tick(void *owner) {
+    client *c = owner;
+    link_tick(&c->link);
+    source_tick(&c->source, c->role->tick(c->owner));
+    download_tick(&c->download);
+    relay_tick(&c->relay);
+}
+
+static spw_status copy_name(char out[MAX_NAME + 1], const char *name, const char *what,
+                            spw_error *err) {
+    size_t length = name ? strlen(name) : 0;
+    if (length > MAX_NAME || !text_is_utf8(name, length))
+        return FAIL(err, SPW_INVALID, "a %s is at most %d bytes of UTF-8", what, MAX_NAME);
+    memcpy(out, name ? name : "", length + 1);
+    return SPW_OK;
+}
+
+static spw_status introduce(client *c, purpose aim, spw_error *err) {
+    const spw_client_options *options = &c->options;
+    msg_hello *h = &c->link.hello;
+    if (options->streams > MAX_STREAMS)
+        return FAIL(err, SPW_INVALID, "%u streams are above the limit of %d", options->streams,
+                    MAX_STREAMS);
+    h->purpose = aim;
+    h->streams = options->streams ? options->streams : DEFAULT_STREAMS;
+    char host[MAX_NAME + 1] = "";
+    gethostname(host, MAX_NAME);
+    text_make_printable(host);
+    TRY(copy_name(h->name, options->name ? options->name : host, "name", err));
+    TRY(copy_name(h->region, options->region, "region's name", err));
+    if (options->advertise && !options->relay)
+        return FAIL(err, SPW_INVALID, "only a relay has an address to advertise");
+    if (!options->relay)
+        return SPW_OK;
+    if (!h->region[0] || aim != FOR_FOLLOWER)
+        return FAIL(err, SPW_INVALID, "a relay is a follower, and needs a region to serve");
+    h->offers_relay = true;
+    return relay_open(&c->relay, &c->loop, options->relay, options->advertise, &h->relay, err);
+}
+
+/* A part does not catch up: it sends whole what it has no base for, and the hub recodes that. */
+static spw_status take_part(client *c, purpose aim, spw_error *err) {
+    const spw_client_options *options = &c->options;
+    if (options->parts > MAX_PARTS || options->part >= max_u64(options->parts, 1))
+        return FAIL(err, SPW_INVALID, "there is no part %u of %u: parts count from 0, up to %d",
+                    options->part, options->parts, MAX_PARTS);
+    if (options->parts <= 1)
+        return SPW_OK;
+    if (aim != FOR_PUBLISHER || !options->session || options->seed)
+        return FAIL(err, SPW_INVALID, "a part is a publisher with a session, and without a seed");
+    msg_hello *h = &c->link.hello;
+    h->part = options->part;
+    h->parts = options->parts;
+    h->client = options->session + options->part;
+    c->weights.replica.partial = true;
+    c->weights.following = false;
+    return SPW_OK;
+}
+
+static bool keep_text(char **out, const char *text) {
+    *out = text ? strdup(text) : NULL;
+    return *out || !text;
+}
+
+spw_status client_open(client *c, const spw_client_options *options, const client_extras *extras,
+                       purpose aim, const client_role *role, void *owner, spw_error *err) {
+    const client_extras none = {.target = SPW_NO_VERSION};
+    extras = extras ? extras : &none;
+    *c = (client){.role = role, .owner = owner};
+    TRY(sized_read(&c->options, sizeof c->options, options, err));
+    if (c->options.encoding > SPW_DENSE)
+        return FAIL(err, SPW_INVALID, "there is no encoding %u", (unsigned)c->options.encoding);
+    if (!keep_text(&c->scratch, c->options.scratch) || !keep_text(&c->seed, c->options.seed) ||
+        !keep_text(&c->kept, extras->kept) || !keep_text(&c->resume_file, extras->resume_file))
+        return FAIL_MEMORY(err);
+    c->log = (logger){c->options.log, c->options.user};
+    c->link = (hub_link){.loop = &c->loop,
+                         .log = &c->log,
+                         .handler = &handler,
+                         .owner = c,
+                         .timeout_ms = c->options.timeout_ms};
+    c->download = (download){.link = &c->link,
+                             .source = &c->source,
+                             .relay = &c->relay,
+                             .scratch = c->scratch,
+                             .resume_file = c->resume_file};
+    c->weights = (client_weights){.link = &c->link,
+                                  .download = &c->download,
+                                  .seed = c->seed,
+                                  .kept = c->kept,
+                                  .target = extras->target,
+                                  .models_on_disk = extras->models_on_disk,
+                                  .following = true};
+    TRY(loop_open(&c->loop, tick, c, err));
+    TRY(link_open(&c->link, c->options.hub, err));
+    TRY(tls_open_client(&c->link.tls, err));
+    TRY(source_open(&c->source, &c->link, err));
+    TRY(introduce(c, aim, err));
+    TRY(replica_open(&c->weights.replica, c->options.threads, c->scratch, err));
+    c->weights.replica.drafts_patches = aim == FOR_FOLLOWER && !c->options.whole_tensors;
+    c->weights.replica.shared = aim == FOR_FOLLOWER && c->options.shared_weights;
+    TRY(take_part(c, aim, err));
+    TRY(weights_start(&c->weights, err));
+    return loop_start(&c->loop, CLIENT_WORKERS, err);
+}
+
+void client_stop(client *c) {
+    loop_stop(&c->loop);
+    weights_join(&c->weights);
+}
+
+void client_close(client *c) {
+    client_stop(c);
+    streams_reset(&c->source.streams);
+    relay_close(&c->relay);
+    download_close(&c->download);
+    loop_close(&c->loop);
+    tls_close(c->link.tls);
+    link_close(&c->link);
+    weights_close(&c->weights);
+    free(c->scratch);
+    free(c->seed);
+    free(c->kept);
+    free(c->resume_file);
+}
+
+void client_lock(client *c) {
+    loop_lock(&c->loop);
+}
+
+spw_status client_unlock(client *c, spw_status status) {
+    loop_unlock(&c->loop);
+    return status;
+}
+
+spw_status client_status(const client *c, spw_error *err) {
+    assert(loop_is_held(&c->loop));
+    return c->link.failure.status == SPW_OK ? SPW_OK : error_copy(err, &c->link.failure);
+}
+
+bool client_wait(client *c, int64_t deadline) {
+    return client_status(c, NULL) == SPW_OK && monitor_wait_until(&c->loop.lock, deadline);
+}
+
+spw_status client_timed_out(const client *c, const char *awaited, spw_error *err) {
+    TRY(client_status(c, err));
+    if (c->link.up)
+        return FAIL(err, SPW_TIMEOUT, "still waiting for %s", awaited);
+    return FAIL(err, SPW_TIMEOUT, "still trying to reach the hub at %s: %s",
+                address_format(&c->link.url.address).text, c->link.last_trouble.message);
+}

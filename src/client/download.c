@@ -1,0 +1,135 @@
+#include "client/download.h"
+
+#include "base/text.h"
+
+#include <assert.h>
+
+/* A shorter transfer says more about the round trip than about bandwidth. */
+#define LEAST_MEASURED_BYTES (8 * PIECE_BYTES)
+
+void download_ask(download *d, const msg_need *need) {
+    assert(!d->transfer.parcel);
+    d->transfer = (transfer){.open = true, .held = need->held.version, .version = version_none()};
+    conn_send(d->link->up, &(message){MSG_NEED, .need = *need});
+}
+
+static spw_status reopen(const void *path, file *out, spw_error *err) {
+    return file_reopen(out, path, err);
+}
+
+static spw_status share(const void *leftover, file *out, spw_error *err) {
+    return file_share(out, &((const parcel *)leftover)->file, err);
+}
+
+static spw_status open_parcel(download *d, const msg_offer *offer, spw_error *err) {
+    loop *l = d->link->loop;
+    parcel **out = &d->transfer.parcel;
+    /* A layout must not overwrite a download that is yet to be resumed. */
+    if (offer->kind == PARCEL_LAYOUT || (!d->resume_file && !d->leftover))
+        return parcel_open(l, offer->parcel, open_scratch_file, d->scratch, out, err);
+    if (d->resume_file)
+        return parcel_open(l, offer->parcel, reopen, d->resume_file, out, err);
+    /* The worker keeps to its order, so it shares the file before it closes it. */
+    const spw_status status = parcel_open(l, offer->parcel, share, d->leftover, out, err);
+    parcel_release(&d->leftover);
+    return status;
+}
+
+static spw_status take_offer(download *d, const msg_offer *offer, spw_error *err) {
+    transfer *t = &d->transfer;
+    if (!t->open || t->parcel || t->current)
+        return message_unexpected(MSG_OFFER, err);
+    if (open_parcel(d, offer, err) != SPW_OK) {
+        link_fail(d->link, err);
+        return SPW_OK;
+    }
+    t->kind = offer->kind;
+    t->head = offer->newest;
+    source_want(d->source, t->parcel);
+    if (relay_is_worth_asking(t->held, offer->newest))
+        source_end_bypass(d->source);
+    relay_keep(d->relay, t->parcel);
+    return SPW_OK;
+}
+
+/* The hub may go on about a parcel for a moment after this side has given it up. */
+static bool is_fetching(const transfer *t, uint64_t id) {
+    return t->open && t->parcel && t->parcel->id == id;
+}
+
+spw_status download_on_message(download *d, const message *m, spw_error *err) {
+    transfer *t = &d->transfer;
+    if (m->type == MSG_OFFER)
+        return take_offer(d, &m->offer, err);
+    if (m->type == MSG_HASHES && is_fetching(t, m->hashes.parcel))
+        return parcel_take_hashes(t->parcel, &m->hashes, err);
+    if (m->type == MSG_CURRENT) {
+        t->head = m->current;
+        t->current = t->open && !t->parcel;
+    } else if (m->type == MSG_COMMITTED && is_fetching(t, m->committed.parcel)) {
+        t->version = m->committed.version;
+    } else if (m->type == MSG_WITHDRAWN && is_fetching(t, m->withdrawn.parcel)) {
+        error_set(&t->parcel->failure, SPW_CANCELLED, "%s", m->withdrawn.why.message);
+    }
+    return SPW_OK;
+}
+
+/* The hashes run far ahead of the pieces, so they tell early that a file will not fit. */
+static void require_disk(parcel *p) {
+    const uint64_t known = parcel_known_bytes(p);
+    if (p->opened && known - min_u64(known, p->leftover_bytes) > p->room.free)
+        error_set(&p->failure, SPW_IO,
+                  "No space left on device for a download of %s%s: there is room for %s at %s",
+                  p->sealed ? "" : "over ", human_bytes(known).text,
+                  human_bytes(p->room.free + p->leftover_bytes).text, p->file.path);
+}
+
+static void measure_bandwidth(download *d) {
+    transfer *t = &d->transfer;
+    uint64_t received = d->source->streams.receiving.bytes;
+    if (!t->first_piece_at && t->parcel->seen) {
+        t->first_piece_at = d->link->loop->now;
+        t->bytes_before = received;
+    }
+    if (parcel_complete(t->parcel) && !t->bandwidth &&
+        received - t->bytes_before >= LEAST_MEASURED_BYTES)
+        t->bandwidth = (received - t->bytes_before) * 1000 /
+                       (uint64_t)(d->link->loop->now - t->first_piece_at + 1);
+}
+
+void download_tick(download *d) {
+    parcel *p = d->transfer.parcel;
+    if (!p || parcel_failed(p))
+        return;
+    require_disk(p);
+    measure_bandwidth(d);
+    /* A relay's forgery is dealt with by changing the source, so this one is the hub's. */
+    if (p->forged && (!d->source->relay || d->source->bypassing))
+        error_set(&p->failure, SPW_FORMAT, "a piece from the hub does not match its hash");
+}
+
+void download_on_down(download *d) {
+    transfer *t = &d->transfer;
+    t->open = false;
+    /* One that is here in full, and committed, needs the hub no more. */
+    if (t->parcel && !parcel_failed(t->parcel) &&
+        !(parcel_complete(t->parcel) && t->version.number != SPW_NO_VERSION))
+        error_set(&t->parcel->failure, SPW_UNREACHABLE, "the connection was lost");
+}
+
+void download_end(download *d, const spw_error *why) {
+    transfer *t = &d->transfer;
+    if (why && t->parcel) {
+        parcel_fail(t->parcel, why);
+        if (!d->resume_file && !d->leftover && t->parcel->opened)
+            d->leftover = parcel_retain(t->parcel);
+    }
+    source_want(d->source, NULL);
+    parcel_release(&t->parcel);
+    t->open = false;
+}
+
+void download_close(download *d) {
+    parcel_release(&d->transfer.parcel);
+    parcel_release(&d->leftover);
+}

@@ -1,0 +1,43 @@
+/* One request to the hub at a time, and the parcel that answers it. All calls need the loop's lock.
+ */
+#pragma once
+
+#include "client/relay.h"
+#include "client/source.h"
+
+/* A NEED, and how far its answer has got. */
+typedef struct {
+    bool open;    /* the request is out, on the present connection */
+    bool current; /* the answer is that there is nothing to fetch */
+    int64_t held; /* the version that it was asked from */
+    parcel *parcel;
+    parcel_kind kind;
+    int64_t head;        /* the hub's newest version at the time */
+    spw_version version; /* once the hub has committed it */
+    int64_t first_piece_at;
+    uint64_t bytes_before, bandwidth;
+} transfer;
+
+typedef struct {
+    /* The owner sets these. */
+    hub_link *link;
+    source *source;
+    relay *relay;
+    const char *scratch;
+    const char *resume_file; /* where a download outlives the process; may be NULL */
+
+    transfer transfer;
+    parcel *leftover; /* one that broke off, if there is no `resume_file` */
+} download;
+
+/* The link must be up. */
+void download_ask(download *d, const msg_need *need);
+/* Ends the transfer. After a failure, what has come is kept for the next. `why` may be NULL. */
+void download_end(download *d, const spw_error *why);
+
+/* Takes CURRENT, OFFER, HASHES, COMMITTED or WITHDRAWN. */
+spw_status download_on_message(download *d, const message *m, spw_error *err);
+void download_on_down(download *d);
+void download_tick(download *d);
+/* Call it once the loop has stopped. */
+void download_close(download *d);

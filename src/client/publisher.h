@@ -1,0 +1,12 @@
+/* A publisher is a client, the version that it is sending, and its batches of jobs. */
+#pragma once
+
+#include "client/batches.h"
+#include "client/client.h"
+#include "client/upload.h"
+
+struct spw_publisher {
+    client client;
+    outgoing_upload upload;
+    batch_list batches;
+};

@@ -1,0 +1,36 @@
+/* The public calls with which a trainer has jobs run. */
+#include "client/publisher.h"
+
+spw_status spw_publisher_submit(spw_publisher *p, uint64_t batch, int64_t min_version,
+                                const spw_bytes *jobs, size_t count, spw_error *err) {
+    if (p->client.options.part)
+        return FAIL(err, SPW_INVALID, "only part 0 of a publisher submits jobs");
+    client_lock(&p->client);
+    spw_status status = client_status(&p->client, err);
+    if (status == SPW_OK)
+        status = batch_list_submit(&p->batches, batch, min_version, jobs, count, err);
+    return client_unlock(&p->client, status);
+}
+
+spw_status spw_publisher_collect(spw_publisher *p, uint64_t batch, uint32_t timeout_ms,
+                                 const spw_result **results, size_t *count, spw_error *err) {
+    client *c = &p->client;
+    const int64_t deadline = clock_ms() + timeout_ms;
+    spw_error why = {0};
+    spw_status status;
+    client_lock(c);
+    if (timeout_ms) {
+        batch_list_await(&p->batches, batch);
+        loop_wake(&c->loop);
+    }
+    while ((status = batch_list_collect(&p->batches, batch, results, count, &why)) == SPW_TIMEOUT)
+        if (!client_wait(c, deadline))
+            return client_unlock(c, client_timed_out(c, why.message, err));
+    return client_unlock(c, status == SPW_OK ? SPW_OK : error_copy(err, &why));
+}
+
+void spw_publisher_release(spw_publisher *p, uint64_t batch) {
+    client_lock(&p->client);
+    batch_list_release(&p->batches, batch);
+    client_unlock(&p->client, SPW_OK);
+}

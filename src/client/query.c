@@ -1,0 +1,63 @@
+#include "client/query.h"
+
+#include "client/link.h"
+
+typedef struct {
+    loop loop;
+    hub_link link;
+    buffer *answer;
+    bool answered;
+} query;
+
+static void on_change(void *owner) {
+    (void)owner;
+}
+
+static spw_status on_message(void *owner, const message *m, spw_error *err) {
+    query *q = owner;
+    if (m->type != MSG_STATUS)
+        return message_unexpected(m->type, err);
+    if (!q->answered)
+        buffer_put(q->answer, m->status.data, m->status.size);
+    q->answered = true;
+    return SPW_OK;
+}
+
+static void tick(void *owner) {
+    query *q = owner;
+    if (!q->answered)
+        link_tick(&q->link);
+}
+
+static spw_status run(query *q, const char *hub, spw_error *err) {
+    TRY(loop_open(&q->loop, tick, q, err));
+    TRY(link_open(&q->link, hub, err));
+    TRY(tls_open_client(&q->link.tls, err));
+    TRY(loop_start(&q->loop, CLIENT_WORKERS, err));
+    int64_t deadline = clock_ms() + q->link.timeout_ms + ANSWER_LIMIT_MS;
+    loop_lock(&q->loop);
+    while (!q->answered && q->link.failure.status == SPW_OK &&
+           monitor_wait_until(&q->loop.lock, deadline)) {
+    }
+    spw_status status = q->answered ? buffer_status(q->answer, err)
+                        : q->link.failure.status
+                            ? error_copy(err, &q->link.failure)
+                            : FAIL(err, SPW_TIMEOUT, "the hub does not answer");
+    loop_unlock(&q->loop);
+    return status;
+}
+
+spw_status query_status(const char *hub, uint32_t timeout_ms, buffer *answer, spw_error *err) {
+    static const link_handler handler = {on_change, on_change, on_message};
+    query q = {.answer = answer};
+    q.link = (hub_link){.loop = &q.loop,
+                        .handler = &handler,
+                        .owner = &q,
+                        .hello.purpose = FOR_STATUS,
+                        .timeout_ms = timeout_ms};
+    spw_status status = run(&q, hub, err);
+    loop_close(&q.loop);
+    tls_close(q.link.tls);
+    link_close(&q.link);
+    return status;
+}

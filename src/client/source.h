@@ -1,0 +1,33 @@
+/* Keeps a client's streams open to wherever the hub sends it: the hub itself, or a relay.
+ * All calls need the loop's lock. */
+#pragma once
+
+#include "client/link.h"
+#include "net/streams.h"
+
+typedef struct {
+    hub_link *link;
+    stream_set streams;
+
+    bool assigned; /* the hub has said where to go */
+    uint32_t hub_streams;
+    uint64_t relay; /* the relay's number, or zero */
+    url relay_url;
+    uint64_t alias; /* what relays know this client by: its id would let them pose as it */
+
+    bool bypassing; /* the relay lacked a parcel, so the hub serves until this side is current */
+    lookup lookup;
+    endpoint_list relay_endpoints;
+    int64_t dial_at;
+} source;
+
+spw_status source_open(source *s, hub_link *link, spw_error *err);
+void source_assign(source *s, const msg_source *assigned);
+/* Starts fetching a parcel, or with NULL stops. */
+void source_want(source *s, parcel *p);
+/* Goes back to the relay, if it was being bypassed. */
+void source_end_bypass(source *s);
+/* `offered` is the parcel that the hub may fetch from this side, or NULL. */
+void source_tick(source *s, parcel *offered);
+/* Closes the streams until the hub assigns a source again. */
+void source_reset(source *s);

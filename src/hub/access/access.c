@@ -1,0 +1,210 @@
+#include "hub/access/access.h"
+
+#define TOKENS_READ_EVERY_MS 500
+
+/* ---- Peers ----------------------------------------------------------------------------------- */
+
+/* Its control connection is closed already. */
+static void remove_peer(access_control *a, peer *p) {
+    roster_remove(&a->roster, p);
+    a->events->on_leave(a->owner, p);
+    peer_free(p);
+}
+
+static spw_status on_message(void *owner, conn *c, const message *m, spw_error *err) {
+    (void)c;
+    const access_control *a = ((peer *)owner)->owner;
+    return a->events->on_message(a->owner, owner, m, err);
+}
+
+static void on_closed(void *owner, conn *c, const spw_error *why) {
+    (void)c;
+    peer *p = owner;
+    access_control *a = p->owner;
+    log_line(a->log, "%s left: %s", p->hello.name, why->message);
+    remove_peer(a, p);
+}
+
+static unsigned senders_of(const peer *p) {
+    if (!peer_publishes(p))
+        return FROM_FOLLOWER;
+    return (peer_is_part(p) ? FROM_PART : FROM_PUBLISHER) | (p->hello.part ? 0 : FROM_TRAINER);
+}
+
+static void add_peer(access_control *a, conn *c, const msg_hello *hello, role r) {
+    static const conn_handler handler = {on_message, on_closed};
+    /* It may be back before its last connection is known to be dead. */
+    peer *p = roster_find(&a->roster, hello->client);
+    if (p && p->role != r) {
+        conn_deny(c, SPW_DENIED, "another client has that id");
+        return;
+    }
+    if (p) {
+        conn_close(p->control);
+        remove_peer(a, p);
+    }
+    p = roster_add(&a->roster, a->loop, c, hello, r, a);
+    if (!p) {
+        conn_deny(c, SPW_UNREACHABLE, "it serves its limit of %d clients", MAX_PEERS);
+        return;
+    }
+    conn_welcome(c, senders_of(p), &handler, p);
+    a->events->on_join(a->owner, p);
+    const endpoint from = conn_endpoint(c, false);
+    log_line(a->log, "%s joined from %s as a %s", hello->name, address_of(&from).host,
+             peer_publishes(p) ? "publisher" : "follower");
+}
+
+static void add_stream(access_control *a, conn *c, const msg_hello *hello, role r) {
+    peer *p = roster_find(&a->roster, hello->client);
+    if (p && p->role == r)
+        streams_admit(&p->streams, c, p->stream_limit);
+    else
+        conn_deny(c, SPW_UNREACHABLE, "the stream's client is not connected");
+}
+
+/* ---- The publisher --------------------------------------------------------------------------- */
+
+static void lock_out(conn *c) {
+    conn_send(c, &(message){.type = MSG_REPLACED});
+    conn_close(c);
+}
+
+static void save_publisher(task *t) {
+    access_control *a = CONTAINER_OF(t, access_control, takeover.task);
+    identity_save_publisher(a->folder, a->takeover.client, &a->takeover.failure);
+}
+
+static void on_publisher_saved(task *t) {
+    access_control *a = CONTAINER_OF(t, access_control, takeover.task);
+    a->takeover.saving = false;
+    if (a->takeover.failure.status != SPW_OK)
+        return;
+    a->roster.session = a->takeover.client;
+    for (size_t i = a->roster.count; i-- > 0;) {
+        if (peer_publishes(a->roster.peers[i])) {
+            lock_out(a->roster.peers[i]->control);
+            remove_peer(a, a->roster.peers[i]);
+        }
+    }
+    a->events->on_takeover(a->owner);
+}
+
+/* A new publisher takes the run over. One that comes back must still be the newest, unless the
+ * folder is a backup from before there was any. */
+static bool admit_publisher(access_control *a, conn *c, const msg_hello *hello) {
+    struct takeover *takeover = &a->takeover;
+    if (hello->client - hello->part == a->roster.session) {
+        add_peer(a, c, hello, ROLE_TRAINER);
+    } else if (takeover->saving) {
+        return false;
+    } else if (hello->returning && a->roster.session) {
+        lock_out(c);
+    } else if (hello->part) {
+        /* If it could take over, a straggler of a restarted job could take the run back. */
+        conn_deny(c, SPW_UNREACHABLE, "part 0 of this publisher has not connected");
+    } else if (takeover->client == hello->client && takeover->failure.status != SPW_OK) {
+        conn_deny(c, SPW_REFUSED, "%s", takeover->failure.message);
+        takeover->failure.status = SPW_OK;
+    } else {
+        *takeover = (struct takeover){{.run = save_publisher, .done = on_publisher_saved},
+                                      .saving = true,
+                                      .client = hello->client};
+        loop_submit(a->loop, WORKER_LOOKUPS, &takeover->task);
+        return false;
+    }
+    return true;
+}
+
+/* ---- Tokens ---------------------------------------------------------------------------------- */
+
+static void read_tokens(task *t) {
+    access_control *a = CONTAINER_OF(t, access_control, token_read.task);
+    a->token_read.succeeded =
+        identity_load_tokens(a->folder, &a->token_read.tokens, NULL) == SPW_OK;
+}
+
+static void on_tokens_read(task *t) {
+    access_control *a = CONTAINER_OF(t, access_control, token_read.task);
+    a->token_read.finished++;
+    for (role r = 0; a->token_read.succeeded && r < ROLE_COUNT; r++) {
+        if (token_equal(&a->token_read.tokens.of[r], &a->tokens.of[r]))
+            continue;
+        a->tokens.of[r] = a->token_read.tokens.of[r];
+        log_line(a->log, "the %s token was rotated", role_name(r));
+        for (size_t i = a->roster.count; i-- > 0;) {
+            if (a->roster.peers[i]->role == r) {
+                conn_deny(a->roster.peers[i]->control, SPW_DENIED, "its token was rotated");
+                remove_peer(a, a->roster.peers[i]);
+            }
+        }
+    }
+}
+
+/* It may be a token that was rotated in a moment ago, so it is denied only after a fresh read. */
+static bool deny_token(access_control *a, stranger *s) {
+    if (!s->note) {
+        s->note = a->token_read.started + 1;
+        a->token_read.due_at = 0;
+    }
+    if (a->token_read.finished < s->note)
+        return false;
+    conn_deny(s->conn, SPW_DENIED, "the token in the URL is wrong, or has been rotated");
+    return true;
+}
+
+static bool admit(void *owner, stranger *s) {
+    access_control *a = owner;
+    role r = 0;
+    while (r < ROLE_COUNT && !token_equal(&s->hello.token, &a->tokens.of[r]))
+        r++;
+    if (r == ROLE_COUNT)
+        return deny_token(a, s);
+    if (s->hello.purpose == FOR_STREAM) {
+        add_stream(a, s->conn, &s->hello, r);
+    } else if (s->hello.purpose == FOR_FOLLOWER) {
+        add_peer(a, s->conn, &s->hello, r);
+    } else if (s->hello.purpose == FOR_STATUS) {
+        conn_welcome(s->conn, 0, NULL, NULL);
+        a->events->on_status_request(a->owner, s->conn);
+        conn_close_once_read(s->conn);
+    } else if (r != ROLE_TRAINER) {
+        conn_deny(s->conn, SPW_DENIED, "an actor's token cannot publish: use trainer.url");
+    } else {
+        return admit_publisher(a, s->conn, &s->hello);
+    }
+    return true;
+}
+
+/* ---- The whole ------------------------------------------------------------------------------- */
+
+spw_status access_open(access_control *a, const address *at, spw_error *err) {
+    TRY(identity_create(a->folder, err));
+    TRY(identity_load_tokens(a->folder, &a->tokens, err));
+    TRY(identity_load_publisher(a->folder, &a->roster.session, err));
+    buffer pem = {0};
+    spw_status status = identity_load_certificate(a->folder, &pem, err);
+    if (status == SPW_OK)
+        status = listener_open(&a->listener, a->loop, at, buffer_slice(&pem), admit, a, err);
+    if (status == SPW_FORMAT)
+        error_prefix(err, "%s/" IDENTITY_FILE, a->folder);
+    buffer_free(&pem);
+    return status;
+}
+
+void access_tick(access_control *a) {
+    struct token_read *read = &a->token_read;
+    listener_tick(&a->listener);
+    if (read->started > read->finished || a->loop->now < read->due_at)
+        return;
+    read->started++;
+    read->due_at = a->loop->now + TOKENS_READ_EVERY_MS;
+    read->task = (task){.run = read_tokens, .done = on_tokens_read};
+    loop_submit(a->loop, WORKER_LOOKUPS, &read->task);
+}
+
+void access_close(access_control *a) {
+    while (a->roster.count)
+        peer_free(a->roster.peers[--a->roster.count]);
+    listener_close(&a->listener);
+}

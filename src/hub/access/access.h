@@ -1,0 +1,52 @@
+/* Admits clients by their token, decides which publisher has the run, and keeps the roster. */
+#pragma once
+
+#include "base/log.h"
+#include "hub/access/roster.h"
+#include "net/listener.h"
+
+/* How the rest of the hub hears of clients. */
+typedef struct {
+    void (*on_join)(void *owner, peer *p);
+    void (*on_leave)(void *owner, peer *p); /* it is off the roster already */
+    spw_status (*on_message)(void *owner, peer *p, const message *m, spw_error *err);
+    void (*on_takeover)(void *owner); /* a new publisher has the run */
+    void (*on_status_request)(void *owner, conn *c);
+} peer_events;
+
+typedef struct {
+    /* The owner sets these. */
+    loop *loop;
+    const logger *log;
+    const char *folder;
+    const peer_events *events;
+    void *owner;
+
+    listener listener;
+    roster roster;
+    role_tokens tokens;
+
+    /* `sparrow rotate` changes the tokens' file, so a worker keeps reading it. */
+    struct token_read {
+        task task;
+        uint64_t started, finished; /* counts of reads */
+        int64_t due_at;
+        role_tokens tokens;
+        bool succeeded;
+    } token_read;
+
+    /* A publisher has the run only once its id is on disk. */
+    struct takeover {
+        task task;
+        bool saving;
+        uint64_t client;
+        spw_error failure;
+    } takeover;
+} access_control;
+
+/* Creates the run's identity where it is missing, and listens. Call access_close() even if this
+ * fails. */
+spw_status access_open(access_control *a, const address *at, spw_error *err);
+void access_tick(access_control *a);
+/* Call it once the loop has stopped. Nobody is told that the peers leave. */
+void access_close(access_control *a);

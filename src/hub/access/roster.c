@@ -1,0 +1,63 @@
+#include "hub/access/roster.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+void peer_limit_streams(peer *p, size_t limit) {
+    assert(limit >= 1 && limit <= MAX_STREAMS);
+    p->stream_limit = limit;
+}
+
+peer *roster_add(roster *r, loop *l, conn *control, const msg_hello *hello, role given,
+                 void *owner) {
+    assert(loop_is_held(l) && !roster_find(r, hello->client));
+    /* The last place is kept for a publisher. */
+    const bool publishes = hello->purpose == FOR_PUBLISHER;
+    peer *p = r->count + !publishes < MAX_PEERS ? malloc(sizeof *p) : NULL;
+    if (!p)
+        return NULL;
+    *p = (peer){.number = ++r->connections,
+                .control = control,
+                .hello = *hello,
+                .role = given,
+                .stream_limit = 1,
+                .owner = owner};
+    streams_open(&p->streams, l);
+    while (r->in_slot[p->slot])
+        p->slot++;
+    r->in_slot[p->slot] = r->peers[r->count++] = p;
+    if (publishes && hello->part == 0)
+        r->publisher = p;
+    return p;
+}
+
+void roster_remove(roster *r, const peer *p) {
+    assert(r->in_slot[p->slot] == p);
+    size_t kept = 0;
+    for (size_t i = 0; i < r->count; i++)
+        if (r->peers[i] != p)
+            r->peers[kept++] = r->peers[i];
+    r->count = kept;
+    r->in_slot[p->slot] = NULL;
+    if (r->publisher == p)
+        r->publisher = NULL;
+}
+
+void peer_free(peer *p) {
+    streams_reset(&p->streams);
+    free(p);
+}
+
+peer *roster_find(const roster *r, uint64_t client) {
+    for (size_t i = 0; i < r->count; i++)
+        if (r->peers[i]->hello.client == client)
+            return r->peers[i];
+    return NULL;
+}
+
+peer *roster_find_number(const roster *r, uint64_t number) {
+    for (size_t i = 0; number && i < r->count; i++)
+        if (r->peers[i]->number == number)
+            return r->peers[i];
+    return NULL;
+}

@@ -1,0 +1,56 @@
+/* The clients that are connected to the hub. All calls need the loop's lock. */
+#pragma once
+
+#include "hub/access/identity.h"
+#include "net/streams.h"
+
+#define MAX_PEERS 4096
+
+typedef struct {
+    uint64_t number; /* counts connections from 1, so lower is older */
+    /* No other connected peer has the same, and it is below MAX_PEERS. The hub's parts keep what
+     * they know of a peer in arrays of their own, at this index. */
+    size_t slot;
+    conn *control;
+    msg_hello hello;
+    role role;
+    stream_set streams;
+    size_t stream_limit;
+    void *owner; /* of its control connection */
+} peer;
+
+/* All zeros is an empty roster. */
+typedef struct {
+    peer *peers[MAX_PEERS]; /* oldest first */
+    size_t count;
+    peer *in_slot[MAX_PEERS];
+    uint64_t connections;
+    peer *publisher;  /* or its part 0, if that is connected */
+    uint64_t session; /* the client id of the publisher that has the run, or zero */
+} roster;
+
+static inline bool peer_publishes(const peer *p) {
+    return p->hello.purpose == FOR_PUBLISHER;
+}
+
+static inline bool peer_is_part(const peer *p) {
+    return p->hello.parts > 1;
+}
+
+static inline void peer_send(const peer *p, const message *m) {
+    conn_send(p->control, m);
+}
+
+/* Streams beyond the limit push out its oldest. */
+void peer_limit_streams(peer *p, size_t limit);
+
+/* NULL if the roster is full. */
+peer *roster_add(roster *r, loop *l, conn *control, const msg_hello *hello, role given,
+                 void *owner);
+/* Takes the peer off the roster. Free it once the hub's parts have forgotten it. */
+void roster_remove(roster *r, const peer *p);
+void peer_free(peer *p);
+
+/* Each gives NULL if there is none. */
+peer *roster_find(const roster *r, uint64_t client);
+peer *roster_find_number(const roster *r, uint64_t number);

@@ -1,0 +1,17 @@
+/* What actors say about jobs: joining, progress, results, failures and leaving. */
+#pragma once
+
+#include "hub/jobs/driver.h"
+#include "hub/serve/serve.h"
+
+/* A follower, with what the ledger is told about it. */
+typedef struct {
+    ledger_driver *driver;
+    const peer *peer;
+    const served_client *state;
+} actor_link;
+
+/* A result is refused if the ledger would then store more than `max_stored_bytes`. */
+spw_status actor_on_message(const actor_link *a, const message *m, uint64_t max_stored_bytes,
+                            spw_error *err);
+void actor_on_leave(const actor_link *a);

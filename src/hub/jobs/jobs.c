@@ -1,0 +1,99 @@
+#include "hub/jobs/jobs.h"
+
+#include "hub/jobs/actors.h"
+#include "hub/jobs/stored_result.h"
+#include "hub/jobs/trainer.h"
+
+_Static_assert(MAX_OPEN_BATCHES == LEDGER_MAX_BATCHES && MAX_OPEN_JOBS == LEDGER_MAX_JOBS &&
+                   MAX_OPEN_JOB_BYTES == LEDGER_MAX_PAYLOAD_BYTES,
+               "a trainer that keeps to the protocol's limits is never refused");
+_Static_assert(MAX_NAME == STORED_ACTOR_NAME && MAX_RESULT_VERSIONS == STORED_VERSIONS,
+               "every result can be stored, and sent on");
+
+static void tell_versions(job_service *j) {
+    for (const catalog_entry *entry; (entry = catalog_find(j->catalog, j->told_version + 1));) {
+        const spw_version *v = &entry->version;
+        j->told_version = v->number;
+        driver_step(&j->driver, (ledger_event){.kind = LEDGER_VERSION,
+                                               .weights = {(uint64_t)v->number, v->digest},
+                                               .bytes = v->delta_bytes});
+    }
+}
+
+spw_status jobs_open(job_service *j, const serving *s, const char *folder,
+                     uint64_t max_stored_bytes, spw_error *err) {
+    const catalog *c = &s->storage->catalog;
+    char path[PATH_MAX];
+    *j = (job_service){.serving = s, .catalog = c, .max_stored_bytes = max_stored_bytes};
+    j->told_version = c->count ? c->entries[0].version.number - 1 : SPW_NO_VERSION;
+    TRY(path_join(path, folder, LEDGER_FILE, err));
+    TRY(driver_open(&j->driver, s->loop, s->roster, path, err));
+    tell_versions(j);
+    return SPW_OK;
+}
+
+void jobs_close(job_service *j) {
+    driver_close(&j->driver);
+}
+
+/* A trainer's successor opens its epoch only with its first batch, and may never submit one. */
+static void discard_if_replaced(job_service *j) {
+    if (ledger_run(jobs_ledger(j))->trainer != j->driver.roster->session)
+        trainer_keep(&j->driver, &(msg_keep){0});
+}
+
+static actor_link link_to(job_service *j, const peer *p) {
+    return (actor_link){&j->driver, p, serve_client(j->serving, p)};
+}
+
+spw_status jobs_on_message(job_service *j, const peer *p, const message *m, spw_error *err) {
+    if (!peer_publishes(p)) {
+        const actor_link actor = link_to(j, p);
+        return actor_on_message(&actor, m, j->max_stored_bytes, err);
+    }
+    if (m->type == MSG_SUBMIT)
+        return trainer_submit(&j->driver, p, &m->submit, err);
+    if (m->type == MSG_KEEP)
+        trainer_keep(&j->driver, &m->keep);
+    else
+        j->awaited = m->await + 1;
+    return SPW_OK;
+}
+
+void jobs_on_leave(job_service *j, const peer *p) {
+    if (!peer_publishes(p)) {
+        const actor_link actor = link_to(j, p);
+        actor_on_leave(&actor);
+    } else if (p->hello.part == 0) { /* No other part has to do with jobs. */
+        driver_forget_outcomes(&j->driver);
+        j->told_actors = j->awaited = 0;
+    }
+}
+
+void jobs_tick(job_service *j) {
+    const peer *trainer = j->driver.roster->publisher;
+    /* The session changes only just before this, so no result of the old one can come between. */
+    discard_if_replaced(j);
+    tell_versions(j);
+    const size_t able = trainer ? ledger_describe(jobs_ledger(j)).able_actors : 0;
+    if (trainer && able != j->told_actors) {
+        driver_reply(&j->driver, trainer, &(message){MSG_FLEET, .fleet = able});
+        j->told_actors = able;
+    }
+    driver_tick(&j->driver);
+}
+
+ledger_actor_view jobs_actor(const job_service *j, const peer *p) {
+    ledger_actor_view view = {0};
+    ledger_find_actor(jobs_ledger(j), p->hello.client, &view);
+    return view;
+}
+
+bool jobs_awaited_batch(const job_service *j, ledger_batch_view *out) {
+    return j->awaited && ledger_find_batch(jobs_ledger(j), j->awaited - 1, out) &&
+           out->in_state[LEDGER_JOB_WAITING] + out->in_state[LEDGER_JOB_LEASED] > 0;
+}
+
+int64_t jobs_disk_wait_ms(const job_service *j) {
+    return j->driver.committing ? j->driver.loop->now - j->driver.committing_since : 0;
+}

@@ -1,0 +1,38 @@
+/* Serves a run's jobs, between its trainer, its actors and the ledger. All calls but the first two
+ * need the loop's lock. */
+#pragma once
+
+#include "hub/jobs/driver.h"
+#include "hub/serve/serve.h"
+
+typedef struct {
+    const serving *serving;
+    const catalog *catalog;
+    uint64_t max_stored_bytes;
+    ledger_driver driver;
+
+    int64_t told_version; /* to the ledger */
+    size_t told_actors;   /* to the trainer */
+    uint64_t awaited;     /* the batch that the trainer last waited for, plus one */
+} job_service;
+
+/* Call jobs_close() even if this fails, once the loop has stopped. */
+spw_status jobs_open(job_service *j, const serving *s, const char *folder,
+                     uint64_t max_stored_bytes, spw_error *err);
+void jobs_close(job_service *j);
+
+/* Takes a REPORT once `serving` has, or any message about jobs. */
+spw_status jobs_on_message(job_service *j, const peer *p, const message *m, spw_error *err);
+void jobs_on_leave(job_service *j, const peer *p);
+void jobs_tick(job_service *j);
+
+static inline const ledger *jobs_ledger(const job_service *j) {
+    return j->driver.ledger;
+}
+
+/* All zeros for a follower that takes no jobs. */
+ledger_actor_view jobs_actor(const job_service *j, const peer *p);
+/* False unless the trainer is waiting for a batch that is not finished. */
+bool jobs_awaited_batch(const job_service *j, ledger_batch_view *out);
+/* For how long the commit that is under way has been. */
+int64_t jobs_disk_wait_ms(const job_service *j);

@@ -1,0 +1,80 @@
+#include "hub/jobs/trainer.h"
+
+#include <stdlib.h>
+
+static void refuse(ledger_driver *d, const peer *trainer, job_key key, const spw_error *why) {
+    message m = {MSG_OUTCOME, .outcome = {key.batch, key.index, .dropped = true}};
+    memcpy(m.outcome.text, why->message, sizeof why->message);
+    driver_reply(d, trainer, &m);
+}
+
+static void submit(ledger_driver *d, const peer *trainer, ledger_event event,
+                   const submitted_job *jobs) {
+    driver_step(d, (ledger_event){.kind = LEDGER_OPEN,
+                                  .trainer = trainer->hello.client,
+                                  .options = event.options});
+    event.epoch = ledger_run(d->ledger)->epoch;
+    spw_error why = {.message = "its batch was released before"};
+    driver_step_with(d, event, (event_bytes){.jobs = jobs}, NULL, &why);
+    for (uint32_t i = 0; i < event.count; i++) {
+        job_key key = {event.batch, event.first_index + i};
+        ledger_job_row job;
+        if (jobs[i].answered)
+            continue;
+        if (!ledger_find_job(d->ledger, key.batch, key.index, &job))
+            refuse(d, trainer, key, &why);
+        else if (job_is_finished(&job))
+            driver_queue_outcome(d, key);
+    }
+}
+
+static ledger_options options_of(const msg_submit *s) {
+    ledger_options options = {
+        .max_attempts = s->max_attempts, .deadline_ms = s->deadline_ms, .in_flight = s->in_flight};
+    if (s->lease_ms) {
+        options.least_lease_ms = (uint32_t)max_u64(s->lease_ms, SHORTEST_LEASE_MS);
+        options.first_lease_ms = (uint32_t)min_u64(
+            (uint64_t)LEDGER_FIRST_LEASE_FACTOR * options.least_lease_ms, UINT32_MAX);
+    }
+    return options;
+}
+
+spw_status trainer_submit(ledger_driver *d, const peer *trainer, const msg_submit *s,
+                          spw_error *err) {
+    uint32_t *sizes = calloc(s->count + 1, sizeof *sizes);
+    bool *answered = calloc(s->count + 1, sizeof *answered);
+    const spw_status status = sizes && answered ? SPW_OK : FAIL_MEMORY(err);
+    for (size_t i = 0; status == SPW_OK && i < s->count; i++) {
+        sizes[i] = (uint32_t)s->jobs[i].payload.size;
+        answered[i] = s->jobs[i].answered;
+    }
+    const ledger_event event = {.kind = LEDGER_SUBMIT,
+                                .options = options_of(s),
+                                .batch = s->batch,
+                                .min_version = s->min_version,
+                                .first_index = s->first_index,
+                                .sizes = sizes,
+                                .answered = answered,
+                                .count = s->count};
+    if (status == SPW_OK)
+        submit(d, trainer, event, s->jobs);
+    free(sizes);
+    free(answered);
+    return status;
+}
+
+void trainer_keep(ledger_driver *d, const msg_keep *kept) {
+    ledger_batch_view batch;
+    size_t open = 0;
+    while (ledger_batch_at(d->ledger, open, &batch))
+        open++;
+    for (; open && ledger_batch_at(d->ledger, open - 1, &batch); open--) {
+        bool keep = false;
+        for (size_t i = 0; i < kept->count; i++)
+            keep |= kept->batches[i] == batch.row.number;
+        if (!keep)
+            driver_step(d, (ledger_event){.kind = LEDGER_RELEASE,
+                                          .epoch = ledger_run(d->ledger)->epoch,
+                                          .batch = batch.row.number});
+    }
+}

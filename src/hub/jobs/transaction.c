@@ -1,0 +1,121 @@
+#include "hub/jobs/transaction.h"
+
+#include "hub/jobs/stored_result.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* If it is a part of `row.job`, so many bytes follow it. */
+typedef struct {
+    ledger_action row;
+    bool is_part;
+    job_part part;
+    size_t size;
+} write_head;
+
+void transaction_write(transaction *t, const ledger_action *row) {
+    buffer_put(&t->writes, &(write_head){.row = *row}, sizeof(write_head));
+    t->out_of_memory |= t->writes.failed;
+}
+
+void transaction_put(transaction *t, const ledger_job_row *job, job_part part, slice bytes) {
+    buffer_put(&t->writes, &(write_head){{.job = *job}, true, part, bytes.size},
+               sizeof(write_head));
+    buffer_put(&t->writes, bytes.data, bytes.size);
+    t->added_bytes += bytes.size;
+    t->out_of_memory |= t->writes.failed;
+}
+
+static void add_reply(transaction *t, const peer *to, const message *m, bool has_part,
+                      job_part part) {
+    if (ARRAY_RESERVE(t->replies, t->reply_capacity, t->reply_count))
+        t->replies[t->reply_count++] = (reply){to->slot, to->number, *m, has_part, .part = part};
+    else
+        t->out_of_memory = true;
+}
+
+void transaction_reply(transaction *t, const peer *to, const message *m) {
+    add_reply(t, to, m, false, JOB_PAYLOAD);
+}
+
+void transaction_reply_with(transaction *t, const peer *to, const message *m, job_part part) {
+    add_reply(t, to, m, true, part);
+}
+
+static void write_row(ledger_db *db, const ledger_action *row) {
+    if (row->kind == LEDGER_SAVE_RUN)
+        ledger_db_save_run(db, &row->run);
+    else if (row->kind == LEDGER_ADD_BATCH)
+        ledger_db_add_batch(db, &row->batch);
+    else if (row->kind == LEDGER_DELETE_BATCH)
+        ledger_db_delete_batch(db, row->batch.number);
+    else
+        ledger_db_save_job(db, &row->job);
+}
+
+static void read_part(ledger_db *db, reply *r) {
+    const message *m = &r->message;
+    if (m->type == MSG_GRANT)
+        ledger_db_get(db, m->grant.batch, (uint32_t)m->grant.index, r->part, &r->bytes);
+    else
+        ledger_db_get(db, m->outcome.batch, (uint32_t)m->outcome.index, r->part, &r->bytes);
+}
+
+spw_status transaction_commit(transaction *t, ledger_db *db, size_t result_bytes, spw_error *err) {
+    if (t->out_of_memory)
+        return FAIL_MEMORY(err);
+    for (reader in = reader_of(buffer_slice(&t->writes)); in.left;) {
+        write_head w;
+        read_into(&in, &w, sizeof w);
+        if (w.is_part)
+            ledger_db_put(db, w.row.job.batch, w.row.job.index, w.part, read_slice(&in, w.size));
+        else
+            write_row(db, &w.row);
+    }
+    for (size_t i = 0, bytes = 0; i < t->reply_count; i++) {
+        reply *r = &t->replies[i];
+        r->postponed = r->part == JOB_RESULT && bytes >= result_bytes;
+        if (r->has_part && !r->postponed)
+            read_part(db, r);
+        TRY(buffer_status(&r->bytes, err));
+        bytes += r->part == JOB_RESULT ? r->bytes.size : 0;
+    }
+    return ledger_db_commit(db, err);
+}
+
+static void send_result(message *m, slice stored, const peer *to) {
+    stored_result result;
+    holding used[STORED_VERSIONS];
+    m->outcome.dropped = !stored_result_read(stored, &result);
+    for (size_t i = 0; i < result.used_count; i++)
+        used[i] = (holding){true, (int64_t)result.used[i].version, result.used[i].digest};
+    snprintf(m->outcome.text, sizeof m->outcome.text, "%s",
+             m->outcome.dropped ? "its result is damaged in the ledger" : result.actor);
+    m->outcome.output = (job_output){used, result.used_count, result.payload};
+    peer_send(to, m);
+}
+
+void reply_send(reply *r, const peer *to) {
+    message m = r->message;
+    if (r->part == JOB_RESULT) {
+        send_result(&m, buffer_slice(&r->bytes), to);
+        return;
+    }
+    if (m.type == MSG_GRANT) {
+        m.grant.payload = buffer_slice(&r->bytes);
+    } else if (r->bytes.size) {
+        spw_error why;
+        error_set(&why, SPW_REFUSED, "%s: %.*s", m.outcome.text, (int)r->bytes.size,
+                  (const char *)r->bytes.data);
+        memcpy(m.outcome.text, why.message, sizeof why.message);
+    }
+    peer_send(to, &m);
+}
+
+void transaction_free(transaction *t) {
+    for (size_t i = 0; i < t->reply_count; i++)
+        buffer_free(&t->replies[i].bytes);
+    free(t->replies);
+    buffer_free(&t->writes);
+    *t = (transaction){0};
+}

@@ -1,0 +1,43 @@
+/* One commit of the ledger's database, and the messages that must wait for it. The loop fills a
+ * transaction, a worker carries it out, and then the loop sends its replies. */
+#pragma once
+
+#include "hub/access/roster.h"
+#include "hub/jobs/ledger_db.h"
+
+/* A GRANT or an OUTCOME may need a stored part of its job, which is read after the writes. */
+typedef struct {
+    size_t slot;
+    uint64_t connection; /* the peer's number; a reply to an earlier connection is dropped */
+    message message;
+    bool has_part;
+    job_part part;
+    buffer bytes;
+    bool postponed; /* it is a result that was not read, as enough others were */
+} reply;
+
+/* All zeros is an empty transaction. */
+typedef struct {
+    buffer writes;
+    reply *replies;
+    size_t reply_count, reply_capacity;
+    uint64_t added_bytes; /* of parts */
+    bool out_of_memory;
+} transaction;
+
+static inline bool transaction_is_empty(const transaction *t) {
+    return !t->writes.size && !t->reply_count && !t->out_of_memory;
+}
+
+/* Takes one of the ledger's actions that is a row. */
+void transaction_write(transaction *t, const ledger_action *row);
+void transaction_put(transaction *t, const ledger_job_row *job, job_part part, slice bytes);
+void transaction_reply(transaction *t, const peer *to, const message *m);
+void transaction_reply_with(transaction *t, const peer *to, const message *m, job_part part);
+
+/* This is the worker's step. It postpones the results that follow the first `result_bytes`. */
+spw_status transaction_commit(transaction *t, ledger_db *db, size_t result_bytes, spw_error *err);
+
+/* Completes the reply with what was read, and sends it. */
+void reply_send(reply *r, const peer *to);
+void transaction_free(transaction *t);

@@ -1,0 +1,116 @@
+#include "hub/publish/parts.h"
+
+/* Whether the upload under way is in parts, and of the present publisher. */
+static bool is_gathering(const sharded_publisher *s) {
+    return s->upload->portions && s->upload->session == s->roster->session;
+}
+
+static void give_up(sharded_publisher *s, uint64_t round, const spw_error *why) {
+    if (round > s->given_up.round)
+        s->given_up = (msg_give_up){round, *why};
+    if (is_gathering(s) && s->upload->offer.round <= round)
+        upload_cancel(s->upload, why);
+}
+
+void parts_on_join(sharded_publisher *s, const peer *p) {
+    s->requests[p->slot] = (part_requests){0};
+}
+
+void parts_on_takeover(sharded_publisher *s) {
+    upload_cancel(s->upload, &(spw_error){SPW_CANCELLED, "another publisher has taken over"});
+    s->given_up = (msg_give_up){0};
+}
+
+spw_status parts_on_message(sharded_publisher *s, peer *p, const message *m, spw_error *err) {
+    part_requests *asked = &s->requests[p->slot];
+    parcel *own = p->streams.receiving.parcel;
+    if (m->type == MSG_HASHES)
+        return own && m->hashes.parcel == own->id ? parcel_take_hashes(own, &m->hashes, err)
+                                                  : SPW_OK;
+    if (m->type == MSG_GIVE_UP) {
+        spw_error why = m->give_up.why;
+        error_prefix(&why, "part %u", p->hello.part);
+        give_up(s, m->give_up.round, &why);
+        *asked = (part_requests){.asks_newest = true, .given_up = m->give_up.round};
+        return SPW_OK;
+    }
+    asked->offer = m->upload;
+    asked->has_offer = m->upload.of_part;
+    return m->upload.of_part ? SPW_OK : message_malformed(err);
+}
+
+static void refuse(sharded_publisher *s, const peer *p, const msg_upload *offer,
+                   const spw_error *why) {
+    give_up(s, offer->round, why);
+    upload_answer(p, offer->parcel, NULL, why);
+}
+
+/* A part that is back on a new connection goes on from the hashes that the hub has. */
+static void join_upload(sharded_publisher *s, peer *p, const msg_upload *own) {
+    const incoming_upload *u = s->upload;
+    if (p->hello.parts != u->portion_count || own->step != u->offer.step ||
+        own->encoding != u->offer.encoding || own->allow_removal != u->offer.allow_removal) {
+        refuse(s, p, own,
+               &(spw_error){
+                   SPW_INVALID,
+                   "the parts disagree about their number, or the version's step or options"});
+        return;
+    }
+    parcel *sent = u->portions[p->hello.part].parcel;
+    streams_want(&p->streams, sent);
+    peer_send(p, &(message){MSG_READY, .ready = {own->parcel, true, sent->hashed, sent->sealed}});
+}
+
+/* False if the offer must wait for another upload to end. */
+static bool answer_offer(sharded_publisher *s, peer *p, const msg_upload *offer) {
+    incoming_upload *u = s->upload;
+    spw_error why;
+    if (upload_answer_repeat(p, offer, s->storage))
+        return true;
+    if (offer->round <= s->given_up.round)
+        upload_answer(p, offer->parcel, NULL, &s->given_up.why);
+    else if (!u->parcel &&
+             upload_open(u, s->storage, offer, p->hello.parts, s->roster->session, &why) != SPW_OK)
+        refuse(s, p, offer, &why);
+    else if (is_gathering(s) && u->offer.parcel == offer->parcel &&
+             !parcel_failed(u->portions[0].parcel))
+        join_upload(s, p, offer);
+    else
+        return false;
+    return true;
+}
+
+void parts_on_upload_end(sharded_publisher *s, const spw_version *committed) {
+    const incoming_upload *u = s->upload;
+    for (size_t i = 0; i < s->roster->count; i++) {
+        peer *p = s->roster->peers[i];
+        if (p->hello.part >= u->portion_count ||
+            p->streams.receiving.parcel != u->portions[p->hello.part].parcel)
+            continue;
+        streams_want(&p->streams, NULL);
+        /* The round is lost only once a part has been told: until then, they may offer it again. */
+        if (committed)
+            upload_answer(p, u->offer.parcel, committed, NULL);
+        else
+            refuse(s, p, &u->offer, &u->parcel->failure);
+    }
+}
+
+void parts_tick(sharded_publisher *s) {
+    for (size_t i = 0; i < s->roster->count; i++) {
+        peer *p = s->roster->peers[i];
+        part_requests *asked = &s->requests[p->slot];
+        if (!peer_is_part(p))
+            continue;
+        /* An upload in its own session cannot commit without the part that asks. */
+        if (asked->asks_newest && (!s->upload->parcel || is_gathering(s))) {
+            const catalog_entry *head = catalog_head(&s->storage->catalog);
+            const msg_newest newest = {asked->given_up, head ? head->version : version_none()};
+            peer_send(p, &(message){MSG_NEWEST, .newest = newest});
+            asked->asks_newest = false;
+        }
+        if (asked->has_offer)
+            asked->has_offer = !answer_offer(s, p, &asked->offer);
+        streams_tick(&p->streams);
+    }
+}

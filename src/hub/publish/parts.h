@@ -1,0 +1,29 @@
+/* The messages of a sharded publisher. Each part sends its portion of a version as a parcel of its
+ * own, and the version fails for all once it has failed for one. All calls need the loop's lock. */
+#pragma once
+
+#include "hub/publish/upload.h"
+
+/* What a part has yet to be answered. */
+typedef struct {
+    bool asks_newest, has_offer;
+    uint64_t given_up; /* the round that came with the question */
+    msg_upload offer;
+} part_requests;
+
+typedef struct {
+    /* The owner sets these. */
+    const roster *roster;
+    storage *storage;
+    incoming_upload *upload;
+
+    part_requests requests[MAX_PEERS];
+    msg_give_up given_up; /* the present publisher's last, or round 0 */
+} sharded_publisher;
+
+void parts_on_join(sharded_publisher *s, const peer *p);
+void parts_on_takeover(sharded_publisher *s);
+spw_status parts_on_message(sharded_publisher *s, peer *p, const message *m, spw_error *err);
+/* Tells the parts how the upload ended. `committed` is NULL if it failed. */
+void parts_on_upload_end(sharded_publisher *s, const spw_version *committed);
+void parts_tick(sharded_publisher *s);

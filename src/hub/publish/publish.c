@@ -1,0 +1,112 @@
+#include "hub/publish/publish.h"
+
+#include <inttypes.h>
+
+spw_status publish_open(publishing *p, const roster *r, storage *s, const logger *log,
+                        uint32_t threads, spw_error *err) {
+    p->log = log;
+    p->roster = p->parts.roster = r;
+    p->storage = p->parts.storage = s;
+    p->parts.upload = &p->upload;
+    return verifier_open(&p->verifier, s, log, threads, err);
+}
+
+void publish_close(publishing *p) {
+    upload_close(&p->upload);
+    verifier_close(&p->verifier);
+}
+
+/* Whether this is a whole publisher that is sending the upload under way. */
+static bool is_sender(const publishing *p, const peer *who) {
+    return who && p->upload.parcel && who->streams.receiving.parcel == p->upload.parcel;
+}
+
+void publish_on_join(publishing *p, const peer *joined) {
+    parts_on_join(&p->parts, joined);
+}
+
+void publish_on_leave(publishing *p, const peer *gone) {
+    p->has_offer &= !peer_publishes(gone) || peer_is_part(gone);
+    if (is_sender(p, gone))
+        upload_cancel(&p->upload, &(spw_error){SPW_CANCELLED, "the publisher was lost"});
+}
+
+void publish_on_takeover(publishing *p) {
+    parts_on_takeover(&p->parts);
+}
+
+static spw_status take_hashes(publishing *p, const msg_hashes *hashes, spw_error *err) {
+    parcel *sent = p->upload.parcel;
+    TRY(parcel_take_hashes(sent, hashes, err));
+    spw_error why;
+    if (storage_reserve(p->storage, WRITING_UPLOAD, parcel_known_bytes(sent), true, &why) != SPW_OK)
+        parcel_fail(sent, &why);
+    return SPW_OK;
+}
+
+spw_status publish_on_message(publishing *p, peer *from, const message *m, spw_error *err) {
+    if (peer_is_part(from))
+        return parts_on_message(&p->parts, from, m, err);
+    if (m->type == MSG_UPLOAD) {
+        p->offer = m->upload;
+        p->has_offer = true;
+    } else if (m->type == MSG_WITHDRAWN) {
+        p->has_offer &= p->offer.parcel != m->withdrawn.parcel;
+        if (is_sender(p, from) && p->upload.offer.parcel == m->withdrawn.parcel)
+            upload_cancel(&p->upload, &m->withdrawn.why);
+    } else if (is_sender(p, from) && p->upload.offer.parcel == m->hashes.parcel) {
+        return take_hashes(p, &m->hashes, err);
+    }
+    return SPW_OK;
+}
+
+static void answer_offer(publishing *p, peer *publisher) {
+    spw_error why;
+    p->has_offer = false;
+    if (upload_answer_repeat(publisher, &p->offer, p->storage))
+        return;
+    if (upload_open(&p->upload, p->storage, &p->offer, 0, p->roster->session, &why) != SPW_OK) {
+        upload_answer(publisher, p->offer.parcel, NULL, &why);
+        return;
+    }
+    streams_want(&publisher->streams, p->upload.parcel);
+    peer_send(publisher, &(message){MSG_READY, .ready.parcel = p->offer.parcel});
+}
+
+static void end_upload(publishing *p) {
+    incoming_upload *u = &p->upload;
+    const catalog_entry *entry = catalog_find(&p->storage->catalog, u->number);
+    const spw_version *v = entry ? &entry->version : NULL;
+    peer *sender = is_sender(p, p->roster->publisher) ? p->roster->publisher : NULL;
+    if (v)
+        log_line(p->log, "version %" PRId64 ": %.3f%% changed, %" PRIu64 " bytes, digest %s",
+                 v->number, v->elements ? 100.0 * (double)v->changed / (double)v->elements : 0,
+                 v->delta_bytes, digest_hex(&v->digest).text);
+    else
+        log_line(p->log, "version %" PRId64 " was not published: %s", u->number,
+                 u->parcel->failure.message);
+    /* What has come is kept only for a whole publisher that may come back for the rest. */
+    if (!v && (sender || u->portions))
+        storage_discard_incoming(p->storage);
+    if (sender) {
+        upload_answer(sender, u->offer.parcel, v, &u->parcel->failure);
+        streams_want(&sender->streams, NULL);
+    }
+    parts_on_upload_end(&p->parts, v);
+    storage_end_reservation(p->storage, WRITING_UPLOAD);
+    upload_close(u);
+}
+
+void publish_tick(publishing *p) {
+    peer *publisher = p->roster->publisher;
+    if (verifier_take_ended_upload(&p->verifier))
+        end_upload(p);
+    if (publisher && !peer_is_part(publisher)) {
+        if (p->has_offer && !p->upload.parcel)
+            answer_offer(p, publisher);
+        streams_tick(&publisher->streams);
+    }
+    upload_watch(&p->upload, p->roster, p->storage->loop->now);
+    parts_tick(&p->parts);
+    verifier_tick(&p->verifier, &p->upload);
+}

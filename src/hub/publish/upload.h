@@ -1,0 +1,50 @@
+/* The version that is on its way from the publisher to the disk. The hub takes one at a time. All
+ * calls need the loop's lock. */
+#pragma once
+
+#include "hub/access/roster.h"
+#include "hub/storage/storage.h"
+
+/* Followers are part of the way into a version that is being uploaded, and cannot wait for ever. */
+#define UPLOAD_STALL_MS 600000
+#define PART_PATIENCE_MS 30000
+
+/* What one part of a sharded publisher sends of a version. */
+typedef struct {
+    parcel *parcel;
+    int64_t seen_at; /* when the part was last connected */
+} upload_portion;
+
+/* All zeros is no upload. The verifier's worker reads the first group of fields without the lock,
+ * so they do not change between opening and closing. */
+typedef struct {
+    parcel *parcel; /* the delta; for an upload in parts, the worker makes it of the portions */
+    msg_upload offer;
+    int64_t number, began_at;
+    uint64_t session;
+    upload_portion *portions;
+    size_t portion_count;
+
+    uint64_t merged_bytes;
+    int64_t progress_at;
+    size_t ready_before;
+    bool deserted; /* no part is connected */
+} incoming_upload;
+
+/* `parts` is zero for a whole publisher. After a failure there is nothing to close. */
+spw_status upload_open(incoming_upload *u, storage *s, const msg_upload *offer, uint32_t parts,
+                       uint64_t session, spw_error *err);
+void upload_close(incoming_upload *u);
+
+/* One that is here in full is committed all the same, as the verifier may be past turning back. */
+void upload_cancel(incoming_upload *u, const spw_error *why);
+/* Cancels it if a piece was forged, a part has gone, or nothing comes. Call it at each turn. */
+void upload_watch(incoming_upload *u, const roster *r, int64_t now);
+/* The merged delta has grown by so many bytes. */
+void upload_note_merged(incoming_upload *u, uint64_t bytes);
+
+/* Sends COMMITTED, or WITHDRAWN with `why` if there is no version. */
+void upload_answer(const peer *to, uint64_t id, const spw_version *committed, const spw_error *why);
+/* If the offer is of the newest version, says so and returns true. Its answer may have been lost.
+ */
+bool upload_answer_repeat(const peer *to, const msg_upload *offer, const storage *s);

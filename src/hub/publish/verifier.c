@@ -1,0 +1,219 @@
+#include "hub/publish/verifier.h"
+
+#include "hub/publish/merge.h"
+#include "net/arrival.h"
+
+#include <assert.h>
+#include <inttypes.h>
+
+#define REPAIR_RETRY_MS 2000
+
+spw_status verifier_open(verifier *v, storage *s, const logger *log, uint32_t threads,
+                         spw_error *err) {
+    *v = (verifier){.loop = s->loop, .log = log, .storage = s, .anchor_tried = SPW_NO_VERSION};
+    TRY(replica_open(&v->replica, threads, s->blobs.folder, err));
+    return storage_load_head(s, &v->replica, log, err);
+}
+
+void verifier_close(verifier *v) {
+    replica_close(&v->replica);
+}
+
+static void request(verifier *v, void (*run)(task *t), void (*done)(task *t)) {
+    assert(!v->busy);
+    v->busy = true;
+    v->failure.status = SPW_OK;
+    v->task = (task){.run = run, .done = done};
+    loop_submit(v->loop, WORKER_WEIGHTS, &v->task);
+}
+
+static verifier *finish(task *t) {
+    verifier *v = CONTAINER_OF(t, verifier, task);
+    v->busy = false;
+    return v;
+}
+
+/* ---- Uploads --------------------------------------------------------------------------------- */
+
+static spw_status apply_upload(verifier *v, uint64_t *bytes, spw_error *err) {
+    if (v->upload->portions) {
+        TRY(merge_portions(v->upload, v->storage, &v->replica, err));
+        *bytes = v->upload->merged_bytes;
+        return SPW_OK;
+    }
+    arrival in;
+    TRY(arrival_start(&in, v->loop, v->upload->parcel, err));
+    TRY(replica_apply_records(&v->replica, &in.reader, err));
+    *bytes = in.reader.file.size;
+    return SPW_OK;
+}
+
+static spw_status check_and_write(verifier *v, spw_error *err) {
+    const replica *r = &v->replica;
+    spw_version *version = &v->entry.version;
+    if (r->holds_weights)
+        version->parent = r->digest;
+    TRY(apply_upload(v, &version->delta_bytes, err));
+    version->digest = r->stats.digest;
+    version->elements = r->stats.elements;
+    version->changed = r->stats.changed;
+    version->dense_bytes = r->stats.dense_bytes;
+    TRY(file_truncate(&v->upload->parcel->file, version->delta_bytes, err));
+    TRY(file_sync(&v->upload->parcel->file, err));
+    return store_commit(&v->storage->blobs, &v->entry, err);
+}
+
+static void commit_upload(task *t) {
+    verifier *v = CONTAINER_OF(t, verifier, task);
+    spw_error why;
+    if (check_and_write(v, &why) == SPW_OK)
+        replica_commit(&v->replica);
+    else
+        v->failure = why;
+    replica_abort(&v->replica);
+}
+
+static void on_upload_done(task *t) {
+    verifier *v = finish(t);
+    v->upload_ended = true;
+    if (v->failure.status == SPW_OK) {
+        storage_add_version(v->storage, &v->entry, v->upload->parcel);
+        return;
+    }
+    parcel_fail(v->upload->parcel, &v->failure);
+    if (storage_newest(v->storage) != SPW_NO_VERSION && !v->replica.holds_weights) {
+        error_prefix(&v->failure, "cannot undo a failed upload, and must be started again");
+        loop_fail(v->loop, &v->failure);
+    }
+}
+
+static void request_commit(verifier *v, incoming_upload *u) {
+    if (!u->parcel->opened) {
+        v->upload_ended = parcel_failed(u->parcel);
+        v->loop->busy |= v->upload_ended;
+        return;
+    }
+    v->upload = u;
+    v->entry = (catalog_entry){
+        {.size = sizeof(spw_version), .number = u->number, .step = u->offer.step}, u->parcel->id};
+    request(v, commit_upload, on_upload_done);
+}
+
+bool verifier_take_ended_upload(verifier *v) {
+    const bool ended = v->upload_ended;
+    v->upload_ended = false;
+    return ended;
+}
+
+/* ---- Anchors --------------------------------------------------------------------------------- */
+
+/* On the worker. */
+static spw_status wait_for_room(void *owner, uint64_t bytes, spw_error *err) {
+    verifier *v = owner;
+    storage *s = v->storage;
+    spw_status status = SPW_OK;
+    loop_lock(v->loop);
+    if (bytes > s->reserved[WRITING_ANCHOR])
+        status = storage_reserve(s, WRITING_ANCHOR, bytes, v->urgent, err);
+    while (s->deletions && !v->loop->stopping)
+        monitor_wait(&v->loop->lock);
+    if (v->loop->stopping)
+        status = FAIL(err, SPW_CANCELLED, "shutting down");
+    loop_unlock_unchanged(v->loop);
+    return status;
+}
+
+static void write_anchor(task *t) {
+    verifier *v = CONTAINER_OF(t, verifier, task);
+    spw_error why;
+    if (store_write_anchor(&v->storage->blobs, &v->replica, &v->entry.version, wait_for_room, v,
+                           &v->anchor_bytes, &why) != SPW_OK)
+        v->failure = why;
+}
+
+static void on_anchor_done(task *t) {
+    verifier *v = finish(t);
+    const spw_version *head = &v->entry.version;
+    const spw_status status = v->failure.status;
+    storage_end_reservation(v->storage, WRITING_ANCHOR);
+    if (status == SPW_OK)
+        storage_add_anchor(v->storage, head, v->anchor_bytes);
+    else if (status == SPW_MISMATCH)
+        loop_fail(v->loop, &v->failure);
+    else if (status != SPW_CANCELLED)
+        log_line(v->log, "no anchor for version %" PRId64 ": %s", head->number, v->failure.message);
+    if (!v->repairs)
+        return;
+    /* Without the anchor the hub goes on and tries again, as stopping would lose the only sound
+     * copy. */
+    if (status != SPW_OK) {
+        v->check_at = v->loop->now + REPAIR_RETRY_MS;
+        return;
+    }
+    const file_key written = key_of_anchor(head);
+    if (!key_equal(&v->checked, &written))
+        storage_discard(v->storage, v->checked);
+    storage_clear_suspect(v->storage);
+}
+
+static void request_anchor(verifier *v, bool urgent, bool repairs) {
+    const catalog *c = &v->storage->catalog;
+    v->entry = *catalog_head(c);
+    v->anchor_tried = v->entry.version.number;
+    v->urgent = urgent;
+    v->repairs = repairs;
+    if (storage_reserve(v->storage, WRITING_ANCHOR, retention_anchor_estimate(c), urgent,
+                        &v->failure) == SPW_OK)
+        request(v, write_anchor, on_anchor_done);
+    else
+        on_anchor_done(&v->task);
+}
+
+/* ---- Damage ---------------------------------------------------------------------------------- */
+
+static void check_file(task *t) {
+    verifier *v = CONTAINER_OF(t, verifier, task);
+    const spw_status status = store_check(&v->storage->blobs, v->checked, &v->failure);
+    v->failure.status = status;
+}
+
+static bool newest_needs(const catalog *c, const file_key *key) {
+    const catalog_file *anchor = catalog_anchor_for(c, catalog_head_number(c));
+    return !anchor || key->to.number > anchor->key.to.number || key_equal(key, &anchor->key);
+}
+
+/* The copy in RAM is sound, so a new anchor makes up for any damaged file. */
+static void on_check_done(task *t) {
+    verifier *v = finish(t);
+    if (v->failure.status == SPW_FORMAT) {
+        log_line(v->log, "giving up a damaged file: %s", v->failure.message);
+        if (newest_needs(&v->storage->catalog, &v->checked)) {
+            request_anchor(v, true, true);
+            return;
+        }
+        storage_discard(v->storage, v->checked);
+    } else if (v->failure.status != SPW_OK) {
+        v->check_at = v->loop->now + REPAIR_RETRY_MS;
+        return;
+    }
+    storage_clear_suspect(v->storage);
+}
+
+void verifier_tick(verifier *v, incoming_upload *u) {
+    storage *s = v->storage;
+    if (!v->busy && s->has_suspect && v->loop->now >= v->check_at) {
+        v->checked = s->suspect;
+        if (catalog_find_file(&s->catalog, s->suspect))
+            request(v, check_file, on_check_done);
+        else
+            storage_clear_suspect(s);
+    }
+    if (!v->busy && v->anchor_tried != storage_newest(s)) {
+        v->anchor_tried = storage_newest(s);
+        const anchor_need due = retention_anchor_need(&s->catalog);
+        if (due != ANCHOR_NOT_DUE)
+            request_anchor(v, due == ANCHOR_URGENT, false);
+    }
+    if (!v->busy && u->parcel && !v->upload_ended)
+        request_commit(v, u);
+}

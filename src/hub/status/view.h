@@ -1,0 +1,18 @@
+/* The parts of the hub that the status reads. It changes none of them. */
+#pragma once
+
+#include "hub/jobs/jobs.h"
+
+typedef struct {
+    const loop *loop;
+    const roster *roster;
+    const catalog *catalog;
+    const incoming_upload *upload;
+    const serving *serving;
+    const job_service *jobs;
+} hub_view;
+
+/* NULL if the peer fetches from the hub. */
+static inline const peer *view_relay(const hub_view *view, const peer *p) {
+    return roster_find_number(view->roster, serve_client(view->serving, p)->told_relay);
+}

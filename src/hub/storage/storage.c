@@ -1,0 +1,225 @@
+#include "hub/storage/storage.h"
+
+#include "store/layout.h"
+
+#include <assert.h>
+#include <stdlib.h>
+
+typedef struct open_file {
+    parcel *parcel;
+    file_key key;
+    const blobs *blobs;
+    layout_plan layout;
+} open_file;
+
+spw_status storage_open(storage *s, loop *l, const char *folder, uint64_t limit, spw_error *err) {
+    s->loop = l;
+    s->catalog.limit = limit;
+    TRY(blobs_open(&s->blobs, folder, err));
+    return store_list(&s->blobs, &s->catalog, err);
+}
+
+spw_status storage_load_head(storage *s, replica *r, const logger *log, spw_error *err) {
+    return store_load_head(&s->blobs, &s->catalog, r, log, err);
+}
+
+/* ---- Open files ------------------------------------------------------------------------------ */
+
+static spw_status open_stored(const void *context, file *out, spw_error *err) {
+    const open_file *f = context;
+    if (key_is_layout(&f->key)) {
+        TRY(file_create_scratch(out, f->blobs->folder, err));
+        return layout_write(f->blobs, &f->layout, out, err);
+    }
+    TRY(file_open(out, store_path(f->blobs, f->key).text, err));
+    /* HASHES cannot tell the end of a parcel that has no bytes. */
+    return out->size ? SPW_OK : FAIL(err, SPW_FORMAT, "%s is empty", out->path);
+}
+
+static open_file *find_open(const storage *s, file_key key) {
+    for (size_t i = 0; i < s->open_count; i++)
+        if (key_equal(&s->open_files[i]->key, &key) && !parcel_failed(s->open_files[i]->parcel))
+            return s->open_files[i];
+    return NULL;
+}
+
+/* It has no parcel yet, and is not counted until it has. */
+static open_file *prepare_open(storage *s, file_key key) {
+    open_file *f =
+        ARRAY_RESERVE(s->open_files, s->open_capacity, s->open_count) ? malloc(sizeof *f) : NULL;
+    if (f)
+        *f = (open_file){NULL, key, &s->blobs, layout_plan_for(&s->catalog, key.to.number)};
+    return f;
+}
+
+spw_status storage_fetch(storage *s, file_key key, parcel **out, spw_error *err) {
+    open_file *f = find_open(s, key);
+    if (!f) {
+        /* A file keeps its id however often it is opened, so that relays recognise it. */
+        const catalog_entry *entry = catalog_find(&s->catalog, key.to.number);
+        const file_key step = key_of_step(&entry->version);
+        const uint64_t id = entry->upload + parcel_kind_of(&key) - parcel_kind_of(&step);
+        f = prepare_open(s, key);
+        if (!f || parcel_open(s->loop, id, open_stored, f, &f->parcel, err) != SPW_OK) {
+            free(f);
+            return FAIL_MEMORY(err);
+        }
+        s->open_files[s->open_count++] = f;
+    }
+    *out = parcel_retain(f->parcel);
+    return SPW_OK;
+}
+
+/* A deleted file takes up its space for as long as it is open, so those who fetch it must stop. */
+static void withdraw(storage *s, file_key key) {
+    const open_file *f = find_open(s, key);
+    if (f)
+        error_set(&f->parcel->failure, SPW_CANCELLED, "the hub no longer has the file");
+}
+
+static bool is_in_use(const open_file *f) {
+    return f->parcel->references > 1;
+}
+
+static void close_open(storage *s, size_t index) {
+    parcel_release(&s->open_files[index]->parcel);
+    free(s->open_files[index]);
+    s->open_files[index] = s->open_files[--s->open_count];
+}
+
+void storage_tick(storage *s) {
+    for (size_t i = s->open_count; i-- > 0;) {
+        parcel *p = s->open_files[i]->parcel;
+        if (!is_in_use(s->open_files[i]))
+            close_open(s, i);
+        else if (p->opened && !p->sealed && !p->scan_is_final)
+            parcel_scan(p, p->file.size, true);
+    }
+}
+
+void storage_close(storage *s) {
+    while (s->open_count)
+        close_open(s, 0);
+    free(s->open_files);
+    catalog_free(&s->catalog);
+}
+
+/* ---- Adding and deleting --------------------------------------------------------------------- */
+
+void storage_add_version(storage *s, const catalog_entry *entry, parcel *uploaded) {
+    const spw_version *v = &entry->version;
+    assert(loop_is_held(s->loop) && v->number == storage_newest(s) + 1);
+    spw_error err;
+    if (catalog_add(&s->catalog, entry, &err) != SPW_OK ||
+        catalog_add_file(&s->catalog, key_of_step(v), v->delta_bytes, &err) != SPW_OK) {
+        loop_fail(s->loop, &err);
+        return;
+    }
+    if (!uploaded->sealed)
+        parcel_scan(uploaded, v->delta_bytes, true);
+    open_file *f = prepare_open(s, key_of_step(v));
+    if (f) {
+        f->parcel = parcel_retain(uploaded);
+        s->open_files[s->open_count++] = f;
+    }
+}
+
+void storage_add_anchor(storage *s, const spw_version *v, uint64_t bytes) {
+    spw_error err;
+    withdraw(s, key_of_anchor(v));
+    if (catalog_add_file(&s->catalog, key_of_anchor(v), bytes, &err) != SPW_OK)
+        loop_fail(s->loop, &err);
+}
+
+typedef struct {
+    task task;
+    storage *storage;
+    size_t count; /* with none, it is the incoming file that goes */
+    removal removals[];
+} deletion;
+
+static void delete_files(task *t) {
+    const deletion *d = (deletion *)t;
+    if (d->count)
+        store_remove(&d->storage->blobs, d->removals, d->count);
+    else
+        path_remove(store_incoming_path(&d->storage->blobs).text);
+}
+
+static void on_deleted(task *t) {
+    ((deletion *)t)->storage->deletions--;
+    free(t);
+}
+
+/* If memory runs out the files stay, and the next start of the hub finds them. */
+static void delete_later(storage *s, const removal *removals, size_t count) {
+    deletion *d = malloc(sizeof *d + count * sizeof *removals);
+    if (!d)
+        return;
+    *d = (deletion){{.run = delete_files, .done = on_deleted}, s, count};
+    for (size_t i = 0; i < count; i++) {
+        d->removals[i] = removals[i];
+        withdraw(s, removals[i].key);
+        if (removals[i].is_record)
+            withdraw(s, (file_key){removals[i].key.to, removals[i].key.to});
+    }
+    s->deletions++;
+    loop_submit(s->loop, WORKER_FILES, &d->task);
+}
+
+void storage_discard(storage *s, file_key key) {
+    catalog_remove_file(&s->catalog, key);
+    delete_later(s, &(removal){.key = key}, 1);
+}
+
+spw_status storage_reserve(storage *s, writing_kind kind, uint64_t bytes, bool urgent,
+                           spw_error *err) {
+    assert(loop_is_held(s->loop));
+    s->reserved[kind] = bytes;
+    retention_unpin_all(&s->catalog);
+    for (size_t i = 0; i < s->open_count; i++)
+        if (is_in_use(s->open_files[i]) && !parcel_failed(s->open_files[i]->parcel))
+            retention_pin(&s->catalog, s->open_files[i]->key);
+    buffer removals = {0};
+    const uint64_t extra = s->reserved[WRITING_UPLOAD] + s->reserved[WRITING_ANCHOR];
+    const spw_status status = retention_make_room(&s->catalog, extra, urgent, &removals, err);
+    if (removals.size)
+        delete_later(s, (const removal *)removals.data, removals.size / sizeof(removal));
+    buffer_free(&removals);
+    return status;
+}
+
+void storage_end_reservation(storage *s, writing_kind kind) {
+    s->reserved[kind] = 0;
+}
+
+/* ---- Uploads and damage ---------------------------------------------------------------------- */
+
+static spw_status reopen_incoming(const void *context, file *out, spw_error *err) {
+    return file_reopen(out, store_incoming_path(context).text, err);
+}
+
+static spw_status create_incoming(const void *context, file *out, spw_error *err) {
+    path_remove(store_incoming_path(context).text);
+    return delta_file_create(out, store_incoming_path(context).text, err);
+}
+
+spw_status storage_open_incoming(storage *s, uint64_t id, bool fresh, parcel **out,
+                                 spw_error *err) {
+    return parcel_open(s->loop, id, fresh ? create_incoming : reopen_incoming, &s->blobs, out, err);
+}
+
+void storage_discard_incoming(storage *s) {
+    delete_later(s, NULL, 0);
+}
+
+void storage_suspect(storage *s, file_key key) {
+    if (key_is_layout(&key) || s->has_suspect)
+        return;
+    s->has_suspect = true;
+    s->suspect = key;
+}
+
+void storage_clear_suspect(storage *s) {
+    s->has_suspect = false;
+}

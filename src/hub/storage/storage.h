@@ -1,0 +1,62 @@
+/* The versions that the hub has on disk: their catalog, the files that are open for serving, the
+ * disk's limit, and the file that is suspected of damage. All calls need the loop's lock. */
+#pragma once
+
+#include "net/parcel.h"
+#include "store/store.h"
+
+/* What is being written, and is not in the catalog yet. */
+typedef enum {
+    WRITING_UPLOAD,
+    WRITING_ANCHOR,
+    WRITING_KINDS
+} writing_kind;
+
+typedef struct {
+    loop *loop;
+    blobs blobs; /* never changes, so workers may use it */
+    catalog catalog;
+
+    struct open_file **open_files;
+    size_t open_count, open_capacity;
+    uint64_t reserved[WRITING_KINDS];
+    size_t deletions; /* tasks that have yet to free their space */
+    bool has_suspect;
+    file_key suspect;
+} storage;
+
+static inline parcel_kind parcel_kind_of(const file_key *key) {
+    return key_is_anchor(key) ? PARCEL_ANCHOR : key_is_layout(key) ? PARCEL_LAYOUT : PARCEL_DELTA;
+}
+
+static inline int64_t storage_newest(const storage *s) {
+    return catalog_head_number(&s->catalog);
+}
+
+/* These two block, and are for before the loop starts. The second rebuilds the newest version. */
+spw_status storage_open(storage *s, loop *l, const char *folder, uint64_t limit, spw_error *err);
+spw_status storage_load_head(storage *s, replica *r, const logger *log, spw_error *err);
+void storage_tick(storage *s);
+void storage_close(storage *s);
+
+/* Gives a reference to the parcel of a stored file or a layout, which all who fetch it share. It
+ * may not be open yet. For as long as it is held, the file and the deltas after it are pinned. */
+spw_status storage_fetch(storage *s, file_key key, parcel **out, spw_error *err);
+
+/* Each adds what is on disk already, and stops the loop if memory runs out. */
+void storage_add_version(storage *s, const catalog_entry *entry, parcel *uploaded);
+void storage_add_anchor(storage *s, const spw_version *v, uint64_t bytes);
+void storage_discard(storage *s, file_key key);
+
+/* Sets so many bytes aside, and deletes old files to make room as retention_make_room() does. */
+spw_status storage_reserve(storage *s, writing_kind kind, uint64_t bytes, bool urgent,
+                           spw_error *err);
+void storage_end_reservation(storage *s, writing_kind kind);
+
+/* Opens a parcel for an upload. Unless it is `fresh`, it keeps what a failed one left. */
+spw_status storage_open_incoming(storage *s, uint64_t id, bool fresh, parcel **out, spw_error *err);
+void storage_discard_incoming(storage *s);
+
+/* One file at a time is suspected, until someone has checked it. */
+void storage_suspect(storage *s, file_key key);
+void storage_clear_suspect(storage *s);
