@@ -7,6 +7,7 @@
 #include "protocol/limits.h"
 
 #include <ctype.h>
+#include <getopt.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -148,25 +149,36 @@ static spw_status refuse_flag(const command *c, const char *word, size_t length,
                 (int)length, word, c->name);
 }
 
-/* Takes the flag at argv[*at], and its value. */
-static spw_status parse_flag(const command *c, int argc, char **argv, int *at, arguments *out,
-                             spw_error *err) {
-    const char *word = argv[*at];
-    size_t length = strcspn(word, "=");
-    flag f = 0;
-    while (f < FLAG_COUNT && !(strncmp(word, flags[f].name, length) == 0 && !flags[f].name[length]))
-        f++;
-    if (f == FLAG_COUNT || !takes(c, f))
+/* getopt_long() gives a long flag as this plus its `flag`, which no letter is. */
+#define LONG_FLAG 256
+
+static void list_long_flags(const command *c, struct option *options) {
+    for (flag f = 0; f < FLAG_COUNT; f++)
+        if (takes(c, f) && f != FLAG_OUT)
+            *options++ = (struct option){flags[f].name + strlen("--"), flags[f].kind != SWITCH,
+                                         NULL, LONG_FLAG + (int)f};
+    *options = (struct option){0};
+}
+
+/* Takes what getopt_long() has found in `word`. */
+static spw_status take_flag(const command *c, const char *word, int found, arguments *out,
+                            spw_error *err) {
+    const int code = found == '?' || found == ':' ? optopt : found;
+    const flag f = code >= LONG_FLAG ? (flag)(code - LONG_FLAG) : FLAG_OUT;
+    const size_t length = strcspn(word, "=");
+    /* An abbreviation is refused, or a later release's flag could make a script ambiguous. */
+    if (!takes(c, f) || length != strlen(flags[f].name) || !text_starts_with(word, flags[f].name))
         return refuse_flag(c, word, length, err);
     if (out->text[f])
         return FAIL(err, WRONG_USAGE, "%s is given twice", flags[f].name);
+    if (found == '?' || found == ':')
+        return FAIL(err, WRONG_USAGE, "%s %s", flags[f].name,
+                    found == ':' ? "needs a value" : "takes no value");
     if (flags[f].kind == SWITCH) {
         out->text[f] = "";
-        return word[length] ? FAIL(err, WRONG_USAGE, "%s takes no value", flags[f].name) : SPW_OK;
+        return SPW_OK;
     }
-    if (!word[length] && *at + 1 == argc)
-        return FAIL(err, WRONG_USAGE, "%s needs a value", flags[f].name);
-    out->text[f] = word[length] ? word + length + 1 : argv[++*at];
+    out->text[f] = word[length] ? word + length + 1 : optarg;
     return parse_value(f, out->text[f], &out->number[f], err);
 }
 
@@ -182,16 +194,19 @@ static spw_status check_companions(const command *c, const arguments *args, spw_
 }
 
 spw_status args_parse(const command *c, int argc, char **argv, arguments *out, spw_error *err) {
-    *out = (arguments){.operands = argv};
-    bool flags_ended = false;
-    for (int at = 0; at < argc; at++) {
-        if (flags_ended || argv[at][0] != '-')
-            argv[out->operand_count++] = argv[at];
-        else if (strcmp(argv[at], "--") == 0)
-            flags_ended = true;
+    struct option options[FLAG_COUNT + 1];
+    list_long_flags(c, options);
+    *out = (arguments){.operands = argv + 1};
+    /* "-" gives each operand in its turn, as 1, and ":" leaves the messages to us. */
+    for (int at = 1, found; (found = getopt_long(argc, argv, "-:o:", options, NULL)) != -1;
+         at = optind) {
+        if (found == 1)
+            out->operands[out->operand_count++] = optarg;
         else
-            TRY(parse_flag(c, argc, argv, &at, out, err));
+            TRY(take_flag(c, argv[at], found, out, err));
     }
+    while (optind < argc)
+        out->operands[out->operand_count++] = argv[optind++];
     if (out->operand_count < c->least_operands || out->operand_count > c->most_operands)
         return FAIL(err, WRONG_USAGE, "usage: sparrow %s %s", c->name, c->synopsis);
     for (flag f = 0; f < FLAG_COUNT; f++)

@@ -53,7 +53,7 @@ typedef struct {
     spw_status (*run)(const arguments *args, spw_error *err);
 } command;
 
-/* Reorders `argv`, which holds what follows the command's name. */
+/* Reorders `argv`, which begins with the command's name. It can be called once in a process. */
 spw_status args_parse(const command *c, int argc, char **argv, arguments *out, spw_error *err);
 
 void args_print_help(const command *c);

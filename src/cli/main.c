@@ -77,7 +77,7 @@ static spw_status run(const command *c, int argc, char **argv, spw_error *err) {
         }
     }
     arguments args;
-    TRY(args_parse(c, argc - 1, argv + 1, &args, err));
+    TRY(args_parse(c, argc, argv, &args, err));
     raise_descriptor_limit();
     console_catch_signals();
     return c->run(&args, err);
