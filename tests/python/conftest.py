@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -9,6 +10,10 @@ from clocks import add_actor, clock, run  # noqa: F401
 from cluster import Hub
 from command import ROOT
 from sync_lab import lab, large, small, small_disk  # noqa: F401
+
+# A shell ignores SIGINT for what it starts with &, and children inherit that. With a handler here,
+# they start with the default again, so the tests of Ctrl-C pass however pytest was started.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
