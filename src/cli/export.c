@@ -1,11 +1,11 @@
 /* export: any retained version as a plain model folder. */
-#include "base/draft.h"
+#include "base/output.h"
 #include "base/text.h"
 #include "checkpoint/checkpoint.h"
 #include "cli/commands.h"
 #include "client/follower.h"
 
-static spw_status fetch_and_save(spw_follower *f, const arguments *args, draft *out,
+static spw_status fetch_and_save(spw_follower *f, const arguments *args, pending_output *out,
                                  spw_error *err) {
     const spw_update *update;
     spw_status status;
@@ -14,7 +14,7 @@ static spw_status fetch_and_save(spw_follower *f, const arguments *args, draft *
     TRY(status);
     TRY(checkpoint_save(follower_weights(f), out->path, err));
     TRY(console_check_interrupt(err));
-    TRY(draft_commit(out, err));
+    TRY(output_commit(out, err));
     return version_print(args, update->version, err);
 }
 
@@ -22,9 +22,9 @@ spw_status run_export(const arguments *args, spw_error *err) {
     uint64_t number;
     if (!text_to_u64(args->operands[0], &number) || number >= INT64_MAX)
         return FAIL(err, WRONG_USAGE, "a version is a whole number from 0");
-    draft out;
+    pending_output out;
     TRY(folder_check_vacant(args->text[FLAG_OUT], err));
-    TRY(draft_begin(&out, args->text[FLAG_OUT], err));
+    TRY(output_begin(&out, args->text[FLAG_OUT], err));
     spw_client_options options = console_client_options(args);
     options.whole_tensors = true;
     options.scratch = out.folder;
@@ -32,6 +32,6 @@ spw_status run_export(const arguments *args, spw_error *err) {
     TRY(follower_open(&options, &(client_extras){.target = (int64_t)number}, &f, err));
     spw_status status = fetch_and_save(f, args, &out, err);
     spw_follower_close(f);
-    draft_discard(&out, err);
+    output_discard(&out, err);
     return status;
 }

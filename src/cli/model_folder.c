@@ -1,6 +1,6 @@
 #include "cli/model_folder.h"
 
-#include "base/draft.h"
+#include "base/output.h"
 #include "base/text.h"
 #include "checkpoint/checkpoint.h"
 #include "net/tls.h"
@@ -45,24 +45,24 @@ spw_status model_folder_open(model_folder *f, const char *path, spw_error *err) 
         return FAIL(err, SPW_INVALID,
                     "%s was not made by `sparrow follow`, and would be replaced: move it away",
                     f->current);
-    return draft_sweep(f->path, err);
+    return output_sweep(f->path, err);
 }
 
 void model_folder_close(model_folder *f) {
     file_close(&f->lock);
 }
 
-static spw_status write_and_link(model_folder *f, const model *weights, const char *name, draft *d,
-                                 spw_error *err) {
+static spw_status write_and_link(model_folder *f, const model *weights, const char *name,
+                                 pending_output *d, spw_error *err) {
     char path[PATH_MAX];
     TRY(path_join(path, f->path, name, err));
-    TRY(draft_begin(d, path, err));
+    TRY(output_begin(d, path, err));
     TRY(checkpoint_save(weights, d->path, err));
-    TRY(draft_commit(d, err));
-    TRY(draft_begin(d, f->current, err));
+    TRY(output_commit(d, err));
+    TRY(output_begin(d, f->current, err));
     if (symlink(name, d->path) != 0)
         return FAIL_ERRNO(err, SPW_IO, "cannot create the link %s", f->current);
-    return draft_commit(d, err);
+    return output_commit(d, err);
 }
 
 spw_status model_folder_show(model_folder *f, const model *weights, const spw_version *version,
@@ -74,9 +74,9 @@ spw_status model_folder_show(model_folder *f, const model *weights, const spw_ve
              tag);
     /* Cleaning up first keeps the folder to two models. */
     TRY(folder_visit(f->path, remove_unless_shown, f, err));
-    draft d = {0};
+    pending_output d = {0};
     spw_status status = write_and_link(f, weights, name, &d, err);
-    draft_discard(&d, err);
+    output_discard(&d, err);
     if (status == SPW_OK)
         memcpy(f->shown, name, sizeof name);
     return status;

@@ -8,7 +8,7 @@ typedef struct {
     file_job job;
     bool has_base, to_file;
     /* The result so far lies in the job's output. A step that cannot work in place goes here. */
-    draft step_output;
+    pending_output step_output;
     model current;
 } chain;
 
@@ -91,12 +91,12 @@ static spw_status apply_step(chain *c, delta_reader *in, delta_header *header, c
         return run_applier(c, in, base, &c->current, err);
 
     model next;
-    TRY(draft_begin(&c->step_output, out, err));
+    TRY(output_begin(&c->step_output, out, err));
     TRY(checkpoint_create(&next, &header->manifest, c->step_output.path, c->to_file, err));
     spw_status status = run_applier(c, in, base, &next, err);
     model_free(&c->current);
     c->current = next;
-    draft_discard(&c->job.output, NULL);
+    output_discard(&c->job.output, NULL);
     c->job.output = c->step_output;
     c->step_output.path[0] = '\0';
     return status;
@@ -126,7 +126,7 @@ static spw_status apply_chain(chain *c, const char *base, const char *const *del
     for (size_t i = 0; i < count; i++)
         TRY(apply_file(c, deltas[i], out, err));
     TRY(checkpoint_sync(&c->current, c->job.output.path, err));
-    return draft_commit(&c->job.output, err);
+    return output_commit(&c->job.output, err);
 }
 
 spw_status spw_apply(const char *base, const char *const *deltas, size_t delta_count,
@@ -142,6 +142,6 @@ spw_status spw_apply(const char *base, const char *const *deltas, size_t delta_c
     if (status == SPW_OK && digest)
         *digest = result;
     model_free(&c.current);
-    draft_discard(&c.step_output, err);
+    output_discard(&c.step_output, err);
     return file_job_close(&c.job, status, err);
 }

@@ -37,7 +37,7 @@ static spw_status diff(file_job *job, bool has_base, const model *next, const ch
                              .progress = &job->progress};
     TRY(encode_to_file(config, next, job->output.path, stats, err));
     warn_if_masters(job, &next->manifest, stats);
-    return draft_commit(&job->output, err);
+    return output_commit(&job->output, err);
 }
 
 spw_status spw_diff(const char *base, const char *next, const char *out,

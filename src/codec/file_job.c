@@ -46,7 +46,7 @@ spw_status file_job_spare(const model *input, const char *out, spw_error *err) {
 }
 
 spw_status file_job_begin_output(file_job *job, const char *out, spw_error *err) {
-    TRY(draft_begin(&job->output, out, err));
+    TRY(output_begin(&job->output, out, err));
     /* Replacing a link such as /dev/stdout breaks it, and following one into a model cache would
      * overwrite a shared file. */
     struct stat info;
@@ -56,7 +56,7 @@ spw_status file_job_begin_output(file_job *job, const char *out, spw_error *err)
 }
 
 spw_status file_job_close(file_job *job, spw_status status, spw_error *err) {
-    draft_discard(&job->output, status == SPW_OK ? NULL : err);
+    output_discard(&job->output, status == SPW_OK ? NULL : err);
     model_free(&job->base);
     codec_close(&job->codec);
     return status;

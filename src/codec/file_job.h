@@ -1,7 +1,7 @@
 /* What the public calls on files share: their options, threads, base and output. */
 #pragma once
 
-#include "base/draft.h"
+#include "base/output.h"
 #include "checkpoint/checkpoint.h"
 #include "codec/block.h"
 
@@ -12,7 +12,7 @@ typedef struct {
     codec codec;
     model base;
     spw_digest base_digest;
-    draft output;
+    pending_output output;
 } file_job;
 
 /* Opens the base, unless it is NULL. Call file_job_close() whatever happens. */
@@ -24,7 +24,7 @@ spw_status file_job_digest_base(file_job *job, spw_error *err);
 /* Refuses an output that would replace a file of `input`. */
 spw_status file_job_spare(const model *input, const char *out, spw_error *err);
 
-/* Checks that `out` can be written, and begins the job's draft of it. */
+/* Checks that `out` can be written, and begins it under a hidden name. */
 spw_status file_job_begin_output(file_job *job, const char *out, spw_error *err);
 
 /* Removes any unfinished output, and returns `status`. */

@@ -1,6 +1,6 @@
 /* A consistent copy of a run's folder, taken while its hub may be running. Stored files never
  * change, so it is enough to open them all before copying any. */
-#include "base/draft.h"
+#include "base/output.h"
 #include "hub/access/identity.h"
 #include "hub/hub.h"
 #include "hub/jobs/ledger_db.h"
@@ -117,14 +117,14 @@ static spw_status back_up(const char *run, const char *copy, file_list *files, p
 
 spw_status hub_backup(const char *folder, const char *out, progress *work, int64_t *newest,
                       spw_error *err) {
-    draft d;
+    pending_output d;
     file_list files = {0};
     TRY(folder_check_vacant(out, err));
-    TRY(draft_begin(&d, out, err));
+    TRY(output_begin(&d, out, err));
     spw_status status = back_up(folder, d.path, &files, work, newest, err);
     if (status == SPW_OK)
-        status = draft_commit(&d, err);
-    draft_discard(&d, err);
+        status = output_commit(&d, err);
+    output_discard(&d, err);
     close_all(&files);
     free(files.items);
     return status;

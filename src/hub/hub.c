@@ -1,7 +1,7 @@
 /* Puts the hub's parts together, and passes each event to those that it concerns. */
 #include "hub/assembly.h"
 
-#include "base/draft.h"
+#include "base/output.h"
 #include "hub/status/status.h"
 
 #include <inttypes.h>
@@ -90,8 +90,8 @@ static spw_status open_folder(hub *h, uint64_t max_disk, spw_error *err) {
     TRY(folder_lock(&h->folder_lock, h->folder, err));
     TRY(path_join(versions, h->folder, VERSIONS_FOLDER, err));
     TRY(folder_create(versions, 0777, err));
-    TRY(draft_sweep(h->folder, err));
-    TRY(draft_sweep(versions, err));
+    TRY(output_sweep(h->folder, err));
+    TRY(output_sweep(versions, err));
     return storage_open(&h->storage, &h->loop, versions, max_disk, err);
 }
 

@@ -12,7 +12,7 @@ static void put(timer_queue *queue, size_t place, timer *t) {
 }
 
 /* Finds `t` its place, starting from a vacant one. */
-static void settle(timer_queue *queue, size_t place, timer *t) {
+static void sift(timer_queue *queue, size_t place, timer *t) {
     for (; place > 1 && before(t, queue->heap[place / 2 - 1]); place /= 2)
         put(queue, place, queue->heap[place / 2 - 1]);
     for (size_t child; (child = 2 * place) <= queue->count; place = child) {
@@ -33,7 +33,7 @@ bool timer_set(timer_queue *queue, timer *t, int64_t at) {
     }
     t->at = at;
     t->order = queue->orders++;
-    settle(queue, t->place, t);
+    sift(queue, t->place, t);
     return true;
 }
 
@@ -42,7 +42,7 @@ void timer_cancel(timer_queue *queue, timer *t) {
         return;
     timer *last = queue->heap[--queue->count];
     if (last != t)
-        settle(queue, t->place, last);
+        sift(queue, t->place, last);
     t->place = 0;
 }
 

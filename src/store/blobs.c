@@ -1,6 +1,6 @@
 #include "store/blobs.h"
 
-#include "base/draft.h"
+#include "base/output.h"
 
 #include <stdio.h>
 #include <sys/stat.h>
@@ -36,7 +36,7 @@ spw_status blobs_put(const blobs *b, const char *name, const char *path, spw_err
 }
 
 spw_status blobs_put_bytes(const blobs *b, const char *name, slice bytes, spw_error *err) {
-    return draft_replace_file(blobs_path(b, name).text, bytes, 0666, err);
+    return output_replace_file(blobs_path(b, name).text, bytes, 0666, err);
 }
 
 void blobs_remove(const blobs *b, const char *name) {

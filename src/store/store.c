@@ -1,6 +1,6 @@
 #include "store/store.h"
 
-#include "base/draft.h"
+#include "base/output.h"
 #include "codec/survey.h"
 #include "store/stored_json.h"
 
@@ -164,8 +164,8 @@ spw_status store_write_anchor(const blobs *b, replica *r, const spw_version *v, 
     encoder_config config = {
         .codec = &r->codec, .next = &r->weights.manifest, .sink = {append_to_anchor, &w}};
     spw_delta_stats stats;
-    draft d;
-    TRY(draft_begin(&d, blobs_path(b, name.text).text, err));
+    pending_output d;
+    TRY(output_begin(&d, blobs_path(b, name.text).text, err));
     spw_status status = delta_file_create(&w.file, d.path, err);
     if (status == SPW_OK)
         status = encode_model(&config, &r->weights, &stats, err);
@@ -177,7 +177,7 @@ spw_status store_write_anchor(const blobs *b, replica *r, const spw_version *v, 
         status = blobs_put(b, name.text, d.path, err);
     *bytes = w.file.size;
     file_close(&w.file);
-    draft_discard(&d, status == SPW_OK ? NULL : err);
+    output_discard(&d, status == SPW_OK ? NULL : err);
     return status;
 }
 

@@ -1,5 +1,5 @@
 /* The helpers under src/base that hold logic. */
-#include "base/draft.h"
+#include "base/output.h"
 #include "base/pool.h"
 #include "base/sized.h"
 #include "base/text.h"
@@ -204,23 +204,23 @@ static void assert_holds(const char *path, slice wanted) {
 
 static void a_draft_replaces_its_target_only_when_committed(void **state) {
     (void)state;
-    draft kept, dropped, crashed;
-    assert_ok(draft_replace_file("target", BYTES("old"), 0600, &test_error));
-    draft *const drafts[] = {&kept, &dropped, &crashed};
+    pending_output kept, dropped, crashed;
+    assert_ok(output_replace_file("target", BYTES("old"), 0600, &test_error));
+    pending_output *const drafts[] = {&kept, &dropped, &crashed};
     for (size_t i = 0; i < COUNT_OF(drafts); i++) {
-        assert_ok(draft_begin(drafts[i], "target", &test_error));
+        assert_ok(output_begin(drafts[i], "target", &test_error));
         assert_ok(file_save(drafts[i]->path, BYTES("new"), 0600, &test_error));
     }
-    const draft before = dropped;
+    const pending_output before = dropped;
     error_set(&test_error, SPW_IO, "cannot write %s: full", dropped.path);
-    draft_discard(&dropped, &test_error);
+    output_discard(&dropped, &test_error);
     assert_string_equal(test_error.message, "cannot write target: full");
     assert_false(path_exists(before.path));
     assert_holds("target", BYTES("old"));
 
-    assert_ok(draft_commit(&kept, &test_error));
-    draft_discard(&kept, NULL);
-    assert_ok(draft_sweep(".", &test_error));
+    assert_ok(output_commit(&kept, &test_error));
+    output_discard(&kept, NULL);
+    assert_ok(output_sweep(".", &test_error));
     assert_false(path_exists(crashed.path));
     assert_holds("target", BYTES("new"));
 }

@@ -4,7 +4,7 @@
  * An input's first byte says which handshakes are left to the input. Then come frames, each a
  * channel, a type, a one-byte size, and the body. */
 #include "../c/loopback.h"
-#include "base/draft.h"
+#include "base/output.h"
 #include "client/follower.h"
 #include "client/publisher.h"
 #include "fuzzing.h"
@@ -422,8 +422,8 @@ static void open_hub(void) {
     atexit(remove_run);
     loopback_stop(&run);
     assert_ok(path_join(path, run.folder, TOKENS_FILE, &test_error));
-    assert_ok(draft_replace_file(path, (slice){(const uint8_t *)tokens, strlen(tokens)}, 0600,
-                                 &test_error));
+    assert_ok(output_replace_file(path, (slice){(const uint8_t *)tokens, strlen(tokens)}, 0600,
+                                  &test_error));
     loopback_start(&run);
 }
 

@@ -1,6 +1,6 @@
 #include "hub/access/identity.h"
 
-#include "base/draft.h"
+#include "base/output.h"
 #include "base/text.h"
 #include "net/endpoint.h"
 #include "store/stored_json.h"
@@ -19,7 +19,7 @@ static spw_status save_private(const char *path, json_t *record, spw_error *err)
     buffer text = {0};
     spw_status status = stored_json_write(record, &text, err);
     if (status == SPW_OK)
-        status = draft_replace_file(path, buffer_slice(&text), PRIVATE, err);
+        status = output_replace_file(path, buffer_slice(&text), PRIVATE, err);
     buffer_free(&text);
     return status;
 }
@@ -47,7 +47,7 @@ spw_status identity_create(const char *run, spw_error *err) {
     buffer pem = {0};
     spw_status status = tls_make_identity(&pem, err);
     if (status == SPW_OK)
-        status = draft_replace_file(path, buffer_slice(&pem), PRIVATE, err);
+        status = output_replace_file(path, buffer_slice(&pem), PRIVATE, err);
     buffer_free(&pem);
     return status;
 }
@@ -91,7 +91,7 @@ static spw_status write_url(const char *run, role r, const url *u, spw_error *er
     buffer_free(&old);
     if (same)
         return SPW_OK;
-    return draft_replace_file(path, (slice){(const uint8_t *)line, (size_t)length}, PRIVATE, err);
+    return output_replace_file(path, (slice){(const uint8_t *)line, (size_t)length}, PRIVATE, err);
 }
 
 spw_status identity_write_urls(const char *run, const address *at, const sha256 *fingerprint,
@@ -122,7 +122,7 @@ spw_status identity_renew_status_token(const char *run, spw_error *err) {
     TRY(random_fill(&fresh, sizeof fresh, err));
     hex_encode(fresh.bytes, sizeof fresh, line);
     line[sizeof line - 1] = '\n';
-    return draft_replace_file(path, (slice){(const uint8_t *)line, sizeof line}, PRIVATE, err);
+    return output_replace_file(path, (slice){(const uint8_t *)line, sizeof line}, PRIVATE, err);
 }
 
 spw_status identity_load_status_token(const char *run, token *out, spw_error *err) {

@@ -1,4 +1,4 @@
-#include "base/draft.h"
+#include "base/output.h"
 
 #include "base/text.h"
 
@@ -7,7 +7,7 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 
-spw_status draft_begin(draft *d, const char *target, spw_error *err) {
+spw_status output_begin(pending_output *d, const char *target, spw_error *err) {
     d->path[0] = '\0';
     if (!*target)
         return FAIL(err, SPW_INVALID, "the output path is empty");
@@ -30,18 +30,18 @@ spw_status draft_begin(draft *d, const char *target, spw_error *err) {
     if (getrandom(&unique, sizeof unique, 0) != sizeof unique)
         return FAIL_ERRNO(err, SPW_IO, "cannot draw a random name");
     char name[64];
-    snprintf(name, sizeof name, DRAFT_PREFIX "%016" PRIx64, unique);
+    snprintf(name, sizeof name, PENDING_PREFIX "%016" PRIx64, unique);
     return path_join(d->path, d->folder, name, err);
 }
 
-spw_status draft_commit(draft *d, spw_error *err) {
+spw_status output_commit(pending_output *d, spw_error *err) {
     if (rename(d->path, d->target) != 0)
         return FAIL_ERRNO(err, SPW_IO, "cannot write %s", d->target);
     d->path[0] = '\0';
     return folder_sync(d->folder, err);
 }
 
-void draft_discard(draft *d, spw_error *err) {
+void output_discard(pending_output *d, spw_error *err) {
     if (!d->path[0])
         return;
     path_remove(d->path);
@@ -52,24 +52,24 @@ void draft_discard(draft *d, spw_error *err) {
     d->path[0] = '\0';
 }
 
-spw_status draft_replace_file(const char *target, slice contents, unsigned mode, spw_error *err) {
-    draft d;
-    TRY(draft_begin(&d, target, err));
+spw_status output_replace_file(const char *target, slice contents, unsigned mode, spw_error *err) {
+    pending_output d;
+    TRY(output_begin(&d, target, err));
     spw_status status = file_save(d.path, contents, mode, err);
     if (status == SPW_OK)
-        status = draft_commit(&d, err);
-    draft_discard(&d, err);
+        status = output_commit(&d, err);
+    output_discard(&d, err);
     return status;
 }
 
-static spw_status remove_if_draft(void *folder, const char *name, spw_error *err) {
+static spw_status remove_if_pending(void *folder, const char *name, spw_error *err) {
     char path[PATH_MAX];
     TRY(path_join(path, folder, name, err));
-    if (text_starts_with(name, DRAFT_PREFIX))
+    if (text_starts_with(name, PENDING_PREFIX))
         path_remove(path);
     return SPW_OK;
 }
 
-spw_status draft_sweep(const char *folder, spw_error *err) {
-    return folder_visit(folder, remove_if_draft, (void *)folder, err);
+spw_status output_sweep(const char *folder, spw_error *err) {
+    return folder_visit(folder, remove_if_pending, (void *)folder, err);
 }
