@@ -1,6 +1,6 @@
 # make test-neon   runs the NEON kernel on the kernel test's vectors, under qemu-user
 
-NEON_SOURCES := tests/neon/main.c tests/c/kernel_vectors.c src/base/cpu.c src/checkpoint/dtype.c \
+NEON_SOURCES := tests/neon/main.c tests/c/helpers/kernel_vectors.c src/base/cpu.c src/checkpoint/dtype.c \
 	$(filter-out %avx2.c,$(wildcard src/codec/kernels/*.c))
 
 .PHONY: test-neon

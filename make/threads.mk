@@ -1,7 +1,6 @@
 # make test-threads   runs the C tests of the hub and its clients under ThreadSanitizer
 
-THREADED_TESTS := $(patsubst tests/c/%.c,%,$(wildcard tests/c/test_sync*.c tests/c/test_jobs*.c \
-	tests/c/test_http.c tests/c/test_status.c))
+THREADED_TESTS := $(basename $(notdir $(wildcard tests/c/client/*.c tests/c/hub/*.c)))
 
 .PHONY: test-threads
 test: test-threads

@@ -85,7 +85,6 @@ spw_status hub_model_step(world *w, const ledger_event *event, const rollout *ou
     spw_status status = step(hub->ledger, event, w->now, &outcome, &err);
     if (status != SPW_OK && status != SPW_DENIED)
         world_fail(w, status, "the ledger declined an event: %s", err.message);
-    trace_step(w, event, &outcome);
     check_step(w, event, &outcome);
     for (size_t i = 0; i < outcome.count; i++)
         hold_for_commit(

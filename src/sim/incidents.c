@@ -20,10 +20,15 @@ static host *victim_of(const world *w, const sim_incident *incident) {
     return &w->hosts[incident->kind >= SIM_HUB_CRASH ? 0 : incident->host];
 }
 
+static void tell_of(const world *w, const sim_incident *incident, bool begins) {
+    if (w->scenario->on_incident)
+        w->scenario->on_incident(incident, begins, victim_of(w, incident)->id, w->now);
+}
+
 static void end(world *w, void *owner) {
     const sim_incident *incident = ((incident_run *)owner)->incident;
     host *h = victim_of(w, incident);
-    trace_incident(w, incident, "ends");
+    tell_of(w, incident, false);
     engine_advance(w, h);
     bool is_last = --h->suffering[incident->kind] == 0;
     if (incident->kind == SIM_SLOW) {
@@ -52,7 +57,7 @@ static void begin(world *w, void *owner) {
     incident_run *run = owner;
     const sim_incident *incident = run->incident;
     host *h = victim_of(w, incident);
-    trace_incident(w, incident, "begins");
+    tell_of(w, incident, true);
     engine_advance(w, h);
     bool is_first = h->suffering[incident->kind]++ == 0;
     switch (incident->kind) {

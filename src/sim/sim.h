@@ -5,7 +5,6 @@
  */
 #pragma once
 
-#include "base/log.h"
 #include "ledger/ledger.h"
 #include "sim/wan.h"
 
@@ -81,7 +80,8 @@ typedef struct {
      * are no incidents, a region's hosts are adjacent, and the run ends with its measured steps. */
     const wan_scenario *wan;
 
-    logger trace;
+    /* May be NULL. `actor` is the id of the process on the incident's host. */
+    void (*on_incident)(const sim_incident *incident, bool begins, uint64_t actor, int64_t now);
     sim_step_fn step; /* what is being checked: ledger_step() if NULL */
 } sim_scenario;
 
@@ -101,12 +101,3 @@ typedef struct {
 /* SPW_MISMATCH means that a promise was broken, and the message says which. SPW_TIMEOUT means
  * that a run over a WAN has stalled, which its scenario alone can cause. */
 spw_status sim_run(const sim_scenario *scenario, sim_result *result, spw_error *err);
-
-/* A small run with random settings and many faults. It points into itself, so do not copy it. */
-typedef struct {
-    sim_scenario scenario;
-    sim_host hosts[5];
-    sim_incident incidents[12];
-} sim_chaos;
-
-void sim_chaos_init(sim_chaos *chaos, uint64_t seed);

@@ -328,7 +328,3 @@ void check_all_consumed(world *w);
 /* bounds.c */
 void bounds_note_speed(world *w);
 void bounds_compute(world *w);
-
-/* trace.c */
-void trace_step(const world *w, const ledger_event *event, const ledger_outcome *outcome);
-void trace_incident(const world *w, const sim_incident *incident, const char *phase);

@@ -1,12 +1,11 @@
-# Each test_*.c is a program. The other files here are helpers that any of them may use.
+# Each test_*.c is a program, in the folder of the layer that it tests. Any of them may use helpers/.
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
-file(GLOB tests CONFIGURE_DEPENDS test_*.c)
-file(GLOB helpers CONFIGURE_DEPENDS *.c)
-list(FILTER helpers EXCLUDE REGEX "/test_[^/]*$")
+file(GLOB tests CONFIGURE_DEPENDS */test_*.c)
+file(GLOB helpers CONFIGURE_DEPENDS helpers/*.c)
 
 add_library(test_helpers STATIC ${helpers})
-target_include_directories(test_helpers PUBLIC .)
+target_include_directories(test_helpers PUBLIC helpers)
 target_compile_definitions(test_helpers PUBLIC GOLDEN_FOLDER="${PROJECT_SOURCE_DIR}/tests/golden")
 target_link_libraries(test_helpers PUBLIC sparrow_command PkgConfig::CMOCKA)
 

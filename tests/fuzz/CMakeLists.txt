@@ -1,7 +1,7 @@
 # Each fuzz_*.c is a libFuzzer program. fuzzing.h says what one must define.
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
-add_library(fuzzing OBJECT fuzzing.c ../c/deltas.c ../c/loopback.c ../c/synthetic.c ../c/testing.c)
+add_library(fuzzing OBJECT fuzzing.c ../c/helpers/deltas.c ../c/helpers/loopback.c ../c/helpers/synthetic.c ../c/helpers/testing.c)
 target_link_libraries(fuzzing PUBLIC sparrow_command PkgConfig::CMOCKA)
 
 # Tracing the paths through xxHash would take most of the time, and lead nowhere.

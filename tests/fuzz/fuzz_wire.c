@@ -3,7 +3,7 @@
  *
  * An input's first byte says which handshakes are left to the input. Then come frames, each a
  * channel, a type, a one-byte size, and the body. */
-#include "../c/loopback.h"
+#include "../c/helpers/loopback.h"
 #include "base/output.h"
 #include "client/follower.h"
 #include "client/publisher.h"

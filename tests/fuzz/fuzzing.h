@@ -1,9 +1,9 @@
 /* What the fuzz targets share. A failed cmocka check counts as a crash. */
 #pragma once
 
-#include "../c/deltas.h"
-#include "../c/synthetic.h"
-#include "../c/testing.h"
+#include "../c/helpers/deltas.h"
+#include "../c/helpers/synthetic.h"
+#include "../c/helpers/testing.h"
 
 /* Each target defines these two. The first runs once, and adds the seeds. */
 void fuzz_set_up(void);

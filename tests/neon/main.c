@@ -1,5 +1,5 @@
 /* The kernel test for an emulated Arm processor, where cmocka is not at hand. */
-#include "../c/kernel_vectors.h"
+#include "../c/helpers/kernel_vectors.h"
 #include "base/cpu.h"
 
 #include <stdio.h>

@@ -1,4 +1,4 @@
-"""`sparrow plan`, as its user meets it. tests/c/test_plan.c checks the model's figures."""
+"""`sparrow plan`, as its user meets it. tests/c/sim/test_plan.c checks the model's figures."""
 
 import copy
 import json

@@ -1,6 +1,6 @@
-/* Random scenarios that are small enough to read and hostile enough to find faults. */
+#include "chaos.h"
+
 #include "sim/random.h"
-#include "sim/sim.h"
 
 static sim_host random_host(rng *r) {
     sim_host host = {.stream_speed = random_between(r, 20, 100)};

@@ -1,4 +1,6 @@
 /* usage: test_sim [SEEDS [FIRST]] */
+#include "chaos.h"
+#include "sim_trace.h"
 #include "testing.h"
 
 #include "base/text.h"
@@ -26,7 +28,7 @@ static void faults_never_break_a_promise(void **state) {
         sim_chaos_init(&chaos, seed);
         sim_result result = {0};
         if (sim_run(&chaos.scenario, &result, &test_error) != SPW_OK) {
-            chaos.scenario.trace.write = print_line;
+            sim_trace_to(&chaos.scenario, (logger){.write = print_line});
             sim_run(&chaos.scenario, &result, NULL);
             fail_msg("%s\nTo repeat it: test_sim 1 %" PRIu64, test_error.message, seed);
         }
@@ -130,7 +132,7 @@ static void a_seed_always_gives_the_same_trace(void **state) {
     for (size_t i = 0; i < 2; i++) {
         sim_chaos chaos;
         sim_chaos_init(&chaos, 7);
-        chaos.scenario.trace = (logger){keep_line, &traces[i]};
+        sim_trace_to(&chaos.scenario, (logger){keep_line, &traces[i]});
         assert_ok(sim_run(&chaos.scenario, &(sim_result){0}, &test_error));
     }
     assert_true(traces[0].size > 1000);
