@@ -19,10 +19,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sparrowrl import side_files
-from sparrowrl._demo import task
-from sparrowrl._train import losses
-from sparrowrl._train.learning_rate import learning_rate_for
-from sparrowrl._train.policy import Policy
+from sparrowrl._commands.demo import task
+from sparrowrl._commands.train import losses
+from sparrowrl._commands.train.learning_rate import learning_rate_for
+from sparrowrl._commands.train.policy import Policy
 from sparrowrl._weights import serving_tensors
 from sparrowrl.engines.transformers import TransformersEngine
 

@@ -5,8 +5,12 @@ Importing this needs no PyTorch: only the calls that take or give tensors do.
 
 import os as _os
 
-from sparrowrl._actor import run_actor
-from sparrowrl._engine import Engine
+from sparrowrl._actor.actor import run_actor
+from sparrowrl._actor.engine import Engine
+from sparrowrl._actor.follower import Follower, Patch, Update
+from sparrowrl._actor.sampler import Sampler
+from sparrowrl._binding.files import DeltaStats, apply, diff, digest
+from sparrowrl._binding.version import Version
 from sparrowrl._errors import (
     CancelledError,
     DeniedError,
@@ -21,15 +25,11 @@ from sparrowrl._errors import (
     UnreachableError,
     WaitTimeoutError,
 )
-from sparrowrl._files import DeltaStats, apply, diff, digest
-from sparrowrl._follower import Follower, Patch, Update
-from sparrowrl._groups import Batch, Dropped, Group
-from sparrowrl._publisher import Publisher
 from sparrowrl._rollouts import Job, Rollout, Span
-from sparrowrl._sampler import Sampler
 from sparrowrl._side_files import side_files
-from sparrowrl._trainer import Trainer
-from sparrowrl._version import Version
+from sparrowrl._trainer.groups import Batch, Dropped, Group
+from sparrowrl._trainer.publisher import Publisher
+from sparrowrl._trainer.trainer import Trainer
 
 # Sparrow calls transformers, which would otherwise report its use to Hugging Face.
 _os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

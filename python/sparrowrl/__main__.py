@@ -5,11 +5,11 @@ import itertools
 import sys
 import traceback
 
-from sparrowrl import _actor_command as actor
-from sparrowrl._console import Log, Parser, UsageError, advice, check_flags
-from sparrowrl._demo import command as demo
+from sparrowrl._commands import actor
+from sparrowrl._commands.console import Log, Parser, UsageError, advice, check_flags
+from sparrowrl._commands.demo import command as demo
+from sparrowrl._commands.train import command as train
 from sparrowrl._errors import SparrowError
-from sparrowrl._train import command as train
 
 
 def _parse(words: list[str]) -> argparse.Namespace:

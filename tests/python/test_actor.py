@@ -13,7 +13,8 @@ import sparrowrl
 import tiny
 from clocks import ClockEngine, prompts, true_versions
 from cluster import wait_for
-from sparrowrl import Rollout, Sampler, Span, _job_runner
+from sparrowrl import Rollout, Sampler, Span
+from sparrowrl._actor import job_runner
 from sparrowrl._weights import serving_tensors
 
 
@@ -169,7 +170,7 @@ def test_an_engine_that_loses_its_weights_is_replaced_with_no_new_version(
 
 
 def test_an_engine_that_hangs_is_replaced(open_run, add_actor, monkeypatch, caplog):
-    monkeypatch.setattr(_job_runner, "_HUNG_SECONDS", 0)
+    monkeypatch.setattr(job_runner, "_HUNG_SECONDS", 0)
     hanging = Held()
     hanging.close = hanging.go.set
     engines = [ClockEngine(None), hanging]

@@ -16,7 +16,7 @@ import sparrowrl
 import tiny
 from cluster import Follow, free_port, wait_for
 from command import ROOT, SPARROW
-from sparrowrl._train.losses import completion_logprobs
+from sparrowrl._commands.train.losses import completion_logprobs
 
 OWN_CODE = """
 import json, sparrowrl

@@ -60,7 +60,7 @@ def test_a_long_wait_on_a_busy_actor_is_not_silent(run, add_actor, caplog, monke
             wait_for(lambda: "sparrow status tells why" in caplog.text, "the reminder")
             return super().generate(job)
 
-    monkeypatch.setattr("sparrowrl._orders._REMINDER_EVERY_SECONDS", 0.1)
+    monkeypatch.setattr("sparrowrl._trainer.submissions._REMINDER_EVERY_SECONDS", 0.1)
     caplog.set_level("INFO", "sparrowrl")
     add_actor(Slow)
     assert indices(next(run.batches(prompts(1), size=1, group=1))) == [0]

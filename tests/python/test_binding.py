@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 import command
 import sparrowrl
 from cluster import wait_for
-from sparrowrl import _abi
+from sparrowrl._binding import abi
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_a_call_releases_the_gil(hub, steps):
         sparrowrl.Publisher(hub.trainer_url) as publisher,
         ThreadPoolExecutor(1) as pool,
     ):
-        update = ctypes.POINTER(_abi.spw_update)()
+        update = ctypes.POINTER(abi.spw_update)()
         waiting = pool.submit(follower._handle.call, "begin_update", 30_000, update)
         wait_for(lambda: follower._handle._users, "the call")
         time.sleep(0.2)  # to let it enter the call
@@ -131,7 +131,7 @@ def test_ctrl_c_cancels_a_file_call_and_leaves_nothing(python, tmp_path):
 def test_ctrl_c_cancels_the_reading_of_a_checkpoint(python, hub, steps):
     script = """if True:
         import signal, sys, threading, sparrowrl
-        from sparrowrl import _interruptible
+        from sparrowrl._binding import interruptible
 
         class InterruptsFirst(threading.Event):
             def is_set(self):
@@ -139,11 +139,11 @@ def test_ctrl_c_cancels_the_reading_of_a_checkpoint(python, hub, steps):
                 return self.wait(60)
 
         with sparrowrl.Publisher(sys.argv[1]) as publisher:
-            _interruptible.Event = InterruptsFirst
+            interruptible.Event = InterruptsFirst
             try:
                 publisher.publish(sys.argv[2])
             except KeyboardInterrupt:
-                _interruptible.Event = threading.Event
+                interruptible.Event = threading.Event
                 print(publisher.wait(), publisher.publish(sys.argv[2]))
     """
     assert python(script, hub.trainer_url, steps[0]).communicate(timeout=90) == ("None 0\n", "")

@@ -8,10 +8,11 @@ import pytest
 
 import sparrowrl
 from command import ROOT
-from sparrowrl import _abi, _errors
+from sparrowrl import _errors
+from sparrowrl._binding import abi
 
 HEADER = re.sub(r"/\*.*?\*/", "", (ROOT / "include" / "sparrow.h").read_text(), flags=re.DOTALL)
-STRUCTS = {name: kind for name, kind in vars(_abi).items() if name.startswith("spw_")}
+STRUCTS = {name: kind for name, kind in vars(abi).items() if name.startswith("spw_")}
 STATUSES = {
     "SPW_INVALID": sparrowrl.InvalidError,
     "SPW_NO_MEMORY": sparrowrl.NoMemoryError,
@@ -63,19 +64,19 @@ def test_each_status_has_its_own_exception(evaluate):
 
 
 def test_constants_are_the_headers(evaluate):
-    expected = {f"SPW_{name.upper()}": value for name, value in _abi.ENCODINGS.items()}
+    expected = {f"SPW_{name.upper()}": value for name, value in abi.ENCODINGS.items()}
     assert enumerators("spw_encoding") == list(expected)
-    expected["SPW_NO_VERSION"] = _abi.NO_VERSION
+    expected["SPW_NO_VERSION"] = abi.NO_VERSION
     assert evaluate(expected) == expected
 
 
 def test_functions_take_what_the_header_says(evaluate):
     expected = {}
-    for name, arguments in (_abi.FALLIBLE | _abi.INFALLIBLE).items():
+    for name, arguments in (abi.FALLIBLE | abi.INFALLIBLE).items():
         returned, listed = re.search(rf"SPW_API (\w+) {name}\((.*?)\);", HEADER, re.DOTALL).groups()
         declared = [re.sub(r"\w+$", "", " ".join(each.split())) for each in listed.split(",")]
-        assert returned == ("spw_status" if name in _abi.FALLIBLE else "void")
-        if name in _abi.FALLIBLE:
+        assert returned == ("spw_status" if name in abi.FALLIBLE else "void")
+        if name in abi.FALLIBLE:
             assert declared.pop() == "spw_error *"
         for position, (c_type, ours) in enumerate(zip(declared, arguments, strict=True)):
             expected[f"sizeof({c_type}) /* {name} {position} */"] = ctypes.sizeof(ours)

@@ -17,13 +17,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tiny
 from cluster import wait_for
 from command import SPARROW
-from sparrowrl._demo.compare import differing_tensors
-from sparrowrl._demo.settings import DEFAULT_MODEL, FALLBACK_MODEL
+from sparrowrl._commands.demo.compare import differing_tensors
+from sparrowrl._commands.demo.settings import DEFAULT_MODEL, FALLBACK_MODEL
 
 # Makes actor A's engine flip one bit after each patch, where no digest of Sparrow's can see it.
 FAULTY_ENGINE = """
 import sys
-if "sparrowrl._demo.actor" in sys.orig_argv and "A" in sys.orig_argv:
+if "sparrowrl._commands.demo.actor" in sys.orig_argv and "A" in sys.orig_argv:
     import torch
     from sparrowrl.engines.transformers import TransformersEngine as Engine
     stage = Engine.stage

@@ -10,7 +10,7 @@ import torch
 import tiny
 from cluster import wait_for
 from sparrowrl import EngineLostError, Job, Patch, Update, Version
-from sparrowrl._train.losses import completion_logprobs
+from sparrowrl._commands.train.losses import completion_logprobs
 from sparrowrl._weights import serving_tensors
 from sparrowrl.engines.transformers import TransformersEngine
 

@@ -8,12 +8,12 @@ import torch
 
 import sparrowrl
 from cluster import wait_for
-from sparrowrl._follower import SharingFollower
+from sparrowrl._actor.follower import ActorFollower
 
 
 @pytest.fixture
 def follower(hub):
-    with SharingFollower(hub.actor_url, timeout=60) as opened:
+    with ActorFollower(hub.actor_url, timeout=60) as opened:
         yield opened
 
 
@@ -60,7 +60,7 @@ def test_a_seed_is_shared_too(hub, publisher, tmp_path):
     publisher.publish(weights)
     publisher.wait()
     with (
-        SharingFollower(hub.actor_url, seed=tmp_path / "seed.safetensors") as follower,
+        ActorFollower(hub.actor_url, seed=tmp_path / "seed.safetensors") as follower,
         follower.update(timeout=60) as update,
     ):
         assert_files_hold(update, weights)
@@ -75,7 +75,7 @@ def test_an_engine_can_require_whole_tensors_after_a_preview(hub, publisher, fol
     weights["a"][0] += 1
     # Only an iterator that follows another is sent while it is read.
     publisher.publish(iter(weights.items()))
-    with follower._open_update("preview_update", 60) as update:
+    with follower.preview(60) as update:
         if required:
             update.require_whole()
 

@@ -3,7 +3,7 @@ from itertools import islice
 import pytest
 
 import tiny
-from sparrowrl._demo import task
+from sparrowrl._commands.demo import task
 
 
 def first_jobs(count, seed=0):

@@ -14,8 +14,8 @@ import command
 import sparrowrl
 import tiny
 from command import ROOT, SPARROW
-from sparrowrl._train import checkpoints
-from sparrowrl._train.policy import Policy
+from sparrowrl._commands.train import checkpoints
+from sparrowrl._commands.train.policy import Policy
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 REWARD = """

@@ -12,10 +12,10 @@ import tiny
 from clocks import ClockEngine
 from command import ROOT
 from sparrowrl import FileError, FormatError, MismatchError, Trainer
-from sparrowrl._train import checkpoints
-from sparrowrl._train.policy import Policy
-from sparrowrl._train.prompts import Prompts
-from sparrowrl._train.step_log import open_log
+from sparrowrl._commands.train import checkpoints
+from sparrowrl._commands.train.policy import Policy
+from sparrowrl._commands.train.prompts import Prompts
+from sparrowrl._commands.train.step_log import open_log
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import tiny
 from sparrowrl import Rollout
-from sparrowrl._train import head, losses, world
-from sparrowrl._train.policy import Policy
+from sparrowrl._commands.train import head, losses, world
+from sparrowrl._commands.train.policy import Policy
 
 VOCABULARY = 257
 TEMPERATURE = 0.8

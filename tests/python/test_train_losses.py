@@ -6,8 +6,8 @@ import torch
 import tiny
 from sparrowrl import Rollout
 from sparrowrl._attention import without_cudnn_attention
-from sparrowrl._train import losses
-from sparrowrl._train.policy import Policy
+from sparrowrl._commands.train import losses
+from sparrowrl._commands.train.policy import Policy
 
 ALGORITHMS = ["grpo", "rloo", "opo"]
 

@@ -7,10 +7,10 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 import tiny
-from sparrowrl._demo import task
-from sparrowrl._train import losses
-from sparrowrl._train.learning_rate import learning_rate_for
-from sparrowrl._train.policy import Policy
+from sparrowrl._commands.demo import task
+from sparrowrl._commands.train import losses
+from sparrowrl._commands.train.learning_rate import learning_rate_for
+from sparrowrl._commands.train.policy import Policy
 from sparrowrl._weights import serving_tensors
 
 

@@ -12,8 +12,8 @@ import pandas
 import pytest
 
 from sparrowrl import InvalidError
-from sparrowrl._train.maths import is_right
-from sparrowrl._train.prompts import Prompts
+from sparrowrl._commands.train.maths import is_right
+from sparrowrl._commands.train.prompts import Prompts
 
 ROWS = [
     {"prompt": 'Café, "au lait";\nhow much?', "answer": "007"},

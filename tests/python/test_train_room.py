@@ -12,9 +12,9 @@ import tiny
 from cluster import free_port
 from command import SPARROW
 from sparrowrl import FileError
-from sparrowrl._train import checkpoints
-from sparrowrl._train.policy import Policy
-from sparrowrl._train.room import require_room
+from sparrowrl._commands.train import checkpoints
+from sparrowrl._commands.train.policy import Policy
+from sparrowrl._commands.train.room import require_room
 
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
 # The steps of the checkpoints that are there, --steps, --save-every and --keep-checkpoints; then

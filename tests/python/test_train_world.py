@@ -1,6 +1,6 @@
 from torch import distributed
 
-from sparrowrl._train import world
+from sparrowrl._commands.train import world
 
 
 def test_a_scheduler_s_world_size_of_one_makes_no_process_group(monkeypatch):

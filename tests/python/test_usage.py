@@ -86,7 +86,7 @@ def test_common_slips_get_advice(line, advice):
 def test_python_logs_one_line_an_event(log, start):
     script = f"""
 import logging, warnings
-from sparrowrl._console import Log
+from sparrowrl._commands.console import Log
 Log("actor", as_json={log == "json"}).install()
 logging.getLogger("sparrowrl.x").info("%s joined", "a\\nb\\x1b[2J\\u202e sparrow://0af@h")
 warnings.warn("careful")

@@ -6,9 +6,10 @@ import itertools
 import threading
 import time
 
-from sparrowrl import WaitTimeoutError, _abi
-from sparrowrl._handle import Handle
-from sparrowrl._library import sized
+from sparrowrl import WaitTimeoutError
+from sparrowrl._binding import abi
+from sparrowrl._binding.handle import Handle
+from sparrowrl._binding.library import sized
 
 PATIENCE_MS = 60_000
 TOKENS_A_JOB = 200
@@ -55,13 +56,13 @@ class ToyTrainer(Client):
 
     def publish(self, checkpoint, step=0):
         self.call("wait", PATIENCE_MS, None)
-        self.call("checkpoint", bytes(checkpoint), sized(_abi.spw_publish_options, step=step))
+        self.call("checkpoint", bytes(checkpoint), sized(abi.spw_publish_options, step=step))
 
     def submit(self, batch, min_version, jobs):
-        self.call("submit", batch, min_version, (_abi.spw_bytes * jobs)(), jobs)
+        self.call("submit", batch, min_version, (abi.spw_bytes * jobs)(), jobs)
 
     def collect(self, batch, timeout_ms=50):
-        results = ctypes.POINTER(_abi.spw_result)()
+        results = ctypes.POINTER(abi.spw_result)()
         return self.tries("collect", batch, timeout_ms, results, ctypes.c_size_t())
 
     def train(self, checkpoints, jobs, seconds):
@@ -82,16 +83,16 @@ class ToyActor(Client):
         super().__init__("follower", url, name, capacity=1, **options)
 
     def update(self, timeout_ms=PATIENCE_MS, seconds=0):
-        if self.tries("begin_update", timeout_ms, ctypes.POINTER(_abi.spw_update)()):
+        if self.tries("begin_update", timeout_ms, ctypes.POINTER(abi.spw_update)()):
             time.sleep(seconds)
             self.call("end_update", 1)
 
     def take(self, timeout_ms=PATIENCE_MS):
-        job = ctypes.POINTER(_abi.spw_job)()
+        job = ctypes.POINTER(abi.spw_job)()
         return job if self.tries("take_job", timeout_ms, job) else None
 
     def finish(self, job):
-        self.call("finish_job", job, _abi.spw_bytes(), TOKENS_A_JOB)
+        self.call("finish_job", job, abi.spw_bytes(), TOKENS_A_JOB)
 
     def serve(self, seconds_a_job, seconds_an_update=0):
         while True:

@@ -37,7 +37,7 @@ import command
 import sparrowrl
 import tiny
 from cluster import Hub, wait_for
-from sparrowrl._follower import SharingFollower
+from sparrowrl._actor.follower import SharingFollower
 from sparrowrl._weights import serving_tensors
 from sparrowrl.engines.vllm import VllmEngine
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sparrowrl._errors import InvalidError
 from sparrowrl._weights.shards import Shard, crop, is_distributed
-from sparrowrl._weights.wrappers import Stripped, is_a, stand_in, unwrap
+from sparrowrl._weights.wrappers import Stripped, children_of, is_a, stand_in, unwrap
 
 
 class Merger:
@@ -59,26 +59,28 @@ class Merger:
 
     def _copy_layer(self, module: nn.Module, copies: dict[Tensor, Tensor]) -> nn.Module:
         module = unwrap(module)
-        children = {
-            name: self._copy_layer(child, copies)
-            for name, child in module._modules.items()
-            if child is not None
-        }
-        twin = stand_in(module, children)
-        tables: list[dict[str, Any]] = [twin._parameters, twin._buffers]
-        for table in tables:
-            for name, tensor in table.items():
-                if tensor in self._shards:
-                    table[name] = copies[tensor] = self._copy_weight(tensor)
-                elif tensor is not None:
-                    table[name] = self._gathered.get(tensor, tensor).detach().clone()
+        children = children_of(module).items()
+        twin = stand_in(module, {name: self._copy_layer(each, copies) for name, each in children})
+        parameters = module.named_parameters(recurse=False, remove_duplicate=False)
+        buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+        for name, tensor in (*parameters, *buffers):
+            is_served = tensor in self._shards
+            own = self._copy_weight(tensor) if is_served else self._copy_adapter(tensor)
+            if isinstance(tensor, nn.Parameter):
+                own = nn.Parameter(own, requires_grad=False)
+            if is_served:
+                copies[tensor] = own
+            setattr(twin, name, own)
         return twin
 
     def _copy_weight(self, weight: Tensor) -> Tensor:
         shard = self._shards[weight]
         copy = shard.values.new_zeros(weight.shape)
         crop(copy, shard.box).copy_(shard.values)
-        return nn.Parameter(copy, requires_grad=False)
+        return copy
+
+    def _copy_adapter(self, tensor: Tensor) -> Tensor:
+        return self._gathered.get(tensor, tensor).detach().clone()
 
 
 def _nested(layer: nn.Module) -> Iterator[Any]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from sparrowrl._library import logger
+from sparrowrl._binding.library import logger
 from sparrowrl._weights.shards import Box, crop, whole_box
 from sparrowrl._weights.wrappers import is_a
 
@@ -89,21 +89,20 @@ def _trace_saving(model: Any, state: Mapping[str, Tensor]) -> list[tuple[str, Re
         # Before release 5, tensors were saved as they are in memory.
         return [(name, Region.whole(name, tensor)) for name, tensor in state.items()]
 
-    # In inference mode a view does not record its base.
-    with torch.inference_mode(False):
-        blanks = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
-        try:
-            with _KeepViews():
-                saved = revert_weight_conversion(model, dict(blanks))
-        except (NotImplementedError, RuntimeError, ValueError):
-            # Some conversions cannot be undone, or not without the values.
-            return []
-    sources = {blank: name for name, blank in blanks.items()}
+    blanks = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
+    try:
+        with _KeepViews():
+            saved = revert_weight_conversion(model, dict(blanks))
+    except (NotImplementedError, RuntimeError, ValueError):
+        # Some conversions cannot be undone, or not without the values.
+        return []
+    # A view shares the storage object of the tensor that it was cut from.
+    sources = {blank.untyped_storage(): name for name, blank in blanks.items()}
     found = []
     for name, view in saved.items():
-        base = view if view._base is None else view._base
-        if base in sources and (region := _locate(name, view, base)):
-            found.append((sources[base], region))
+        source = sources.get(view.untyped_storage())
+        if source is not None and (region := _locate(name, view, blanks[source])):
+            found.append((source, region))
     return found
 
 

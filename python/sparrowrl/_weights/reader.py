@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sparrowrl._binding.library import StrPath
 from sparrowrl._errors import FileError, InvalidError
-from sparrowrl._library import StrPath
 from sparrowrl._weights.models import Entry, ModelParts, Part, named_parts
 from sparrowrl._weights.staging import CudaCopier, Piece, stage
 

@@ -24,7 +24,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     while True:
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module
-        elif inner := [name for name in _INNER_MODULES if name in model._modules]:
+        elif inner := [name for name in _INNER_MODULES if name in children_of(model)]:
             model = getattr(model, inner[0])
         elif is_a(model, "peft", "PeftModel"):
             model = _peft_base(model)
@@ -52,7 +52,7 @@ def strip_wrappers(model: nn.Module) -> Stripped:
     return Stripped(_strip(model, adapters), adapters)
 
 
-def stand_in(module: nn.Module, children: Mapping[str, nn.Module | None]) -> nn.Module:
+def stand_in(module: nn.Module, children: Mapping[str, nn.Module]) -> nn.Module:
     """A copy whose attributes can be set without touching the module. Tensors are shared."""
     kind = type(module)
     # FSDP2 swaps the class for a subclass, which transformers would take for another architecture.
@@ -60,8 +60,21 @@ def stand_in(module: nn.Module, children: Mapping[str, nn.Module | None]) -> nn.
         kind = kind.__bases__[-1]
     for name, value in vars(module).items():
         vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
-    twin._modules.update(children)
+    for name, child in children.items():
+        setattr(twin, name, child)
     return twin
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module]:
+    """Unlike named_children(), it lists a shared child under each of its names."""
+    # Modules in `memo` are passed over, which keeps this from walking the whole tree.
+    found = module.named_modules(remove_duplicate=False, memo=_grandchildren(module))
+    return {name: child for name, child in found if name and "." not in name}
+
+
+def _grandchildren(module: nn.Module) -> set[nn.Module]:
+    children = set(module.children())
+    return {each for child in children for each in child.children()} - children
 
 
 def is_a(value: object, module: str, name: str) -> bool:
@@ -84,8 +97,8 @@ def _strip(module: nn.Module, adapters: dict[Tensor, nn.Module]) -> nn.Module:
         return base
     changed = {
         name: stripped
-        for name, child in module._modules.items()
-        if child is not None and (stripped := _strip(child, adapters)) is not child
+        for name, child in children_of(module).items()
+        if (stripped := _strip(child, adapters)) is not child
     }
     return stand_in(module, changed) if changed or is_fully_sharded(module) else module
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.initialization import no_init_weights
 
+from sparrowrl._actor.follower import Patch, Update
 from sparrowrl._attention import without_cudnn_attention
 from sparrowrl._errors import EngineLostError
-from sparrowrl._follower import Patch, Update
 from sparrowrl._rollouts import Job, Rollout, Span
 from sparrowrl._weights.reader import list_names
 from sparrowrl._weights.slots import Slot, Slots

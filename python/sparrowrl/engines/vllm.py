@@ -14,10 +14,10 @@ from vllm import CompletionOutput, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from sparrowrl._engine import MAX_CAPACITY, Engine
+from sparrowrl._actor.engine import MAX_CAPACITY, Engine
+from sparrowrl._actor.follower import Update
+from sparrowrl._binding.library import logger
 from sparrowrl._errors import EngineLostError, SparrowError
-from sparrowrl._follower import Update
-from sparrowrl._library import logger
 from sparrowrl._rollouts import Job, Rollout, Span
 from sparrowrl.engines._prompts import room_after, tokenize
 from sparrowrl.engines._vllm.options import check_options, make_config

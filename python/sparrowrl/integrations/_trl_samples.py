@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from sparrowrl._errors import InvalidError
-from sparrowrl._groups import Group
 from sparrowrl._rollouts import Rollout
+from sparrowrl._trainer.groups import Group
 from sparrowrl.integrations._trl_names import RolloutSample
 
 _SPREAD_FLOOR = 1e-8

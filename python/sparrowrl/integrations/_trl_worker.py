@@ -14,7 +14,7 @@ import torch
 
 from sparrowrl._errors import InvalidError, SparrowError
 from sparrowrl._side_files import side_files
-from sparrowrl._trainer import Trainer
+from sparrowrl._trainer.trainer import Trainer
 from sparrowrl._weights import serving_dtypes
 from sparrowrl._weights.names import saved_regions, saved_state
 from sparrowrl._weights.wrappers import strip_wrappers

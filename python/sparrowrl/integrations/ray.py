@@ -14,10 +14,10 @@ from typing import Any
 
 import ray
 
+from sparrowrl._actor.by_name import run_named_actor
+from sparrowrl._actor.managed_engine import describe
+from sparrowrl._binding.library import SLICE_MS, logger
 from sparrowrl._errors import DeniedError, InvalidError, WaitTimeoutError
-from sparrowrl._library import SLICE_MS, logger
-from sparrowrl._managed_engine import describe
-from sparrowrl._named_actor import run_named_actor
 
 __all__ = ["Fleet"]
 

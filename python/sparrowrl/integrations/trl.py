@@ -56,7 +56,8 @@ class RemoteGRPOTrainer(AsyncGRPOTrainer):  # type: ignore[misc]
     def get_train_dataloader(self) -> Any:  # noqa: ANN401
         """Its fetch would broadcast on the other processes while the main one awaits actors."""
         loader = super().get_train_dataloader()
-        fetch = loader._fetch_batches
+        # accelerate has no public hook between fetching a batch and broadcasting it.
+        fetch = loader._fetch_batches  # noqa: SLF001
 
         def fetch_once_ready(batches: Iterator[object]) -> object:
             with waiting_together(self.accelerator.device):
@@ -64,7 +65,7 @@ class RemoteGRPOTrainer(AsyncGRPOTrainer):  # type: ignore[misc]
                 ready = list(itertools.islice(batches, int(self.accelerator.is_main_process)))
             return fetch(iter(ready))
 
-        loader._fetch_batches = fetch_once_ready
+        loader._fetch_batches = fetch_once_ready  # noqa: SLF001
         return loader
 
     def _sync_weight(self) -> None:

@@ -1,6 +1,7 @@
 """An actor's engine arguments: those that Sparrow fixes, its defaults, and what it refuses."""
 
 import dataclasses
+import difflib
 import math
 import os
 import shutil
@@ -14,7 +15,6 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
-from sparrowrl._console import advice
 from sparrowrl._errors import InvalidError, SparrowError
 from sparrowrl.engines._vllm import ACTOR_BACKEND, PLUGIN
 
@@ -45,7 +45,10 @@ def check_options(options: Mapping[str, Any]) -> None:
     if fixed := options.keys() & {"model", *_FIXED}:
         raise InvalidError(f"Sparrow sets vLLM's {', '.join(sorted(fixed))} itself")
     for name in sorted(options.keys() - _KNOWN - {"capacity"}):
-        raise InvalidError(f"vLLM has no engine argument {name}: {advice(name, _KNOWN, 'actor')}")
+        hint = "".join(
+            f": did you mean {each}?" for each in difflib.get_close_matches(name, _KNOWN, 1)
+        )
+        raise InvalidError(f"vLLM has no engine argument {name}{hint}")
     if not entry_points(group="vllm.general_plugins", name=PLUGIN):
         raise SparrowError('vLLM finds Sparrow only once it is installed: pip install ".[vllm]"')
     if envs.VLLM_PLUGINS is not None and PLUGIN not in envs.VLLM_PLUGINS:

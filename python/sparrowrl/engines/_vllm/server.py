@@ -11,9 +11,9 @@ from fastapi import FastAPI
 from fastapi.responses import JSONResponse
 from vllm.engine.protocol import EngineClient
 
+from sparrowrl._actor.follower import Follower, SharingFollower
+from sparrowrl._binding.library import logger as package_logger
 from sparrowrl._errors import WaitTimeoutError
-from sparrowrl._follower import Follower, SharingFollower
-from sparrowrl._library import logger as package_logger
 from sparrowrl.engines._vllm import PLUGIN, SERVER_BACKEND
 from sparrowrl.engines._vllm.options import require_supported
 from sparrowrl.engines._vllm.updater import NeedsWholeTensorsError, Updater

@@ -13,9 +13,9 @@ from torch import Tensor
 from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 from vllm.engine.protocol import EngineClient
 
+from sparrowrl._actor.follower import SharedUpdate, Update
+from sparrowrl._binding.library import logger
 from sparrowrl._errors import SparrowError
-from sparrowrl._follower import SharedUpdate, Update
-from sparrowrl._library import logger
 from sparrowrl.engines._vllm.memory_file import (
     Address,
     Entry,

@@ -1,0 +1,1 @@
+"""An actor's side of a run: following versions, and running jobs on an engine."""

@@ -1,0 +1,204 @@
+"""An actor: a follower whose engine runs jobs, stages each new version meanwhile, and switches."""
+
+from __future__ import annotations
+
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from sparrowrl._actor.engine import Engine
+from sparrowrl._actor.follower import ActorFollower, Update
+from sparrowrl._actor.job_runner import JobRunner
+from sparrowrl._actor.managed_engine import EngineFailure, Layout, ManagedEngine, layout_of
+from sparrowrl._actor.sampler import Sampler
+from sparrowrl._binding.library import SLICE_MS, StrPath, logger
+from sparrowrl._errors import SparrowError, WaitTimeoutError
+from sparrowrl._rollouts import Job, Rollout
+
+_MAX_FAILURES_IN_A_ROW = 3
+
+
+class _Terminated(BaseException):
+    """Not an Exception, so that no engine takes it for a failure of its own."""
+
+
+class _NeedsEngine(Exception):
+    """Ends an update unapplied, so that the next has whole tensors for a new engine."""
+
+    def __init__(self, update: Update) -> None:
+        self.layout, self.version = layout_of(update), update.version.number
+
+
+def run_actor(
+    hub: str | None = None,
+    *,
+    engine: Callable[[Path], Engine] | None = None,
+    rollout: Callable[[Job, Sampler], Sequence[Rollout]] | None = None,
+    stop: threading.Event | None = None,
+    name: str | None = None,
+    seed: StrPath | None = None,
+    region: str | None = None,
+    relay: str | None = None,
+    advertise: str | None = None,
+    threads: int | None = None,
+    streams: int | None = None,
+    scratch: StrPath | None = None,
+    connect_timeout: float | None = None,
+) -> None:
+    """Runs the hub's jobs until `stop` is set or, on the main thread, SIGTERM comes.
+
+    Jobs that are not finished go back to the hub at once. `engine` builds an engine from a folder
+    of the config and tokenizer files that the hub sends; the default uses transformers. `rollout`
+    makes a job's samples, on a thread for each job; the default generates one turn.
+
+    After a failed update the actor takes no jobs until a new engine has loaded every tensor.
+    Three failures in a row raise SparrowError. The other arguments are as for Follower.
+    """
+    with (
+        suppress(_Terminated),
+        _raising_on_sigterm(),
+        ActorFollower(
+            hub,
+            name=name,
+            seed=seed,
+            region=region,
+            relay=relay,
+            advertise=advertise,
+            threads=threads,
+            streams=streams,
+            scratch=scratch,
+            connect_timeout=connect_timeout,
+        ) as follower,
+        tempfile.TemporaryDirectory(prefix="sparrow-engine-", dir=scratch) as folder,
+    ):
+        logger.info("connected; waiting for the hub's newest weights")
+        jobs = JobRunner(follower.handle, rollout or _one_turn)
+        actor = _Actor(follower, jobs, engine or _transformers_engine, Path(folder, "model"))
+        actor.serve(stop or threading.Event())
+
+
+class _Actor:
+    """Keeps an engine only while its weights are exactly those of the last update."""
+
+    def __init__(
+        self,
+        follower: ActorFollower,
+        jobs: JobRunner,
+        build: Callable[[Path], Engine],
+        folder: Path,
+    ) -> None:
+        self._follower, self._jobs, self._build, self._folder = follower, jobs, build, folder
+        self._engine: ManagedEngine | None = None
+        self._failures = 0
+
+    def serve(self, stop: threading.Event) -> None:
+        try:
+            self._jobs.start()
+            while not stop.is_set():
+                self._jobs.require_running()
+                try:
+                    self._advance()
+                except EngineFailure as failure:
+                    self._recover(failure)
+        finally:
+            self._leave()
+
+    def _advance(self) -> None:
+        """Waits one slice for whichever comes next: a version to stage, or the turn to activate."""
+        engine, patience = self._engine, SLICE_MS / 1000
+        if engine is not None:
+            engine.require_alive()
+        if engine is not None and engine.active is not None:
+            self._stage(engine, 0 if engine.has_staged else patience)
+        try:
+            self._activate(patience if self._awaits_turn() else 0)
+        except _NeedsEngine as needed:
+            layout, version = needed.layout, needed.version
+        else:
+            return
+        self._replace_engine(layout, version)
+
+    def _awaits_turn(self) -> bool:
+        return self._engine is None or self._engine.active is None or self._engine.has_staged
+
+    def _stage(self, engine: ManagedEngine, patience: float) -> None:
+        with suppress(WaitTimeoutError), self._follower.preview(patience) as update:
+            if layout_of(update) == engine.layout:
+                engine.stage(update)
+
+    def _activate(self, patience: float) -> None:
+        with suppress(WaitTimeoutError), self._follower.update(timeout=patience) as update:
+            began = time.monotonic()
+            if self._engine is None or layout_of(update) != self._engine.layout:
+                raise _NeedsEngine(update)
+            self._engine.activate(update)
+            self._failures = 0
+            pause = time.monotonic() - began
+            logger.info("activated version %d in %.3f s", update.version.number, pause)
+
+    def _replace_engine(self, layout: Layout, version: int) -> None:
+        self._withdraw("the model's config, tokenizer or shapes have changed")
+        logger.info("building an engine for version %d", version)
+        engine = self._engine = ManagedEngine(self._build, self._folder, layout, version)
+        self._follower.reset_engine(engine.capacity, must_drain=not engine.in_flight)
+        self._jobs.engine = engine
+
+    def _recover(self, failure: EngineFailure) -> None:
+        self._failures += 1
+        if self._failures == _MAX_FAILURES_IN_A_ROW:
+            raise SparrowError(f"{failure} ({self._failures} tries)") from failure.__cause__
+        logger.warning("%s; out of service until it has reloaded", str(failure))
+        self._withdraw(str(failure))
+
+    def _withdraw(self, why: str) -> None:
+        if self._engine is not None:
+            self._follower.reset_engine(self._engine.capacity, must_drain=True)
+        self._close_engine(why)
+
+    def _close_engine(self, why: str) -> None:
+        engine, self._engine = self._engine, None
+        self._jobs.abandon(why)
+        if engine is not None:
+            engine.close()
+        self._jobs.await_threads()
+
+    def _leave(self) -> None:
+        try:
+            self._jobs.stop()
+            # First, so that the jobs go back at no cost. If the hub is gone, their leases run out.
+            with suppress(SparrowError):
+                self._follower.leave()
+        finally:
+            self._close_engine("the actor has left")
+
+
+@contextmanager
+def _raising_on_sigterm() -> Iterator[None]:
+    """Raises, where a flag would wait for a load that may outlast the sender's patience."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def terminate(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise _Terminated
+
+    previous = signal.signal(signal.SIGTERM, terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+
+
+def _one_turn(job: Job, sampler: Sampler) -> Sequence[Rollout]:
+    return sampler.generate(job)
+
+
+def _transformers_engine(folder: Path) -> Engine:
+    from sparrowrl.engines.transformers import TransformersEngine
+
+    return TransformersEngine(folder)

@@ -1,0 +1,48 @@
+"""What an actor needs from whatever generates its text. Importing this needs no PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from sparrowrl._actor.follower import Update
+from sparrowrl._rollouts import Job, Rollout
+
+MAX_CAPACITY = 1024
+
+
+class Engine(Protocol):
+    """A model whose weights come from outside. A subclass needs only activate() and generate().
+
+    It is built from a folder of config and tokenizer files, and its first update has every tensor
+    whole. One thread builds it and calls stage(), activate() and close(). If stage() or activate()
+    raises, it is closed and another is built. An update's tensors are valid only during the call.
+    """
+
+    capacity: int = 1
+    """How many jobs it runs at once, up to 1,024. At 1, calls of generate() never overlap. Above
+    that any number may, since a rollout function can make several calls for one job."""
+
+    in_flight: bool = False
+    """Whether activate() is safe during generate(). It is called then only if the run opts in."""
+
+    def stage(self, update: Update) -> None:
+        """Does what it can ahead of the pause, while generate() goes on with the active weights.
+
+        A newer update may be staged before this one is activated. It too leads from the active
+        weights, so it replaces this one.
+        """
+        return None
+
+    def activate(self, update: Update) -> None:
+        """Switches to the update that was staged last, and forgets any cached prefix."""
+
+    def generate(self, job: Job) -> Sequence[Rollout]:
+        """Returns the job's samples. Raising fails the job; EngineLostError also ends the engine.
+
+        Where a rollout has no spans, its tokens count as the version's that was active at the call.
+        """
+
+    def close(self) -> None:
+        """Frees the model. Any generate() that is still running should soon return or raise."""
+        return None

@@ -1,0 +1,160 @@
+"""One engine from its building to its closing, with the promises that Engine makes to it."""
+
+from __future__ import annotations
+
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sparrowrl._actor.engine import MAX_CAPACITY, Engine
+from sparrowrl._actor.follower import Update
+from sparrowrl._binding.library import logger
+from sparrowrl._binding.version import Version
+from sparrowrl._errors import EngineLostError
+from sparrowrl._rollouts import Job, Rollout, Span
+
+
+class EngineFailure(Exception):
+    """Tells an engine's failure from the follower's own."""
+
+
+class Layout(NamedTuple):
+    """What an engine is built for. Another layout needs another engine."""
+
+    files: Mapping[str, bytes]
+    shapes: Mapping[str, tuple[int, ...]]
+
+
+def layout_of(update: Update) -> Layout:
+    shapes = {name: tuple(tensor.shape) for name, tensor in update.tensors.items()}
+    shapes |= {name: patch.shape for name, patch in update.patches.items()}
+    return Layout(update.files, shapes)
+
+
+class ManagedEngine:
+    def __init__(
+        self, build: Callable[[Path], Engine], folder: Path, layout: Layout, version: int
+    ) -> None:
+        self.layout = layout
+        self.active: int | None = None
+        self._folder = folder
+        self._staged: Version | None = None
+        self._lost: str | None = None
+        self._tokenizer: Any = None
+        self._tokenizer_lock = threading.Lock()
+        _write_files(folder, layout.files)
+        with _loading(version):
+            self._engine = build(folder)
+            try:
+                self.capacity, self.in_flight = _read_settings(self._engine)
+            except BaseException:
+                self.close()
+                raise
+        self._turn: AbstractContextManager[object] = (
+            threading.Lock() if self.capacity == 1 else nullcontext()
+        )
+
+    @property
+    def has_staged(self) -> bool:
+        return self._staged is not None
+
+    @property
+    def is_lost(self) -> bool:
+        return self._lost is not None
+
+    def stage(self, update: Update) -> None:
+        if update.version != self._staged:
+            with _loading(update.version.number):
+                self._engine.stage(update)
+            self._staged = update.version
+
+    def activate(self, update: Update) -> None:
+        self.stage(update)
+        with _loading(update.version.number):
+            self._engine.activate(update)
+        self.active, self._staged = update.version.number, None
+
+    def generate(self, job: Job) -> list[Rollout]:
+        with self._turn:
+            # Read before the call and set after activation, so it is never newer than the weights.
+            version = self.active
+            if self._lost is not None or version is None:
+                raise EngineLostError(self._lost or "the engine holds no weights")
+            try:
+                return with_spans(self._engine.generate(job), version, "the engine")
+            except EngineLostError as error:
+                self.declare_lost(describe(error))
+                raise
+
+    def tokenizer(self) -> Any:  # noqa: ANN401
+        with self._tokenizer_lock:
+            if self._tokenizer is None:
+                from transformers import AutoTokenizer
+
+                self._tokenizer = AutoTokenizer.from_pretrained(
+                    self._folder, trust_remote_code=False, local_files_only=True
+                )
+            return self._tokenizer
+
+    def declare_lost(self, why: str) -> None:
+        self._lost = self._lost or why
+
+    def require_alive(self) -> None:
+        if self._lost is not None:
+            raise EngineFailure(f"the engine was lost: {self._lost}")
+
+    def close(self) -> None:
+        self.declare_lost("the engine was closed")
+        try:
+            self._engine.close()
+        except Exception as error:
+            logger.warning("the engine failed to close: %s", describe(error))
+        # Threads that are stuck may hold this object for good, but need not hold the model.
+        del self._engine
+
+
+def with_spans(rollouts: Sequence[Rollout], version: int, maker: str) -> list[Rollout]:
+    """Gives `version` to each rollout that does not say which versions made it."""
+    if not isinstance(rollouts, Sequence) or not all(isinstance(r, Rollout) for r in rollouts):
+        raise TypeError(f"{maker} must return a list of sparrowrl.Rollout")
+    return [
+        each
+        if each.spans
+        else replace(each, spans=[Span(version=version, start=0, stop=len(each.completion_tokens))])
+        for each in rollouts
+    ]
+
+
+def describe(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
+def _read_settings(engine: Engine) -> tuple[int, bool]:
+    capacity = engine.capacity
+    if not isinstance(capacity, int) or not 1 <= capacity <= MAX_CAPACITY:
+        raise ValueError(f"its capacity must be from 1 to {MAX_CAPACITY}, not {capacity!r}")
+    return capacity, bool(engine.in_flight)
+
+
+@contextmanager
+def _loading(version: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        message = f"the engine failed to load version {version}: {describe(error)}"
+        raise EngineFailure(message) from error
+
+
+def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    # The library has refused any name that leads out of a folder.
+    for name, contents in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(contents)

@@ -1,0 +1,24 @@
+"""Lets Ctrl-C stop a long call, by way of the library's progress callback."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from threading import Event
+
+from sparrowrl._binding import abi
+from sparrowrl._binding.library import SLICE_MS
+
+
+def run_interruptibly(
+    work: Callable[[], None], options: abi.spw_file_options | abi.spw_publish_options
+) -> None:
+    """Works on another thread: ctypes would swallow a KeyboardInterrupt raised in a callback."""
+    cancelled = Event()
+    options.progress = abi.progress_fn(lambda _user, _done, _total: cancelled.is_set())
+    with ThreadPoolExecutor(1, "sparrow-file") as worker:
+        try:
+            running = worker.submit(work)
+            while not running.done():
+                wait([running], SLICE_MS / 1000)
+        finally:
+            cancelled.set()
+    running.result()

@@ -1,0 +1,1 @@
+"""The commands that `sparrow` hands to Python: train, actor and demo."""

@@ -1,0 +1,65 @@
+"""Whether a run's checkpoints will fit in its folder."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from sparrowrl import FileError
+from sparrowrl._commands.train import checkpoints, world
+from sparrowrl._commands.train.policy import Policy
+
+
+def require_room(
+    run: Path, policy: Policy, *, done: int, last: int, save_every: int, keep: int
+) -> None:
+    """For the steps after `done`. Rank 0 looks, and every rank raises the same error."""
+    if done >= last:
+        return
+    saves = (last - 1) // save_every - done // save_every + 1
+    size = checkpoints.tensor_bytes(policy)
+    found = torch.zeros(3, dtype=torch.int64)
+    if world.rank() == 0 and (free := _free_bytes(run)) is not None:
+        # The first save begins by removing what an interrupted one has left.
+        free += _bytes_held(run / checkpoints.UNFINISHED)
+        held = [_bytes_held(each) for each in checkpoints.existing(run)]
+        found = torch.tensor([free, *(_peak(held, size, saves, each) for each in (keep, 1))])
+    free, needed, needed_for_one = world.add_up(found).tolist()
+    if needed <= free:
+        return
+    remedies = ["give a --dir with more room"]
+    if needed_for_one < needed:
+        remedies.append(f"--keep-checkpoints 1, which needs {_in_words(needed_for_one)}")
+    if size < needed:
+        remedies.append(f"--save-every {last}, which saves only at the end")
+    raise FileError(
+        f"the checkpoints in {run} need another {_in_words(needed)}, at {_in_words(size)} each, "
+        f"but {_in_words(free)} are free: {', or '.join(remedies)}"
+    )
+
+
+def _peak(held: Sequence[int], size: int, saves: int, keep: int) -> int:
+    """The most that the folder grows by. A checkpoint is written before older ones are removed."""
+    # Each later save takes the room of one of the run's own.
+    written = min(saves, keep + 1)
+    removed = max(len(held) + written - 1 - keep, 0)
+    return max(size, written * size - sum(held[:removed]))
+
+
+def _free_bytes(folder: Path) -> int | None:
+    """None where the file system has no size to report, as with many mounts of a bucket."""
+    disk = os.statvfs(folder)
+    # Root may use the reserved blocks too.
+    blocks = disk.f_bfree if os.geteuid() == 0 else disk.f_bavail
+    return blocks * disk.f_frsize if disk.f_blocks else None
+
+
+def _bytes_held(folder: Path) -> int:
+    """What removing it frees: nothing of a file that has another link."""
+    files = [each.lstat() for each in folder.glob("*")]
+    return sum(each.st_size for each in files if each.st_nlink == 1)
+
+
+def _in_words(count: int) -> str:
+    return f"{count:,} bytes" + (f" ({count / 1e9:.1f} GB)" if count >= 1e8 else "")

@@ -1,0 +1,122 @@
+"""What a trainer gets back for its prompts."""
+
+import ctypes
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sparrowrl._binding import abi
+from sparrowrl._binding.library import from_text
+from sparrowrl._payloads import rollouts_from_bytes
+from sparrowrl._rollouts import Job, Prompt, Rollout, Span, amended
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """One prompt's samples, with the weights and the actor that made them.
+
+    `index` is the prompt's position among those given to batches(), and `fields` the rest of its
+    row. If the actor activated versions in flight, `version` and `digest` are of the oldest.
+    """
+
+    index: int
+    prompt: Prompt
+    fields: Mapping[str, Any]
+    rollouts: Sequence[Rollout]
+    version: int
+    digest: str
+    actor: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dropped:
+    """A prompt that got no samples."""
+
+    index: int
+    prompt: Prompt
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Iterating gives the groups to train on, which may be none.
+
+    Each prompt is in one batch: in `groups`, in `rejected` if keep() said no, or in `dropped`.
+    """
+
+    groups: Sequence[Group]
+    rejected: Sequence[Group] = ()
+    dropped: Sequence[Dropped] = ()
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self.groups)
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+
+def read_result(index: int, job: Job, result: abi.spw_result) -> Group | Dropped:
+    if result.dropped is not None:
+        return Dropped(index=index, prompt=job.prompt, reason=from_text(result.dropped))
+    actor = from_text(result.actor)
+    used = {each.number: bytes(each.digest) for each in result.versions[: result.version_count]}
+    try:
+        rollouts = rollouts_from_bytes(ctypes.string_at(result.payload.data, result.payload.size))
+        if len(rollouts) != job.samples:
+            raise ValueError(f"{len(rollouts)} rollouts, not {job.samples}")
+        filled = tuple(_filled_in(each, job, sorted(used)) for each in rollouts)
+    except ValueError as error:
+        return Dropped(index=index, prompt=job.prompt, reason=f"actor {actor!r} sent {error}")
+    return Group(
+        index=index,
+        prompt=job.prompt,
+        fields=job.fields,
+        rollouts=filled,
+        version=min(used),
+        digest=used[min(used)].hex(),
+        actor=actor,
+    )
+
+
+def _filled_in(rollout: Rollout, job: Job, versions: Sequence[int]) -> Rollout:
+    count = len(rollout.completion_tokens)
+    mask = rollout.loss_mask or (1,) * count
+    turns = (len(list(run)) for made, run in itertools.groupby(mask) if made)
+    if (longest := max(turns, default=0)) > job.max_new_tokens:
+        raise ValueError(f"a completion of {longest} tokens, above {job.max_new_tokens}")
+    # Counting tokens as older than they are can never break the lag bound.
+    spans = rollout.spans or (Span(versions[0], 0, count),)
+    for span in spans:
+        if span.version not in versions:
+            raise ValueError(f"tokens of version {span.version}, which the job did not run on")
+    return amended(rollout, loss_mask=mask, spans=spans)
+
+
+def batch_to_json(batch: Batch) -> dict[str, Any]:
+    """For the other ranks of the same trainer, so it is neither versioned nor checked."""
+
+    def plain(group: Group) -> dict[str, Any]:
+        return vars(group) | {"rollouts": [vars(each) for each in group.rollouts]}
+
+    return {
+        "groups": [plain(each) for each in batch.groups],
+        "rejected": [plain(each) for each in batch.rejected],
+        "dropped": [vars(each) for each in batch.dropped],
+    }
+
+
+def batch_from_json(plain: Mapping[str, Any]) -> Batch:
+    def with_prompt(record: dict[str, Any]) -> dict[str, Any]:
+        prompt = record["prompt"]
+        return record | {"prompt": prompt if isinstance(prompt, str) else tuple(prompt)}
+
+    def group(record: dict[str, Any]) -> Group:
+        record["rollouts"] = tuple(Rollout(**each) for each in record["rollouts"])
+        return Group(**with_prompt(record))
+
+    return Batch(
+        groups=tuple(map(group, plain["groups"])),
+        rejected=tuple(map(group, plain["rejected"])),
+        dropped=tuple(Dropped(**with_prompt(each)) for each in plain["dropped"]),
+    )

@@ -1,0 +1,130 @@
+"""Keeps batches in the making within the lag bound, rewards them, and replaces rejected groups."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+
+from sparrowrl._binding.library import logger
+from sparrowrl._errors import CancelledError, InvalidError
+from sparrowrl._rollouts import Rollout, amended
+from sparrowrl._trainer.groups import Batch, Dropped, Group
+from sparrowrl._trainer.prompt_feed import Feed
+from sparrowrl._trainer.submissions import Submission, Submissions
+
+# A batch gives up on replacements after this many times its size.
+_MOST_PROMPTS_PER_PLACE = 16
+
+
+@dataclass(kw_only=True)
+class Pipeline:
+    submissions: Submissions
+    feed: Feed
+    size: int
+    max_lag: int
+    reward: Callable[[Group, Rollout], float] | None
+    keep: Callable[[Group], bool] | None
+    stop: threading.Event
+    newest_version: Callable[[], int]
+    while_waiting: Callable[[], None]
+    _share_kept: float = 1.0
+
+    def run(self) -> Generator[Batch, None, None]:
+        pending: deque[Submission] = deque()
+        versions_per_batch = 1
+        try:
+            while True:
+                self._check_stop()
+                newest = self.newest_version()
+                # A batch asks only for a version that exists, so it never waits on the caller.
+                while len(pending) <= self.max_lag // versions_per_batch and (
+                    jobs := self.feed.take(self._enough_for(self.size))
+                ):
+                    pending.append(self.submissions.submit(jobs, newest))
+                if not pending:
+                    return
+                batch = self._fill(pending[0], oldest=newest - self.max_lag)
+                self.submissions.release(pending.popleft())
+                self.feed.consume(each.index for each in (*batch, *batch.rejected))
+                self.feed.consume(each.index for each in batch.dropped)
+                yield batch
+                versions_per_batch = max(self.newest_version() - newest, 1)
+        finally:
+            for submission in pending:
+                self.submissions.release(submission)
+
+    def _check_stop(self) -> None:
+        if self.stop.is_set():
+            raise CancelledError("stopped before the next batch")
+
+    def _meanwhile(self) -> None:
+        self._check_stop()
+        self.while_waiting()
+
+    def _enough_for(self, places: int) -> int:
+        """One standard deviation more than is likely needed, as a second round costs a rollout."""
+        spare = math.sqrt(places * (1 - self._share_kept))
+        likely = (places + spare) / max(self._share_kept, 1 / _MOST_PROMPTS_PER_PLACE)
+        return min(math.ceil(likely), _MOST_PROMPTS_PER_PLACE * self.size)
+
+    def _fill(self, submission: Submission, *, oldest: int) -> Batch:
+        groups: list[Group] = []
+        rejected: list[Group] = []
+        dropped: list[Dropped] = []
+        share_before = self._share_kept
+        while submission.awaited:
+            jobs = submission.awaited
+            for index, outcome in self._collect(submission, oldest).items():
+                # Spares go back unjudged, so that which groups are kept stays unbiased.
+                if len(groups) == self.size:
+                    self.feed.put_back({index: jobs[index]})
+                elif isinstance(outcome, Dropped):
+                    logger.warning("dropped prompt %d: %s", index, outcome.reason)
+                    dropped.append(outcome)
+                else:
+                    group = self._rewarded(outcome)
+                    (groups if self.keep is None or self.keep(group) else rejected).append(group)
+            if self.keep is None:
+                break
+            seen = len(groups) + len(rejected) + len(dropped)
+            self._share_kept = (share_before + len(groups) / seen) / 2
+            allowed = _MOST_PROMPTS_PER_PLACE * self.size - seen
+            if len(groups) < self.size and allowed <= 0:
+                logger.warning("only %d of %d groups were kept: a short batch", len(groups), seen)
+            if more := self.feed.take(min(self._enough_for(self.size - len(groups)), allowed)):
+                self.submissions.add(submission, more)
+        return Batch(groups=tuple(groups), rejected=tuple(rejected), dropped=tuple(dropped))
+
+    def _collect(self, submission: Submission, oldest: int) -> dict[int, Group | Dropped]:
+        jobs = submission.awaited
+        outcomes = self.submissions.collect(submission, self._meanwhile)
+        if stale := {
+            index: jobs[index]
+            for index, each in outcomes.items()
+            if isinstance(each, Group) and each.version < oldest
+        }:
+            logger.warning(
+                "generating %d groups again: several versions were published for one batch, "
+                "which put them beyond max_lag",
+                len(stale),
+            )
+            again = self.submissions.submit(stale, self.newest_version())
+            try:
+                outcomes |= self.submissions.collect(again, self._meanwhile)
+            finally:
+                self.submissions.release(again)
+        return outcomes
+
+    def _rewarded(self, group: Group) -> Group:
+        def rewarded(rollout: Rollout) -> Rollout:
+            if self.reward is None or rollout.reward is not None:
+                return rollout
+            value = self.reward(group, rollout)
+            if not hasattr(value, "__float__") or not math.isfinite(value):
+                raise InvalidError(
+                    f"the reward for prompt {group.index} is {value!r}, not a finite number"
+                )
+            return amended(rollout, reward=float(value))
+
+        return replace(group, rollouts=tuple(map(rewarded, group.rollouts)))

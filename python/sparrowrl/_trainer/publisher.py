@@ -1,0 +1,301 @@
+"""Makes versions."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from types import TracebackType
+from typing import TYPE_CHECKING, TypeVar
+
+from sparrowrl._binding import abi
+from sparrowrl._binding.handle import Handle
+from sparrowrl._binding.interruptible import run_interruptibly
+from sparrowrl._binding.library import (
+    DEFAULT_TIMEOUT,
+    StrPath,
+    address_of,
+    sized,
+    to_encoding,
+    to_milliseconds,
+    to_text,
+    to_unsigned,
+    wait_in_slices,
+)
+from sparrowrl._binding.version import Version, read_version
+from sparrowrl._errors import InvalidError, RefusedError, SparrowError
+from sparrowrl._trainer.ranks import Ranks
+
+if TYPE_CHECKING:
+    import torch
+
+    from sparrowrl._weights import Reader, Tensors
+
+_Self = TypeVar("_Self", bound="PublisherBase")
+
+
+class PublisherBase:
+    """What Publisher and Trainer share."""
+
+    def __init__(
+        self,
+        hub: str | None,
+        *,
+        encoding: str,
+        threads: int | None,
+        streams: int | None,
+        scratch: StrPath | None,
+        connect_timeout: float | None,
+        timeout: float,
+        process_group: torch.distributed.ProcessGroup | None = None,
+        **job_options: int,
+    ) -> None:
+        self._timeout = timeout
+        self._ranks = Ranks(process_group, timeout)
+        # The library lets one thread at a time make versions.
+        self._lock = threading.RLock()
+        self._sending = False
+        # Of the newest version, counting one that is still being sent.
+        self._number = abi.NO_VERSION
+        self._scratch = scratch
+        self._reader: Reader | None = None
+        with ExitStack() as on_failure:
+            on_failure.callback(self._ranks.close)
+            session = int.from_bytes(self._ranks.broadcast(os.urandom(8)), "little") | 1
+            # Rank 0 takes the run over, and only then does the hub admit the others.
+            for my_turn in (self._ranks.rank == 0, self._ranks.rank > 0):
+                with self._ranks.together():
+                    if not my_turn:
+                        continue
+                    self._handle = Handle(
+                        self,
+                        "publisher",
+                        hub=to_text(hub),
+                        encoding=to_encoding(encoding),
+                        threads=to_unsigned("threads", threads),
+                        streams=to_unsigned("streams", streams),
+                        scratch=to_text(scratch),
+                        timeout_ms=to_milliseconds("connect_timeout", connect_timeout),
+                        part=self._ranks.rank,
+                        parts=self._ranks.size,
+                        session=session,
+                        **job_options,
+                    )
+                    on_failure.callback(self._handle.close)
+                    self.wait()
+            on_failure.pop_all()
+
+    def wait(self, *, timeout: float | None = None) -> Version | None:
+        """Returns the newest version once the hub holds it durably, or None if there is none.
+
+        RefusedError means that the last publish() changed nothing, and can be repeated.
+        """
+        newest = sized(abi.spw_version)
+        with self._lock:
+            try:
+                wait_in_slices(
+                    lambda milliseconds: self._handle.call("wait", milliseconds, newest),
+                    self._timeout if timeout is None else timeout,
+                )
+            except RefusedError:
+                if self._sending:
+                    self._sending, self._number = False, self._number - 1
+                raise
+            self._sending, self._number = False, newest.number
+        return None if newest.number == abi.NO_VERSION else read_version(newest)
+
+    def close(self) -> None:
+        """Waits until the hub holds the last version, and closes even if that fails."""
+        try:
+            if self._sending and not self._handle.closed:
+                self.wait()
+        finally:
+            self._disconnect()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """An exception, such as Ctrl-C's, abandons a version that is still being sent."""
+        if kind is None:
+            self.close()
+        else:
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        self._handle.close()
+        self._ranks.close()
+
+    def _publish(
+        self,
+        weights: StrPath | Tensors,
+        *,
+        step: int | None,
+        dtype: torch.dtype | None,
+        files: Mapping[str, bytes] | None,
+        allow_removal: bool,
+    ) -> int:
+        def prepare() -> abi.spw_publish_options:
+            is_first = self.wait() is None
+            label = self._number + 1 if step is None else step
+            sent = _config_files(weights, dtype) if files is None and is_first else files
+            return _publish_options(label, sent or {}, allow_removal=allow_removal)
+
+        with self._lock:
+            if not isinstance(weights, str | os.PathLike):
+                self._send_tensors(weights, dtype, prepare, may_differ=allow_removal)
+            elif dtype is None and files is None:
+                path, options = to_text(weights), prepare()
+                run_interruptibly(lambda: self._handle.call("checkpoint", path, options), options)
+            else:
+                raise InvalidError("a checkpoint is published as it is: give no dtype or files")
+            self._sending, self._number = True, self._number + 1
+            return self._number
+
+    def _send_tensors(
+        self,
+        weights: Tensors,
+        dtype: torch.dtype | None,
+        prepare: Callable[[], abi.spw_publish_options],
+        *,
+        may_differ: bool,
+    ) -> None:
+        """Makes one version, or none if anything fails on any rank."""
+        from sparrowrl._binding.tensors import describe
+        from sparrowrl._weights import Reader
+
+        # What a reader remembers decides when it reads, so after a failure all ranks start afresh.
+        reader, self._reader = self._reader or Reader(self._scratch), None
+        opening = reader.open(weights, dtype, leader=self._ranks.leader, may_differ=may_differ)
+        try:
+            with ExitStack() as reading:
+                # All ranks begin or none does, since the hub matches their attempts by counting.
+                with self._ranks.together():
+                    read = reading.enter_context(opening)
+                    table, options = describe(read.table), prepare()
+                # An iterator is drained before a failure is told: others may be waiting inside it.
+                with self._ranks.together(), reading.pop_all():
+                    self._handle.call("begin", table, len(table), options)
+                    for name, offset, values in read.pieces():
+                        start, data = offset * values.itemsize, values.data_ptr()
+                        self._handle.call("put", to_text(name), start, data, values.nbytes)
+            self._end_version()
+        except BaseException:
+            with suppress(InvalidError):
+                self._handle.call("cancel")
+            raise
+        self._reader = reader
+
+    def _end_version(self) -> None:
+        try:
+            with self._ranks.together():
+                self._handle.call("end")
+        except RefusedError:
+            # A rank that ended just in time would otherwise raise this refusal again later.
+            with suppress(SparrowError):
+                self.wait()
+            raise
+
+
+class Publisher(PublisherBase):
+    """Publishes weights to a hub. A hub has one publisher: opening another locks this one out.
+
+    `hub` is the line in the hub's trainer.url, or "@" and that file's path; by default it is
+    $SPARROW_HUB. Opening waits for the hub, and raises DeniedError or UnreachableError.
+
+    `connect_timeout` is how many seconds the hub may be unreachable (by default 10 at first, then
+    an hour), and `timeout` bounds every other wait. `scratch` is a folder for deltas in transit.
+
+    With a `process_group`, each of its ranks opens a Publisher and calls publish(), and sends only
+    its own shard. If either call fails on one rank, it raises on all. wait() and close() are local.
+    """
+
+    def __init__(
+        self,
+        hub: str | None = None,
+        *,
+        process_group: torch.distributed.ProcessGroup | None = None,
+        encoding: str = "adaptive",
+        threads: int | None = None,
+        streams: int | None = None,
+        scratch: StrPath | None = None,
+        connect_timeout: float | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        super().__init__(
+            hub,
+            encoding=encoding,
+            threads=threads,
+            streams=streams,
+            scratch=scratch,
+            connect_timeout=connect_timeout,
+            timeout=timeout,
+            process_group=process_group,
+        )
+
+    def publish(
+        self,
+        weights: StrPath | Tensors,
+        *,
+        step: int | None = None,
+        dtype: torch.dtype | None = None,
+        files: Mapping[str, bytes] | None = None,
+        allow_removal: bool = False,
+    ) -> int:
+        """Reads a module, named tensors or a checkpoint as the next version; returns its number.
+
+        Sending goes on after it returns, one version at a time: it first waits for the last one.
+
+        A module's parameters are served as `dtype`, bf16 by default. Named tensors keep their own
+        dtypes unless it is given. Casts are made in small pieces, so pass tensors uncast.
+        `files` are the config and tokenizer files, by name; by default the last ones are kept,
+        and a run's first version gets a transformers model's config, but no tokenizer.
+        A version may lack tensors of the one before only with `allow_removal`.
+        """
+        return self._publish(
+            weights, step=step, dtype=dtype, files=files, allow_removal=allow_removal
+        )
+
+
+def _publish_options(
+    step: int, files: Mapping[str, bytes], *, allow_removal: bool
+) -> abi.spw_publish_options:
+    contents = {to_text(name): _as_bytes(name, data) for name, data in files.items()}
+    table = (abi.spw_file * len(contents))(
+        *(abi.spw_file(name, address_of(data), len(data)) for name, data in contents.items())
+    )
+    options = sized(
+        abi.spw_publish_options,
+        step=to_unsigned("step", step, bits=63, least=0),
+        allow_removal=bool(allow_removal),
+        files=table,
+        file_count=len(table),
+    )
+    # The table has only their addresses.
+    options.kept_alive = contents
+    return options
+
+
+def _config_files(weights: object, dtype: torch.dtype | None) -> dict[str, bytes] | None:
+    if isinstance(weights, str | os.PathLike):
+        return None
+    import torch
+
+    from sparrowrl._side_files import side_files
+    from sparrowrl._weights import unwrap
+
+    if isinstance(weights, torch.nn.Module) and hasattr(unwrap(weights), "save_pretrained"):
+        return side_files(weights, dtype=dtype)
+    return None
+
+
+def _as_bytes(name: str, data: object) -> bytes:
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise InvalidError(f"the contents of {name} must be bytes, not {type(data).__name__}")
+    return bytes(data)

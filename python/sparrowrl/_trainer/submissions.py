@@ -1,0 +1,83 @@
+"""Sends batches of jobs to the hub, and waits for what becomes of them."""
+
+import ctypes
+import itertools
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from sparrowrl._binding import abi
+from sparrowrl._binding.handle import Handle
+from sparrowrl._binding.library import address_of, logger, wait_in_slices
+from sparrowrl._errors import InvalidError, WaitTimeoutError
+from sparrowrl._payloads import job_to_bytes
+from sparrowrl._rollouts import Job
+from sparrowrl._trainer.groups import Dropped, Group, read_result
+
+_FIRST_NOTICE_SECONDS = 2.0
+_NOTICE_EVERY_SECONDS = 30.0
+_REMINDER_EVERY_SECONDS = 60.0
+# How the library's timeouts say that nothing is being generated.
+_STALLS = ("no actor", "reach the hub")
+
+
+@dataclass
+class Submission:
+    """One of the hub's batches. `awaited` has the jobs added since it was last collected."""
+
+    number: int
+    min_version: int
+    awaited: dict[int, Job] = field(default_factory=dict)
+
+
+class Submissions:
+    def __init__(self, handle: Handle, timeout: float) -> None:
+        self._handle, self._timeout = handle, timeout
+        self._numbers = itertools.count()
+
+    def submit(self, jobs: Mapping[int, Job], min_version: int) -> Submission:
+        submission = Submission(next(self._numbers), min_version)
+        self.add(submission, jobs)
+        return submission
+
+    def add(self, submission: Submission, jobs: Mapping[int, Job]) -> None:
+        payloads = [job_to_bytes(job) for job in jobs.values()]
+        table = (abi.spw_bytes * len(payloads))(
+            *(abi.spw_bytes(address_of(each), len(each)) for each in payloads)
+        )
+        self._handle.call("submit", submission.number, submission.min_version, table, len(table))
+        submission.awaited |= jobs
+
+    def collect(
+        self, submission: Submission, meanwhile: Callable[[], None]
+    ) -> dict[int, Group | Dropped]:
+        results, count = ctypes.POINTER(abi.spw_result)(), ctypes.c_size_t()
+        notice_due = time.monotonic() + _FIRST_NOTICE_SECONDS
+        reminder_due = time.monotonic() + _REMINDER_EVERY_SECONDS
+
+        def attempt(milliseconds: int) -> None:
+            nonlocal notice_due, reminder_due
+            try:
+                self._handle.call("collect", submission.number, milliseconds, results, count)
+            except WaitTimeoutError as waiting:
+                meanwhile()
+                now, stalled = time.monotonic(), any(each in str(waiting) for each in _STALLS)
+                if stalled and now >= notice_due:
+                    logger.warning("%s", waiting)
+                    notice_due = now + _NOTICE_EVERY_SECONDS
+                elif not stalled and now >= reminder_due:
+                    logger.info("%s; sparrow status tells why", waiting)
+                    reminder_due = now + _REMINDER_EVERY_SECONDS
+                raise
+
+        with self._handle.borrow():
+            wait_in_slices(attempt, self._timeout)
+            jobs, submission.awaited = submission.awaited, {}
+            pairs = zip(jobs.items(), results[count.value - len(jobs) : count.value], strict=True)
+            return {index: read_result(index, job, result) for (index, job), result in pairs}
+
+    def release(self, submission: Submission) -> None:
+        # An unfinished generator may be collected long after the trainer is closed.
+        with suppress(InvalidError):
+            self._handle.call("release", submission.number)

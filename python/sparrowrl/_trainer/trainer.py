@@ -1,0 +1,277 @@
+"""A training loop's side of a run: it publishes the model, and gets rollouts back."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from sparrowrl._binding.library import DEFAULT_TIMEOUT, StrPath, to_milliseconds, to_unsigned
+from sparrowrl._errors import InvalidError, WaitTimeoutError
+from sparrowrl._rollouts import Job, Rollout
+from sparrowrl._trainer import broadcast
+from sparrowrl._trainer.groups import Batch, Group
+from sparrowrl._trainer.logprob_gaps import logprob_gaps
+from sparrowrl._trainer.pipeline import Pipeline
+from sparrowrl._trainer.prompt_feed import Feed, Position, Row
+from sparrowrl._trainer.publisher import PublisherBase
+from sparrowrl._trainer.ranks import group_of
+from sparrowrl._trainer.saved_state import Progress, progress_from_dict
+from sparrowrl._trainer.submissions import Submissions
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedTokenizerBase
+
+    from sparrowrl._trainer.logprob_gaps import Scored
+    from sparrowrl._weights import Tensors
+
+# The hub's defaults.
+_MAX_ATTEMPTS = 3
+_JOB_DEADLINE = 3600.0
+
+
+class Trainer(PublisherBase):
+    """Publishes `model` as it is now, then trades prompts for rollouts.
+
+    Actors build their engines from a transformers model's config and `tokenizer`, which by default
+    is loaded from where the model was. For any other engine, give `files` instead.
+
+    Each job's seed follows from `seed`. A job is dropped after `max_attempts` failures (3). A
+    silent actor keeps its jobs for at least `lease` seconds (10), and a live one for at most
+    `job_deadline` (an hour). With `in_flight`, actors activate a version without draining, so a
+    rollout may have several spans. `timeout` is by default an hour, and for a batch an hour more
+    than all of a job's attempts can take. The rest is as for Publisher.
+
+    In a distributed trainer, every rank makes every call, and gets the same batches. The ranks are
+    those of `process_group`: by default the world for an FSDP2 model, and a DDP model's own group.
+    """
+
+    def __init__(
+        self,
+        hub: str | None,
+        model: Tensors,
+        *,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        files: Mapping[str, bytes] | None = None,
+        dtype: torch.dtype | None = None,
+        step: int = 0,
+        seed: int = 0,
+        max_attempts: int | None = None,
+        lease: float | None = None,
+        job_deadline: float | None = None,
+        in_flight: bool = False,
+        process_group: torch.distributed.ProcessGroup | None = None,
+        encoding: str = "adaptive",
+        threads: int | None = None,
+        streams: int | None = None,
+        scratch: StrPath | None = None,
+        connect_timeout: float | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        # First, since connecting locks out the trainer before this one.
+        if files is None:
+            files = _engine_files(model, tokenizer, dtype)
+        elif tokenizer is not None:
+            raise InvalidError("give a tokenizer or files, not both")
+        self._model, self._dtype = model, dtype
+        self._progress = Progress(seed=to_unsigned("seed", seed, bits=63, least=0), step=step)
+        # After load_state_dict(): until the next version, and until the next pass.
+        self._must_publish = self._must_resume = False
+        self._in_a_pass = False
+        super().__init__(
+            hub,
+            encoding=encoding,
+            threads=threads,
+            streams=streams,
+            scratch=scratch,
+            connect_timeout=connect_timeout,
+            timeout=DEFAULT_TIMEOUT if timeout is None else timeout,
+            process_group=group_of(model) if process_group is None else process_group,
+            in_flight=bool(in_flight),
+            max_attempts=to_unsigned("max_attempts", max_attempts),
+            lease_ms=to_milliseconds("lease", lease),
+            job_deadline_ms=to_milliseconds("job_deadline", job_deadline),
+        )
+        if timeout is None:
+            # Or a job that hangs would end the run before it was dropped, and every resume too.
+            attempts = (max_attempts or _MAX_ATTEMPTS) * (job_deadline or _JOB_DEADLINE)
+            timeout = DEFAULT_TIMEOUT + attempts
+        self._submissions = Submissions(self._handle, timeout)
+        try:
+            self._publish(model, step=step, dtype=dtype, files=files, allow_removal=False)
+        except BaseException:
+            self._disconnect()
+            raise
+
+    def publish(self, weights: Tensors | None = None, *, step: int | None = None) -> int:
+        """Reads the model as the next version, and returns its number. Sending goes on behind.
+
+        `step` is the version's label, by default one more than the last. `weights` stand for the
+        model from now on: an iterator of named tensors can be read only once.
+        """
+        self._model = self._model if weights is None else weights
+        step = self._progress.step + 1 if step is None else step
+        number = self._publish(
+            self._model, step=step, dtype=self._dtype, files=None, allow_removal=False
+        )
+        self._progress.step, self._must_publish = step, False
+        return number
+
+    def batches(
+        self,
+        prompts: Iterable[Row],
+        *,
+        size: int,
+        group: int,
+        max_lag: int = 1,
+        max_new_tokens: int = 256,
+        temperature: float = 1.0,
+        reward: Callable[[Group, Rollout], float] | None = None,
+        keep: Callable[[Group], bool] | None = None,
+        stop: threading.Event | None = None,
+    ) -> Generator[Batch, None, None]:
+        """Yields a batch for each `size` prompts, in order, with `group` samples of each.
+
+        A prompt may be a mapping with a "prompt" and other JSON fields, which go with its job.
+        `max_new_tokens` bounds each turn of a rollout.
+
+        No group is more than `max_lag` versions older than the newest one published when its batch
+        is yielded. Up to that many later batches are generated while the caller trains.
+
+        `reward` is called for each rollout that came without one. If `keep` then rejects a group,
+        later prompts replace it, until the batch is full or has used 16 times its size.
+
+        Once `stop` is set, as by a signal handler, asking for a batch raises CancelledError.
+        In a distributed trainer, only rank 0's prompts, `reward`, `keep` and `stop` count.
+        """
+        if isinstance(prompts, str | Mapping):
+            raise InvalidError("prompts must be an iterable of prompts, not one of them")
+        for name, value, least in (("size", size, 1), ("group", group, 1), ("max_lag", max_lag, 0)):
+            if not isinstance(value, int) or value < least:
+                raise InvalidError(f"{name} is an integer from {least} on, not {value!r}")
+        try:
+            template = Job(
+                prompt="",
+                samples=group,
+                max_new_tokens=max_new_tokens,
+                temperature=temperature,
+                seed=0,
+            )
+        except ValueError as error:
+            raise InvalidError(str(error)) from None
+
+        def steps(start: Position) -> broadcast.Steps:
+            feed = Feed(prompts, replace(template, seed=self._progress.seed), start)
+            pipeline = Pipeline(
+                submissions=self._submissions,
+                feed=feed,
+                size=size,
+                max_lag=max_lag,
+                reward=reward,
+                keep=keep,
+                stop=stop or threading.Event(),
+                newest_version=lambda: self._number,
+                while_waiting=self._while_waiting,
+            )
+            with closing(pipeline.run()) as batches:
+                for batch in batches:
+                    yield batch, feed.position()
+
+        return self._run_pass(steps)
+
+    def logprob_gaps(self, scored: Iterable[Scored]) -> dict[str, float]:
+        """Returns each actor's mean absolute gap to the trainer, and warns if one stands out.
+
+        `scored` has (group, rollout, logprobs): the trainer's own for each completion token, at
+        the job's temperature. In a distributed trainer, each rank gives those that it computed.
+        """
+        return logprob_gaps(scored, self._ranks)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step, the seeds and which prompts are consumed, as JSON data to save with the model.
+
+        A prompt is consumed once its batch is yielded. A call of batches() inside the loop of
+        another, as for an evaluation, does not move the position.
+        """
+        return self._progress.to_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next batches() continue the saved one. Give it the same prompts, all of them.
+
+        It first publishes the model again, so only the weights of that moment make rollouts.
+        Loading them before the Trainer is opened spares sending others.
+        """
+        self._progress = progress_from_dict(state)
+        self._must_publish = self._must_resume = True
+        self._in_a_pass = False
+
+    def _run_pass(
+        self, steps: Callable[[Position], broadcast.Steps]
+    ) -> Generator[Batch, None, None]:
+        progress, outermost = self._progress, not self._in_a_pass
+        if self._must_publish:
+            self.publish(step=progress.step)
+        start = (self._must_resume and progress.position) or Position(pass_number=progress.passes)
+        progress.passes = max(progress.passes, start.pass_number + 1)
+        if outermost:
+            progress.position, self._in_a_pass = start, True
+        try:
+            with closing(self._shared(steps(start))) as shared:
+                for batch, position in shared:
+                    if outermost:
+                        progress.position, self._must_resume = position, False
+                    yield batch
+                    if self._progress is not progress:
+                        raise InvalidError("another state was loaded: call batches() again")
+            if outermost:
+                progress.position, self._must_resume = None, False
+        finally:
+            if outermost and self._progress is progress:
+                self._in_a_pass = False
+
+    def _shared(self, steps: broadcast.Steps) -> broadcast.Steps:
+        if self._ranks.rank > 0:
+            return broadcast.follow(self._ranks)
+        return steps if self._ranks.size == 1 else broadcast.lead(steps, self._ranks)
+
+    def _while_waiting(self) -> None:
+        broadcast.tell_to_keep_waiting(self._ranks)
+        # The jobs may be waiting for a version that the hub has refused.
+        with suppress(WaitTimeoutError):
+            self.wait(timeout=0)
+
+
+def _engine_files(
+    model: Tensors, tokenizer: PreTrainedTokenizerBase | None, dtype: torch.dtype | None
+) -> dict[str, bytes]:
+    import torch
+
+    from sparrowrl._side_files import side_files
+    from sparrowrl._weights import unwrap
+
+    bare = unwrap(model) if isinstance(model, torch.nn.Module) else model
+    if not isinstance(model, torch.nn.Module) or not hasattr(bare, "save_pretrained"):
+        raise InvalidError(
+            f"{type(bare).__name__} is not a transformers model: give the files that its engine "
+            "is built from, or files={} if it needs none"
+        )
+    if tokenizer is None:
+        tokenizer = _load_tokenizer(str(getattr(bare, "name_or_path", "")))
+    return side_files(model, tokenizer, dtype=dtype)
+
+
+def _load_tokenizer(source: str) -> PreTrainedTokenizerBase:
+    from transformers import AutoTokenizer
+
+    if not source:
+        raise InvalidError("the model was not loaded by name or from a folder: give its tokenizer")
+    try:
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            source, trust_remote_code=False
+        )
+    except (OSError, ValueError) as error:
+        raise InvalidError(f"cannot load a tokenizer from {source}: give one") from error
+    return tokenizer
