@@ -19,7 +19,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 build = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) >/dev/null && \
 	cmake --build $(1) -j $(JOBS) $(if $(3),--target $(3))
 
-.PHONY: all demo test lint format test-c test-python checked-build clean
+.PHONY: all demo test lint format test-c test-python checked-build public-names clean
 .NOTPARALLEL:
 
 all:
@@ -68,6 +68,9 @@ test-c: checked-build
 
 test-python: all $(VENV)/dev-installed
 	$(PYTHON) -m pytest -q
+
+public-names: all $(VENV)/dev-installed
+	PYTHONPATH=tests/helpers $(PYTHON) tests/python/project/test_public_names.py
 
 clean:
 	rm -rf build

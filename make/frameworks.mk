@@ -8,7 +8,7 @@ FRAMEWORKS := build/frameworks-venv
 OLDER_TRL := 1.17.1
 SITE := -c 'import site; print(site.getsitepackages()[0])'
 PIP_INSTALL := $(FRAMEWORKS)/bin/python -m pip --disable-pip-version-check install --quiet
-frameworks_test = PYTHONPATH=$(1)$(CURDIR)/python:$(CURDIR)/tests/python \
+frameworks_test = PYTHONPATH=$(1)$(CURDIR)/python:$(CURDIR)/tests/helpers \
 	tools/loopback-only $(FRAMEWORKS)/bin/python -m pytest -q
 
 $(FRAMEWORKS)/installed: requirements-frameworks.txt $(VENV)/dev-installed

@@ -4,8 +4,8 @@
 
 .PHONY: test-slow test-memory
 test-slow: all $(VENV)/dev-installed
-	$(PYTHON) -m pytest -q $(wildcard tests/python/slow_*.py)
+	$(PYTHON) -m pytest -q $(wildcard tests/python/opt_in/slow_*.py)
 
 test-memory: all $(VENV)/dev-installed
-	$(PYTHON) -m pytest -qs tests/python/large_memory.py
-	THP_MEM_ALLOC_ENABLE=1 $(PYTHON) -m pytest -qs tests/python/large_logits.py
+	$(PYTHON) -m pytest -qs tests/python/opt_in/large_memory.py
+	THP_MEM_ALLOC_ENABLE=1 $(PYTHON) -m pytest -qs tests/python/opt_in/large_logits.py

@@ -2,4 +2,4 @@
 
 .PHONY: test-large
 test-large: all $(VENV)/dev-installed
-	$(PYTHON) -m pytest -q tests/python/large_files.py
+	$(PYTHON) -m pytest -q tests/python/opt_in/large_files.py

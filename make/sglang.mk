@@ -22,5 +22,5 @@ $(SGLANG_VENV)/installed: requirements-sglang.txt $(VENV)/dev-installed
 	@touch $@
 
 test-sglang: all $(SGLANG_VENV)/installed
-	PYTHONPATH=$(CURDIR)/python:$(CURDIR)/tests/python \
+	PYTHONPATH=$(CURDIR)/python:$(CURDIR)/tests/helpers \
 		tools/loopback-only $(SGLANG_PYTHON) -m pytest -q tests/stack/test_sglang.py $(ARGS)

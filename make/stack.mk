@@ -11,7 +11,7 @@ VLLM_VENV := build/vllm-venv
 VLLM_PYTHON := $(VLLM_VENV)/bin/python
 VLLM_RELEASE ?= 0.35.0
 VLLM_TESTS = -m pytest -q $(wildcard tests/stack/test_vllm*.py) $(ARGS)
-with_vllm = PYTHONPATH=$(1)$(CURDIR)/python:$(CURDIR)/tests/python:$(CURDIR)/tests/stack \
+with_vllm = PYTHONPATH=$(1)$(CURDIR)/python:$(CURDIR)/tests/helpers:$(CURDIR)/tests/stack \
 	tools/loopback-only $(VLLM_PYTHON)
 
 test-stack: test-vllm test-frameworks

@@ -18,4 +18,4 @@ watch-tools: build/tools/promtool
 		command -v google-chrome >/dev/null || $(INSTALL) chromium fonts-liberation
 
 status-image: all watch-tools $(VENV)/dev-installed
-	PYTHONPATH=python $(PYTHON) tests/python/status_image.py docs/images/status.png
+	PYTHONPATH=python $(PYTHON) tests/helpers/status_image.py docs/images/status.png

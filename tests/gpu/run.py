@@ -62,7 +62,7 @@ def unpack_wheel(folder):
 
 
 def use_checkout(root):
-    imports = search_path(root / "python", root / "tests/python")
+    imports = search_path(root / "python", root / "tests/helpers")
     return {"SPARROW_BINARY": str(root / "build/sparrow"), "PYTHONPATH": imports}
 
 

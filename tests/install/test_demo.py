@@ -33,7 +33,7 @@ def test_the_demo_runs(source, venv, request, tmp_path):
     trip = run(python, HERE / "round_trip.py", "ssl", "sqlite3", "torch", cwd=tmp_path)
     assert "version 1 arrived" in trip
 
-    run(python, "-c", MAKE_MODEL, ROOT / "tests/python", tmp_path / "tiny")
+    run(python, "-c", MAKE_MODEL, ROOT / "tests/helpers", tmp_path / "tiny")
     demo = [venv / "bin/sparrow", "demo", "--model", "tiny", "--steps", 2]
     output = run(*demo, cwd=tmp_path, HF_HUB_OFFLINE=1, OMP_NUM_THREADS=1)
     assert output.count("holds the trainer's weights, bit for bit") == 2

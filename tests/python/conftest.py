@@ -31,7 +31,8 @@ def publisher(hub):
 @pytest.fixture
 def start(monkeypatch):
     """Starts a program that sees this checkout's package, and kills it when the test ends."""
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "python"), prepend=os.pathsep)
+    for folder in (ROOT / "tests" / "helpers", ROOT / "python"):
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     monkeypatch.setenv("SPARROW_PYTHON", sys.executable)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     # Several PyTorch processes that each want every core slow one another down.

@@ -50,7 +50,7 @@ def cluster(tmp_path_factory):
     (home / "marked.py").write_text(ENGINE)
     # Without this file Ray asks clouds' metadata services where it is, even with usage stats off.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    folders = (home, ROOT / "python", ROOT / "tests" / "python")
+    folders = (home, ROOT / "python", ROOT / "tests" / "helpers")
     # Ray's sockets need a shorter path than pytest's.
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as short:
         patch.setenv("HOME", str(home))

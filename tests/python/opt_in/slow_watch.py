@@ -1,6 +1,6 @@
 """Tests of the hub's HTTP side that wait out its timeouts."""
 
-from test_watch_http import connect, port_of
+from hub.test_watch_http import connect, port_of
 
 
 def test_a_request_that_never_ends_is_dropped(hub):

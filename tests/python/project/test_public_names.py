@@ -125,7 +125,7 @@ FINDERS = {"c-symbols.txt": c_symbols, "python-names.txt": python_names}
 def test_the_public_names_are_those_listed(name):
     found, listed = set(FINDERS[name]()), set((LISTS / name).read_text().splitlines())
     assert not listed - found, "these were removed or changed, which breaks users"
-    assert not found - listed, f"make these private, or list them: python {__file__}"
+    assert not found - listed, "make these private, or list them: make public-names"
 
 
 def test_the_library_exports_what_the_header_declares():

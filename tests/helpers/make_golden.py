@@ -1,4 +1,4 @@
-"""Makes the golden files: python tests/python/make_golden.py NEW_FOLDER
+"""Makes the golden files: python tests/helpers/make_golden.py NEW_FOLDER
 
 Those in tests/golden/delta-1/ stand for deltas that users have kept, so they are never made again:
 add to them. Each NAME.delta applies to the folder base/, and digests.json has the results' digests.

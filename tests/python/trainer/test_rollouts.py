@@ -5,14 +5,14 @@ import struct
 import sys
 import zlib
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
+from command import ROOT
 from sparrowrl import Job, Rollout
 from sparrowrl._payloads import job_from_bytes, job_to_bytes, rollouts_from_bytes, rollouts_to_bytes
 
-GOLDEN = Path(__file__).parents[1] / "golden" / "payloads-1"
+GOLDEN = ROOT / "tests" / "golden" / "payloads-1"
 JOB = Job(prompt="naïve 🐦\n", samples=8, max_new_tokens=16, temperature=0.7, seed=2**63 - 1)
 ROLLOUT = Rollout(
     prompt_tokens=[1, 2], completion_tokens=[3], logprobs=[-0.5], text="é", finish_reason="stop"

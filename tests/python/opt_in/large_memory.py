@@ -1,6 +1,6 @@
 """The memory bound on a model far above its fixed allowance. `make test-memory` runs this."""
 
-from test_hub_memory import assert_one_copy, peaks_in_mib
+from hub.test_hub_memory import assert_one_copy, peaks_in_mib
 
 MODEL_MIB = 1536
 

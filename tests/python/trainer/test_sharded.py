@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -18,7 +17,7 @@ FOUR = range(4)
 def torchrun(ranks, script, *arguments):
     line = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     line += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    line += [Path(__file__).with_name(script), *arguments]
+    line += [command.ROOT / "tests" / "helpers" / script, *arguments]
     settings = {
         "PYTHONPATH": command.ROOT / "python",
         "GLOO_SOCKET_IFNAME": "lo",

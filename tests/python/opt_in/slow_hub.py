@@ -6,8 +6,8 @@ import threading
 
 import command
 from cluster import wait_for
+from hub.test_hub_access import answer_until_closed, dial, frame
 from sync_lab import stored, wait_for_follower
-from test_hub_access import answer_until_closed, dial, frame
 
 
 def test_strangers_are_dropped_however_they_idle(lab):
