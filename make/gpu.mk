@@ -11,9 +11,12 @@ GPU_PYTHON := $(if $(filter command line,$(origin PYTHON)),$(PYTHON),$(SPARROW_P
 
 .PHONY: gpu-kit test-gpu gpu-checks
 
+# `sparrow train` reads its prompts with charset-normalizer, which a host need not have.
 gpu-kit: wheel
 	@rm -rf $(GPU_KIT) && mkdir -p $(GPU_KIT)
 	@cp dist/sparrowrl-*.whl $(GPU_KIT_FILES) $(GPU_KIT)
+	@$(WHEEL_VENV)/bin/pip --disable-pip-version-check download --quiet --dest $(GPU_KIT) \
+		--only-binary :all: --platform any $$(grep ^charset-normalizer requirements-dev.txt)
 	@echo "Copy $(GPU_KIT) to a GPU host, and run its run.py there"
 
 test-gpu:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import synthetic
-from commands import Cost, cost_of, note, output_of
 from steps import versions_in
+
+from commands import Cost, cost_of, note, output_of
 
 SPARE_DISK_BYTES = 10**9
 

@@ -43,13 +43,13 @@ def parse():
     return flags
 
 
-def unpack_wheel(folder):
-    """Returns the variables that lead to it."""
-    wheels = list(KIT.glob("sparrowrl-*.whl"))
-    if len(wheels) != 1:
-        sys.exit(f"{KIT} must hold one wheel: run `make gpu-kit`, or give --checkout")
-    with zipfile.ZipFile(wheels[0]) as archive:
-        archive.extractall(folder)
+def unpack_wheels(folder):
+    """Returns the variables that lead to them."""
+    if len(list(KIT.glob("sparrowrl-*.whl"))) != 1:
+        sys.exit(f"{KIT} must hold one wheel of Sparrow: run `make gpu-kit`, or give --checkout")
+    for wheel in KIT.glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(folder)
     [command] = folder.glob("*.data/scripts/sparrow")
     command.chmod(0o755)
     return {
@@ -89,7 +89,7 @@ def make_environment(flags, work):
         variables["CUDA_VISIBLE_DEVICES"] = ""
     if flags.checkout:
         return os.environ | variables | use_checkout(flags.checkout.resolve())
-    return os.environ | variables | unpack_wheel(work / "site")
+    return os.environ | variables | unpack_wheels(work / "site")
 
 
 def arguments_of(name, folder):

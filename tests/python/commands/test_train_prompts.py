@@ -82,6 +82,14 @@ def test_prompts_stay_as_written(tmp_path, name, contents, prompts):
     assert [row["prompt"] for row in load(tmp_path, name, contents).rows] == prompts
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_symbols_survive_and_only_what_is_not_unicode_gets_a_warning(tmp_path, caplog, encoding):
+    texts = ["What is ½ + ¼?", "Add £5 to £7", "Is 20 °C ± 2 warm?", "Python's # coding: cp1252"]
+    contents = "\r\n".join(["prompt", *texts]).encode(encoding)
+    assert [row["prompt"] for row in load(tmp_path, "a.csv", contents).rows] == texts
+    assert ("reading it as Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
 def test_parquet_types_become_json(tmp_path):
     named = [CHAT[0] | {"name": "tester"}]
     columns = {"prompt": [CHAT, named], "day": [datetime.date(2026, 1, 2), None], "n": [1.5, None]}
@@ -108,6 +116,9 @@ def test_parquet_types_become_json(tmp_path):
         ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: unexpected end of data"),
         ("a.csv", "2+2,4\n", "no column prompt or question or problem: add a header"),
         ("a.csv", "prompt,answer,answer\na,1,2\n", "repeats a name"),
+        ("a.csv", "prompt,answer\n1 + 1 будет два или три?,два\n".encode("cp1251"), "as UTF-8"),
+        ("a.csv", "prompt,answer\n二加二等于几,4\n求方程的根,5\n".encode("gbk"), "as UTF-8"),
+        ("a.csv", "prompt,answer\na,1\n".encode("utf-16-le"), "NUL bytes"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
         ("a.parquet", FILES["set [1].parquet"][:-9], "cannot read"),
         ("a.jsonl.gz", FILES["packed.jsonl.gz"][:-9], "ended before"),

@@ -3,7 +3,6 @@
 Text files bypass `datasets`, which guesses types: it reads the answer 007 as 7 and NA as missing.
 """
 
-import codecs
 import csv
 import datetime
 import decimal
@@ -30,12 +29,10 @@ _MAX_TEXT_BYTES = 1 << 31
 _MAX_ROWS = 10_000_000
 _MAX_LINES_ABOVE_HEADER = 20
 _FILE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz"}
-_MARKED_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# Windows-1252 is what Excel calls CSV, in the Americas and western Europe.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# At the library's own 0.2, it takes the symbols of arithmetic for damage.
+_MOST_CHAOS = 0.5
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
 _NO_DELIMITER = "\x1f"
 
@@ -86,20 +83,20 @@ def _read_all(file: io.BufferedIOBase) -> bytearray:
 
 
 def _decode(data: bytearray, source: str) -> str:
-    for mark, encoding in _MARKED_ENCODINGS.items():
-        if data.startswith(mark):
-            return data.decode(encoding)
-    if b"\0" in data:
+    require_packages("text", "charset_normalizer", extra="train")
+    from charset_normalizer import from_bytes
+
+    # A prompt may quote another file's declaration of its encoding, so none is looked for.
+    found = from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=_MOST_CHAOS, preemptive_behaviour=False
+    ).best()
+    if found is None:
+        raise ValueError("it is neither Unicode nor Windows-1252: save it as UTF-8")
+    if "\0" in (text := str(found)):
         raise ValueError("it has NUL bytes, and is not Parquet: save it as UTF-8")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        if not data[: error.start].isascii():
-            raise ValueError(f"line {line} is not UTF-8, though those before it are") from None
-        # What Excel calls CSV, in the Americas and western Europe.
-        logger.warning("line %d of %s is not UTF-8: reading it as Windows-1252", line, source)
-        return data.decode("cp1252")
+    if found.encoding == "cp1252":
+        logger.warning("%s is not UTF-8: reading it as Windows-1252", source)
+    return text
 
 
 def _read_json(text: str, wanted: Sequence[str]) -> Table:
