@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import synthetic
-from steps import versions_in
-
 from commands import Cost, cost_of, note, output_of
+from steps import versions_in
 
 SPARE_DISK_BYTES = 10**9
 

@@ -9,12 +9,11 @@ import sys
 from pathlib import Path
 
 import tables
+from commands import note, output_of
 from files import measure_files
 from steps import Step, Trip, measure_patch_from, measure_step
 from synthetic import MODELS
 from targets import targets_table
-
-from commands import note, output_of
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent

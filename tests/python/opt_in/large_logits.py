@@ -2,7 +2,7 @@
 
 import pytest
 
-from commands.test_train_head import make_narrow_model, peak_bytes
+from cli.test_train_head import make_narrow_model, peak_bytes
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
