@@ -317,6 +317,16 @@ SPW_API spw_status spw_publisher_collect(spw_publisher *publisher, uint64_t batc
                                          uint32_t timeout_ms, const spw_result **results,
                                          size_t *count, spw_error *err);
 
+/* Set `size` before passing one in. */
+typedef struct spw_job_state {
+    size_t size;
+    uint64_t ready_actors; /* that could take a job now; zero while the hub is out of reach */
+    /* The options of these names, with their defaults filled in. */
+    uint32_t max_attempts, job_deadline_ms;
+} spw_job_state;
+
+SPW_API void spw_publisher_get_job_state(spw_publisher *publisher, spw_job_state *state);
+
 /* Forgets a batch, finished or not. */
 SPW_API void spw_publisher_release(spw_publisher *publisher, uint64_t batch);
 

@@ -1,4 +1,5 @@
 /* The public calls with which a trainer has jobs run. */
+#include "base/sized.h"
 #include "client/publisher.h"
 
 spw_status spw_publisher_submit(spw_publisher *p, uint64_t batch, int64_t min_version,
@@ -27,6 +28,17 @@ spw_status spw_publisher_collect(spw_publisher *p, uint64_t batch, uint32_t time
         if (!client_wait(c, deadline))
             return client_unlock(c, client_timed_out(c, why.message, err));
     return client_unlock(c, status == SPW_OK ? SPW_OK : error_copy(err, &why));
+}
+
+void spw_publisher_get_job_state(spw_publisher *p, spw_job_state *state) {
+    client *c = &p->client;
+    client_lock(c);
+    const uint32_t attempts = c->options.max_attempts, deadline = c->options.job_deadline_ms;
+    spw_job_state now = {.ready_actors = c->link.up ? batch_list_able_actors(&p->batches) : 0,
+                         .max_attempts = attempts ? attempts : DEFAULT_MAX_ATTEMPTS,
+                         .job_deadline_ms = deadline ? deadline : DEFAULT_JOB_DEADLINE_MS};
+    client_unlock(c, SPW_OK);
+    sized_write(state, &now, sizeof now);
 }
 
 void spw_publisher_release(spw_publisher *p, uint64_t batch) {

@@ -1,18 +1,19 @@
 /* Epochs, batches and their jobs: as the trainer makes them, and as they are restored. */
 #include "ledger/state.h"
+#include "protocol/limits.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 ledger_options options_with_defaults(ledger_options options) {
     if (!options.max_attempts)
-        options.max_attempts = 3;
+        options.max_attempts = DEFAULT_MAX_ATTEMPTS;
     if (!options.first_lease_ms)
         options.first_lease_ms = LEDGER_FIRST_LEASE_FACTOR * LEDGER_LEAST_LEASE_MS;
     if (!options.least_lease_ms)
         options.least_lease_ms = LEDGER_LEAST_LEASE_MS;
     if (!options.deadline_ms)
-        options.deadline_ms = 60 * 60 * 1000;
+        options.deadline_ms = DEFAULT_JOB_DEADLINE_MS;
     return options;
 }
 

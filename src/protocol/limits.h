@@ -21,5 +21,8 @@
 #define MAX_OPEN_JOBS 262144
 #define MAX_OPEN_JOB_BYTES GIB
 #define MAX_HELD_LEASES 8192
+/* What a hub takes a zero to mean in a publisher's options. */
+#define DEFAULT_MAX_ATTEMPTS 3
+#define DEFAULT_JOB_DEADLINE_MS (60 * 60 * 1000)
 #define RENEW_EVERY_MS 500
 #define SHORTEST_LEASE_MS (4 * RENEW_EVERY_MS)

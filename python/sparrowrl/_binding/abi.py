@@ -176,6 +176,15 @@ class spw_result(Structure):
     )
 
 
+class spw_job_state(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("ready_actors", c_uint64),
+        ("max_attempts", c_uint32),
+        ("job_deadline_ms", c_uint32),
+    )
+
+
 class spw_job(Structure):
     _fields_ = (("batch", c_uint64), ("index", c_uint64), ("payload", spw_bytes))
 
@@ -226,6 +235,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
 INFALLIBLE: dict[str, tuple[Any, ...]] = {
     "spw_publisher_close": (_handle,),
     "spw_publisher_cancel": (_handle,),
+    "spw_publisher_get_job_state": (_handle, POINTER(spw_job_state)),
     "spw_publisher_release": (_handle, c_uint64),
     "spw_follower_close": (_handle,),
     "spw_follower_end_update": (_handle, c_int),

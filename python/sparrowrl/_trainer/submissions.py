@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from sparrowrl._binding import abi
 from sparrowrl._binding.handle import Handle
-from sparrowrl._binding.library import address_of, logger, wait_in_slices
+from sparrowrl._binding.library import DEFAULT_TIMEOUT, address_of, logger, sized, wait_in_slices
 from sparrowrl._errors import InvalidError, WaitTimeoutError
 from sparrowrl._payloads import job_to_bytes
 from sparrowrl._rollouts import Job
@@ -18,8 +18,6 @@ from sparrowrl._trainer.groups import Dropped, Group, read_result
 _FIRST_NOTICE_SECONDS = 2.0
 _NOTICE_EVERY_SECONDS = 30.0
 _REMINDER_EVERY_SECONDS = 60.0
-# How the library's timeouts say that nothing is being generated.
-_STALLS = ("no actor", "reach the hub")
 
 
 @dataclass
@@ -32,8 +30,13 @@ class Submission:
 
 
 class Submissions:
-    def __init__(self, handle: Handle, timeout: float) -> None:
-        self._handle, self._timeout = handle, timeout
+    def __init__(self, handle: Handle, timeout: float | None) -> None:
+        self._handle = handle
+        if timeout is None:
+            # Anything shorter would let one job that hangs end the run before the hub drops it.
+            state = self._state()
+            timeout = DEFAULT_TIMEOUT + state.max_attempts * state.job_deadline_ms / 1000
+        self._timeout = timeout
         self._numbers = itertools.count()
 
     def submit(self, jobs: Mapping[int, Job], min_version: int) -> Submission:
@@ -62,7 +65,7 @@ class Submissions:
                 self._handle.call("collect", submission.number, milliseconds, results, count)
             except WaitTimeoutError as waiting:
                 meanwhile()
-                now, stalled = time.monotonic(), any(each in str(waiting) for each in _STALLS)
+                now, stalled = time.monotonic(), not self._state().ready_actors
                 if stalled and now >= notice_due:
                     logger.warning("%s", waiting)
                     notice_due = now + _NOTICE_EVERY_SECONDS
@@ -81,3 +84,8 @@ class Submissions:
         # An unfinished generator may be collected long after the trainer is closed.
         with suppress(InvalidError):
             self._handle.call("release", submission.number)
+
+    def _state(self) -> abi.spw_job_state:
+        state = sized(abi.spw_job_state)
+        self._handle.call("get_job_state", state)
+        return state

@@ -28,10 +28,6 @@ if TYPE_CHECKING:
     from sparrowrl._trainer.logprob_gaps import Scored
     from sparrowrl._weights import Tensors
 
-# The hub's defaults.
-_MAX_ATTEMPTS = 3
-_JOB_DEADLINE = 3600.0
-
 
 class Trainer(PublisherBase):
     """Publishes `model` as it is now, then trades prompts for rollouts.
@@ -95,10 +91,6 @@ class Trainer(PublisherBase):
             lease_ms=to_milliseconds("lease", lease),
             job_deadline_ms=to_milliseconds("job_deadline", job_deadline),
         )
-        if timeout is None:
-            # Or a job that hangs would end the run before it was dropped, and every resume too.
-            attempts = (max_attempts or _MAX_ATTEMPTS) * (job_deadline or _JOB_DEADLINE)
-            timeout = DEFAULT_TIMEOUT + attempts
         self._submissions = Submissions(self._handle, timeout)
         try:
             self._publish(model, step=step, dtype=dtype, files=files, allow_removal=False)

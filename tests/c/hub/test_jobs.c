@@ -42,6 +42,25 @@ static void results_come_in_the_order_of_their_jobs(void **state) {
     AWAIT(jobs_in(*state, 0, "done") == -1);
 }
 
+static spw_job_state job_state(spw_publisher *trainer) {
+    spw_job_state state = {.size = sizeof state};
+    spw_publisher_get_job_state(trainer, &state);
+    return state;
+}
+
+static void a_trainer_is_told_how_many_actors_are_ready(void **state) {
+    run x = start(*state, (spw_client_options){.max_attempts = 5}, 1);
+    assert_int_equal(job_state(x.trainer).max_attempts, 5);
+    assert_int_equal(job_state(x.trainer).job_deadline_ms, 3600 * 1000);
+    AWAIT(job_state(x.trainer).ready_actors == 1);
+    rig_close_actor(*state, x.actor);
+    AWAIT(job_state(x.trainer).ready_actors == 0);
+    activate(rig_actor(*state, "b", 1), 0);
+    AWAIT(job_state(x.trainer).ready_actors == 1);
+    rig_stop_hub(*state);
+    AWAIT(job_state(x.trainer).ready_actors == 0);
+}
+
 /* The actor activates only when it must, so each batch runs on the oldest version allowed. */
 static void keep_lag(rig *r, int64_t lag) {
     run x = start(r, DEFAULTS, 2);
@@ -410,6 +429,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         RIG_TEST(outcomes_that_wait_for_part_0_survive_the_loss_of_another_part),
         RIG_TEST(results_come_in_the_order_of_their_jobs),
+        RIG_TEST(a_trainer_is_told_how_many_actors_are_ready),
         RIG_TEST(pacing_keeps_a_lag_of_0),
         RIG_TEST(pacing_keeps_a_lag_of_1),
         RIG_TEST(pacing_keeps_a_lag_of_3),
