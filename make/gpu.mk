@@ -1,4 +1,4 @@
-# make gpu-kit                    builds build/gpu-kit, to copy to a GPU host: see docs/gpu-kit.md
+# make gpu-kit                    builds build/gpu-kit, for a GPU host: see docs/reference/gpu-kit.md
 # make test-gpu                   runs the kit's script on this checkout; it skips without a GPU
 # make test-gpu PYTHON=PATH       the same with a Python of your own, in which it installs nothing
 # make test-gpu ARGS=--help       the script's options

@@ -1,4 +1,4 @@
-# make bench-paper              both halves; redraws the tables and plots of docs/benchmarks.md
+# make bench-paper              both halves; redraws the tables and plots in docs/benchmarks/paper.md
 # make bench-paper-simulated    the paper's evaluation at full size, by `sparrow plan`
 # make bench-paper-emulated     the same in miniature, on real processes; needs root; ARGS=--help
 

@@ -1,4 +1,4 @@
-"""Runs the codec's benchmark, and prints Markdown tables for docs/benchmarks-codec.md."""
+"""Runs the codec's benchmark, and prints Markdown tables for docs/benchmarks/codec.md."""
 
 import argparse
 import os

@@ -1,4 +1,5 @@
-/* Runs every policy on the same simulated workloads, and prints the tables of docs/scheduling.md.
+/* Runs every policy on the same simulated workloads, and prints the tables of
+ * docs/internals/scheduling.md.
  */
 #include "cases.h"
 

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/benchmarks-learning.md, draws its figure, and checks the claims."""
+"""Prints the tables of docs/benchmarks/learning.md, draws its figure, and checks the claims."""
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence

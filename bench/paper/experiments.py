@@ -143,7 +143,7 @@ def sweep(run: Run) -> str:
 
 
 def tails(run: Run) -> str:
-    """Lengths as in docs/scheduling.md, so that draining is a large part of each step."""
+    """Lengths as in docs/internals/scheduling.md, so that draining is a large part of each step."""
     work = replace(NEAR.work, median_tokens=1100, sigma=0.8, max_tokens=4096)
     (region,) = NEAR.regions
     engines = tuple(replace(engine, sequence_tokens_per_second=80) for engine in region.engines)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
-PAGE = DOCS / "benchmarks.md"
+PAGE = DOCS / "benchmarks/paper.md"
 IMAGES = DOCS / "images"
 
 

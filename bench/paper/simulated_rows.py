@@ -17,7 +17,7 @@ class Row:
     published: Figures
     simulated: Figures
     sparrow: Figures = ()
-    note: str = ""  # its letter in docs/benchmarks.md
+    note: str = ""  # its letter in docs/benchmarks/paper.md
 
     @property
     def difference(self) -> float:

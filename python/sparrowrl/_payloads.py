@@ -1,4 +1,4 @@
-"""Jobs and results as bytes, which docs/protocol.md specifies. Bad input raises ValueError."""
+"""Jobs and results as the bytes of docs/internals/protocol.md. Bad input raises ValueError."""
 
 import json
 import reprlib

@@ -1,4 +1,4 @@
-/* The block encodings, as block.c uses them. docs/format.md specifies their bytes.
+/* The block encodings, as block.c uses them. docs/internals/format.md specifies their bytes.
  *
  * The sparse encoders take the changes' positions from the coder. The sparse decoders work in
  * place, record each change in the coder, and return false for a damaged payload. */

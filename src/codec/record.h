@@ -1,5 +1,5 @@
 /* A delta is a preamble and records: a header, segments, and a trailer. The same records are
- * stored, sent and relayed. docs/format.md specifies them. */
+ * stored, sent and relayed. docs/internals/format.md specifies them. */
 #pragma once
 
 #include "base/file.h"

@@ -1,4 +1,5 @@
-/* The protocol's messages, as docs/protocol.md specifies them. Nothing in this folder does I/O.
+/* The protocol's messages, as docs/internals/protocol.md specifies them. Nothing in this folder
+ * does I/O.
  *
  * To add a message, give it a type, a struct in `message`, and a row in the table of message.c. */
 #pragma once

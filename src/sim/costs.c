@@ -1,5 +1,5 @@
 /* What a step's delta weighs and how long the codec takes, from the tables of
- * docs/benchmarks-codec.md.
+ * docs/benchmarks/codec.md.
  */
 #include "sim/plan.h"
 

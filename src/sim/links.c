@@ -1,4 +1,4 @@
-/* Links and streams. docs/planning.md gives the measurements behind the constants. */
+/* Links and streams. docs/reference/planning.md gives the measurements behind the constants. */
 #include "sim/wan.h"
 
 #include <math.h>

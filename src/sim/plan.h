@@ -1,5 +1,5 @@
 /* Planning a run: one fleet under several ways to sync weights, each against an ideal network.
- * docs/planning.md describes the scenario file, the model and the figures. */
+ * docs/reference/planning.md describes the scenario file, the model and the figures. */
 #pragma once
 
 #include "sim/sim.h"

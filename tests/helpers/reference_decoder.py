@@ -1,4 +1,4 @@
-"""A slow, plain decoder that follows docs/format.md, and shares no code with Sparrow.
+"""A slow, plain decoder that follows docs/internals/format.md, and shares no code with Sparrow.
 
 It checks what decoding depends on, but not the limits or the rules for file names.
 """

@@ -1,5 +1,5 @@
-/* Every metric is a field of the status, so the two cannot disagree. docs/watching.md lists the
- * names: add to them, but change none. */
+/* Every metric is a field of the status, so the two cannot disagree. docs/reference/watching.md
+ * lists the names: add to them, but change none. */
 #include "hub/status/metrics.h"
 
 #include "base/text.h"

@@ -1,4 +1,5 @@
-/* How the run is going, as JSON. docs/watching.md lists the keys: add to them, but change none. */
+/* How the run is going, as JSON. docs/reference/watching.md lists the keys: add to them, but change
+ * none. */
 #pragma once
 
 #include "hub/status/activity.h"

@@ -1,4 +1,4 @@
-"""The C code and docs/format.md, as the reference decoder reads it, describe the same format."""
+"""The C code agrees with docs/internals/format.md, as the reference decoder reads it."""
 
 import json
 from random import Random

@@ -17,7 +17,7 @@ from sync_lab import wait_for_follower
 from toy_run import TOKENS_A_JOB, ToyActor, ToyTrainer
 
 ROUTES = ["/", "/status.json", "/metrics", "/healthz", "/page/timeline.json"]
-MANUAL = command.ROOT / "docs" / "watching.md"
+MANUAL = command.ROOT / "docs/reference/watching.md"
 # Markup, a label's end, a format, a new line, a terminal's escape, and a change of direction.
 ODD_NAME = '<img src=x onerror=alert(1)>"}\\ %s\n\x1b[2J\u202e雀'
 ODD_SHOWN = '<img src=x onerror=alert(1)>"}\\ %s??[2J???雀'

@@ -71,7 +71,7 @@ def test_a_thousand_actors_and_a_trillion_parameters(write):
 
 
 def test_the_docs_example_prints_what_they_show(write):
-    page = (ROOT / "docs" / "planning.md").read_text()
+    page = (ROOT / "docs/reference/planning.md").read_text()
     scenario, output = re.findall(r"```(?:jsonc|text)\n(.*?)```", page, re.DOTALL)
     printed = run("plan", write(scenario.encode())).stdout
     number = re.compile(r"\d+(?:\.\d+)?")

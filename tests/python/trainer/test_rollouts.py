@@ -79,7 +79,7 @@ NUMBERS = bytes([1, 2, 3] + [0] * 9 + [0, 0, 0, 0xBF])
 
 
 def result(records=(RECORD,), numbers=NUMBERS, width=4):
-    """Written from docs/protocol.md."""
+    """Written from docs/internals/protocol.md."""
     text = json.dumps({"logprob_bytes": width, "rollouts": records}).encode()
     return b"\x01" + zlib.compress(text + b"\n" + numbers)
 
