@@ -7,7 +7,7 @@ from pathlib import Path
 
 from experiments import Run
 from lab import run as run_command
-from page import table, verdict
+from page import table
 from programs import SPARROW
 from setups import Case
 
@@ -62,7 +62,7 @@ def agreement(run: Run, cases: list[Case]) -> str:
         rows.append(
             [
                 kind,
-                f"{within} of {len(sizes)}: {verdict(within == len(sizes))}",
+                f"{within} of {len(sizes)}",
                 f"{statistics.median(sizes.values()):.1%}",
                 f"{errors[worst]:+.1%}",
                 "{}: {:.1f} s against {:.1f} s".format(describe(worst), *steps[worst]),

@@ -34,6 +34,7 @@ def main() -> None:
         print(f"Emulated {name}\n\n{text}\n")
     if not arguments.write:
         return
+    tables.pop("targets", None)  # The page has figures, and no verdicts.
     if parts.keys() != EXPERIMENTS.keys():
         del tables["agreement"]
     write_page("emulated", tables)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 from outcome import Outcome
@@ -65,7 +66,8 @@ def least_bandwidth(gaps: dict[float, float]) -> float | None:
     return None
 
 
-def _bandwidth_row(run: Run) -> list[str]:
+def _bandwidths(run: Run) -> tuple[str, str, bool]:
+    """For a 2% gap: Sparrow's, the paper's configuration's, and whether ours is at most a third."""
     ours, theirs = (
         least_bandwidth(
             {rate: gap(run, NEAR.at(rate).using(system)) for rate in SWEPT_MBIT[system]}
@@ -73,13 +75,15 @@ def _bandwidth_row(run: Run) -> list[str]:
         for system in (SPARROW, PAPER)
     )
     known = ours and theirs
-    return [
-        "Bandwidth for a 2% gap",
-        "a third of the paper's configuration's",
-        f"{ours:.0f} Mbit/s ({ours / theirs:.2f} of it)" if known else "outside the sweep",
+    return (
+        f"{ours:.0f} Mbit/s ({ours / theirs:.2f}x)" if known else "outside the sweep",
         f"{theirs:.0f} Mbit/s" if theirs else "outside the sweep",
-        verdict(bool(known) and ours <= theirs / 3),
-    ]
+        bool(known) and ours <= theirs / 3,
+    )
+
+
+def _lost_to_spreading(run: Run, system: System) -> float:
+    return 1 - gain(run, FOUR_REGIONS.using(system), MODELS["4B"].using(system))
 
 
 def targets(run: Run) -> str:
@@ -90,9 +94,7 @@ def targets(run: Run) -> str:
     def worst_gap(*rates: float) -> Callable[[System], float]:
         return lambda system: max(gap(run, NEAR.at(rate).using(system)) for rate in rates)
 
-    def spreading(system: System) -> float:
-        return 1 - gain(run, FOUR_REGIONS.using(system), MODELS["4B"].using(system))
-
+    *bandwidths, is_a_third = _bandwidths(run)
     rows = [
         row(
             "Gap to ideal, 8B, the worst of 500, 750 and 1,000 Mbit/s",
@@ -100,8 +102,8 @@ def targets(run: Run) -> str:
             worst_gap(500, 750, 1000),
         ),
         row("Gap to ideal, 8B, 100 Mbit/s", 0.02, worst_gap(100)),
-        _bandwidth_row(run),
-        row("Lost from one region to four, 4B", 0.03, spreading),
+        ["Bandwidth for a 2% gap", "a third", *bandwidths, verdict(is_a_third)],
+        row("Lost from one region to four, 4B", 0.03, partial(_lost_to_spreading, run)),
     ]
     return table(["Emulated", "Target", "Sparrow", "The paper's configuration", ""], rows)
 
@@ -139,6 +141,9 @@ def sweep(run: Run) -> str:
     names = {system: name for name, system in SYSTEMS.items() if system in SWEPT_MBIT}
     rates = sorted(set().union(*SWEPT_MBIT.values()))
     rows = [[f"{rate:,} Mbit/s", *(cell(rate, system) for system in names)] for rate in rates]
+    ours, theirs, _ = _bandwidths(run)
+    needed = {SPARROW: ours, PAPER: theirs}
+    rows.append(["Bandwidth for a 2% gap", *(needed.get(system, "") for system in names)])
     return table(["Emulated transfer (gap to ideal), 8B", *names.values()], rows)
 
 
@@ -194,6 +199,9 @@ def paper_rows(run: Run) -> str:
         one, four = run(MODELS["4B"].using(system)), run(FOUR_REGIONS.using(system))
         return f"{one.tokens_per_second:,.0f} to {four.tokens_per_second:,.0f} tokens/s"
 
+    def spreading_and_loss(system: System) -> str:
+        return f"{spreading(system)}: {_lost_to_spreading(run, system):.2%} lost"
+
     def transfer(rate: float, system: System) -> str:
         return f"{run(NEAR.at(rate).using(system)).transfer_seconds:.1f} s"
 
@@ -231,7 +239,7 @@ def paper_rows(run: Run) -> str:
             "",
             f"{transfer(250, DENSE)}, {transfer(10_000, DENSE)}",
         ],
-        row("One region to four, 4B", "13.7% lost", spreading),
+        row("One region to four, 4B", "13.7% lost", spreading_and_loss),
         ["The same, dense", "7,137 to 1,219 tokens/s", spreading(DENSE_ON_ONE), spreading(DENSE)],
         row("Tokens a dollar against RDMA, 8B", "1.21x", lambda s: _cost(run, "8B", s)),
         row("Tokens a dollar against RDMA, 14B", "1.59x", lambda s: _cost(run, "14B", s)),

@@ -5,12 +5,14 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from page import IMAGES, table, verdict, write_page
 from simulated_rows import Figures, Row, all_rows
 from simulated_runs import ROOT, Json, Planner, at_rate, load, papers_system
 
 LARGE_DIFFERENCE = 0.2
+THEIRS = "The paper's configuration"
 Cells = Sequence[str]
 
 # Lengths with the same mean, and an engine that is slower for each of a few sequences.
@@ -28,6 +30,20 @@ VARIATIONS: dict[str, Json] = {
     "Uneven lengths": SPREAD,
     "Each actor preempted every 2 hours": {"actors": {"preemptions_per_hour": 0.5}},
 }
+
+
+class Check(NamedTuple):
+    """The page gets only the figures. The terminal also gets the target and the verdict."""
+
+    what: str
+    ours: str
+    theirs: str
+    target: str
+    is_met: bool
+
+    @property
+    def figures(self) -> Cells:
+        return self.what, self.ours, self.theirs
 
 
 def show(style: str, figures: Figures) -> str:
@@ -59,33 +75,36 @@ def least(system: Json) -> str:
     return f"{rate:,.0f} Mbit/s" if rate else "none"
 
 
-def target_cells(planner: Planner) -> Iterator[Cells]:
+def bandwidth_checks(planner: Planner) -> Iterator[Check]:
     for rate, most in ((1000, 0.01), (500, 0.01), (100, 0.02)):
         run = planner.compare(at_rate(rate))
         ours, theirs = run["sparrow"]["gap"], run["paper"]["gap"]
         what = f"Gap to ideal, 8B, {rate:,} Mbit/s"
-        yield what, f"under {most:.0%}", percent(ours), percent(theirs), verdict(ours < most)
+        yield Check(what, percent(ours), percent(theirs), f"under {most:.0%}", ours < most)
 
     scenario = load("8b")
     run = planner.compare(scenario, small=papers_system(scenario, delta_bytes=202e6))
     ours = run["sparrow"]
     for what, theirs in (
         ("Bandwidth for a 2% gap", run["paper"]),
-        ("The same, if its delta is the published 202 MB", run["small"]),
+        ("The same, if the paper's delta is its published 202 MB", run["small"]),
     ):
         share = ours["least_mbit_per_second"] / theirs["least_mbit_per_second"]
-        yield what, "a third", f"{least(ours)}: {share:.2f}", least(theirs), verdict(share <= 1 / 3)
+        yield Check(what, f"{least(ours)} ({share:.2f}x)", least(theirs), "a third", share <= 1 / 3)
 
+
+def regions_check(planner: Planner) -> Check:
     one, four = (planner.compare(load(name)) for name in ("4b", "four-regions"))
-    lost = [
+    ours, theirs = (
         1 - four[n]["tokens_per_second"] / one[n]["tokens_per_second"] for n in ("sparrow", "paper")
-    ]
-    yield (
-        "Lost from one region to four, 4B",
-        "under 3%",
-        *map(percent, lost),
-        verdict(lost[0] < 0.03),
     )
+    what = "Lost from one region to four, 4B"
+    return Check(what, percent(ours), percent(theirs), "under 3%", ours < 0.03)
+
+
+def targets_table(checks: list[Check]) -> str:
+    rows = [(*check.figures, check.target, verdict(check.is_met)) for check in checks]
+    return table(("", "Sparrow", THEIRS, "Target", ""), rows)
 
 
 def variation_cells(planner: Planner) -> Iterator[Cells]:
@@ -99,10 +118,9 @@ def variation_cells(planner: Planner) -> Iterator[Cells]:
         yield what, f"{fast['ideal']['step_seconds']:.1f} s", *gaps, rates
 
 
-def make_tables(planner: Planner, rows: list[Row]) -> dict[str, str]:
-    theirs = "The paper's configuration"
+def make_tables(planner: Planner, bandwidth: list[Check], rows: list[Row]) -> dict[str, str]:
     return {
-        "targets": table(("", "Target", "Sparrow", theirs, ""), target_cells(planner)),
+        "bandwidth": table(("", "Sparrow", THEIRS), (check.figures for check in bandwidth)),
         "variations": table(
             ("", "Ideal step", "Gap, 750 Mbit/s", "Gap, 100 Mbit/s", "Link for a 2% gap"),
             variation_cells(planner),
@@ -121,8 +139,10 @@ def main() -> None:
     arguments = parser.parse_args()
     planner = Planner(arguments.sparrow.resolve())
     rows = all_rows(planner)
-    tables = make_tables(planner, rows)
-    for name, text in tables.items():
+    bandwidth = list(bandwidth_checks(planner))
+    tables = make_tables(planner, bandwidth, rows)
+    targets = targets_table([*bandwidth, regions_check(planner)])
+    for name, text in (tables | {"targets": targets}).items():
         print(f"Simulated {name}\n\n{text}\n")
     if arguments.write:
         from simulated_plots import draw_bandwidth, draw_timeline
