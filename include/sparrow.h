@@ -51,7 +51,7 @@ typedef struct spw_digest {
 } spw_digest;
 
 typedef enum spw_encoding {
-    SPW_ADAPTIVE = 0, /* the smallest, block by block */
+    SPW_ADAPTIVE = 0, /* whichever encoding is smallest, chosen block by block */
     SPW_VARINT = 1,   /* LEB128 index gaps and new values */
     SPW_DENSE = 2     /* every element, compressed, with no use of the base */
 } spw_encoding;
@@ -62,7 +62,7 @@ typedef void (*spw_log_fn)(void *user, const char *line);
 
 typedef struct spw_file_options {
     size_t size;
-    uint32_t threads; /* default: one a core, up to 8 */
+    uint32_t threads; /* default: one per core, up to 8 */
     spw_encoding encoding;
     spw_log_fn log;
     /* Called on the caller's thread with the bytes done and to do. Nonzero cancels the work. */
@@ -70,12 +70,12 @@ typedef struct spw_file_options {
     void *user;
 } spw_file_options;
 
-/* Set `size` before passing one in. */
+/* The caller sets `size` to the struct's sizeof. */
 typedef struct spw_delta_stats {
     size_t size;
     spw_digest digest; /* of the weights that the delta leads to */
     uint64_t elements;
-    uint64_t changed; /* elements that differ from the base, or have none */
+    uint64_t changed; /* elements that differ from the base, or that the base lacks */
     uint64_t dense_bytes;
     uint64_t delta_bytes;
 } spw_delta_stats;
@@ -98,47 +98,47 @@ SPW_API spw_status spw_apply(const char *base, const char *const *deltas, size_t
 
 /* ---- Weight sync ----------------------------------------------------------------------------- */
 
-/* Publishers and followers connect, and reconnect, on threads of their own. Opening one does not
- * wait for the hub: a wrong token or a hub that stays unreachable is reported by later calls, and
- * is final. Waits take a timeout in milliseconds, where 0 only looks. */
+/* Publishers and followers connect and reconnect on their own threads, so opening one does not wait
+ * for the hub. Later calls report a wrong token or a hub that stays unreachable, and both errors
+ * are permanent. Timeouts are in milliseconds; 0 polls without waiting. */
 typedef struct spw_client_options {
     size_t size;
     const char *hub;     /* a URL, or "@FILE", read again at each attempt; default: $SPARROW_HUB */
     const char *name;    /* default: the host's name */
-    const char *seed;    /* a checkpoint that may equal some version, to spare its download */
+    const char *seed;    /* a local checkpoint; saves a download if it matches a version */
     const char *scratch; /* a folder for deltas in transit; default: $TMPDIR or /var/tmp */
     spw_log_fn log;
     void *user;
     uint32_t threads;
     uint32_t streams; /* default: 8 */
-    /* How long the hub may be unreachable. Default: 10 seconds at first, then an hour. */
+    /* How long the hub may be unreachable. Default: 10 seconds until connected, then an hour. */
     uint32_t timeout_ms;
     spw_encoding encoding; /* publishers only */
 
-    /* Publishers only: to be part `part`, from 0, of `parts`, which is at most 1,024. All parts
-     * give the same `session`: a random number, not zero, that is drawn anew for each start. */
+    /* For a sharded publisher: this is part number `part`, from 0, of `parts` (at most 1,024). All
+     * parts pass the same `session`, a nonzero random number drawn again at each start. */
     uint32_t part, parts;
     uint64_t session;
 
     /* Publishers only: how the hub treats their jobs. */
     uint32_t max_attempts;    /* before a job is dropped; default: 3 */
-    uint32_t lease_ms;        /* the shortest lease, from 2 seconds; default: 10 */
-    uint32_t job_deadline_ms; /* for one attempt, however alive its actor; default: an hour */
+    uint32_t lease_ms;        /* the shortest lease; at least 2 seconds, default 10 seconds */
+    uint32_t job_deadline_ms; /* limit on one attempt, even if it progresses; default: an hour */
     uint32_t in_flight;       /* nonzero lets actors activate a version while jobs are running */
 
     /* Followers only. */
     const char *region;     /* followers in one region share a relay */
-    const char *relay;      /* HOST:PORT to listen on, as an offer to serve the region */
+    const char *relay;      /* HOST:PORT to listen on; offers to be the region's relay */
     const char *advertise;  /* the HOST:PORT that the region dials, if it is not `relay` */
     uint32_t whole_tensors; /* nonzero if updates need no sparse patches */
-    uint32_t capacity;      /* how many jobs the engine runs at once; default: it takes none */
+    uint32_t capacity;      /* how many jobs the engine runs at once; 0 takes no jobs */
     /* Nonzero keeps the weights where an engine's other processes can map them: see spw_place. */
     uint32_t shared_weights;
 } spw_client_options;
 
 #define SPW_NO_VERSION (-1)
 
-/* Set `size` before passing one in. */
+/* The caller sets `size` to the struct's sizeof. */
 typedef struct spw_version {
     size_t size;
     int64_t number; /* from 0, or SPW_NO_VERSION */
@@ -161,13 +161,13 @@ typedef struct spw_file {
     size_t size;
 } spw_file;
 
-/* A publisher makes versions, and keeps one copy of the newest. A hub has one at a time: opening
- * another locks this one out. Use it from one thread at a time; the job calls may be on another.
+/* A publisher makes versions and keeps a copy of the newest. A hub has one publisher at a time, so
+ * a new one locks out the old. Use it from one thread at a time; job calls may use another.
  *
  * A sharded trainer opens one part of a publisher in each process. Every part begins each version
- * with the same tensors and options, puts only its own ranges, and keeps a copy of only those. The
- * version commits once all have ended it. If one fails, cancels or is away for 30 seconds, the rest
- * get SPW_REFUSED. Part 0 alone takes the run over, gives the files and submits jobs. */
+ * with the same tensors and options, but puts and keeps only its own ranges. The version commits
+ * once all parts have ended it. If a part fails, cancels or is away for 30 seconds, the others get
+ * SPW_REFUSED. Only part 0 takes over the run, supplies the files and submits jobs. */
 typedef struct spw_publisher spw_publisher;
 
 typedef struct spw_publish_options {
@@ -187,9 +187,9 @@ SPW_API spw_status spw_publisher_open(const spw_client_options *options, spw_pub
 /* Abandons a version that the hub has not yet acknowledged. */
 SPW_API void spw_publisher_close(spw_publisher *publisher);
 
-/* Waits until the publisher has the hub's newest weights and the hub holds its last version
- * durably, and tells that version if `newest` is not NULL. Call it before each new version.
- * SPW_REFUSED means that the last one changed nothing; wait again, and it can be repeated. */
+/* Call before each new version. Waits until the publisher has the hub's newest weights and the hub
+ * has stored the last version durably, and fills `newest` unless it is NULL. SPW_REFUSED means that
+ * the last version was not committed: wait again, then publish it again. */
 SPW_API spw_status spw_publisher_wait(spw_publisher *publisher, uint32_t timeout_ms,
                                       spw_version *newest, spw_error *err);
 
@@ -197,8 +197,8 @@ SPW_API spw_status spw_publisher_wait(spw_publisher *publisher, uint32_t timeout
 SPW_API spw_status spw_publisher_checkpoint(spw_publisher *publisher, const char *checkpoint,
                                             const spw_publish_options *options, spw_error *err);
 
-/* The same from memory: begin, put every byte of every tensor once, in any order and any pieces
- * of whole elements, then end. A failure of any of the three cancels the version. */
+/* Publishes a version from memory: begin, put every byte of every tensor once, then end. Pieces
+ * hold whole elements and may come in any order. If any call fails, the version is cancelled. */
 SPW_API spw_status spw_publisher_begin(spw_publisher *publisher, const spw_tensor *tensors,
                                        size_t tensor_count, const spw_publish_options *options,
                                        spw_error *err);
@@ -220,8 +220,8 @@ typedef struct spw_tensor_update {
     size_t count;
     const int32_t *indices; /* flat and ascending */
     const void *values;
-    /* The whole tensor, patched or not. NULL while the next version is being decoded over it, which
-     * it never is in a preview nor, once previews are used, in an update that had none. */
+    /* The whole tensor, even for a patch, or NULL while the next version is being decoded over it.
+     * Never NULL in a preview or, once previews are in use, in an update that was not previewed. */
     const void *contents;
 } spw_tensor_update;
 
@@ -242,7 +242,7 @@ typedef struct spw_update {
     const spw_place *places; /* one for each tensor with `shared_weights`, and otherwise NULL */
 } spw_update;
 
-/* Set `size` before passing one in. */
+/* The caller sets `size` to the struct's sizeof. */
 typedef struct spw_follower_state {
     size_t size;
     uint32_t connected;
@@ -258,8 +258,8 @@ SPW_API void spw_follower_close(spw_follower *follower);
 SPW_API spw_status spw_follower_get_state(spw_follower *follower, spw_follower_state *state,
                                           spw_error *err);
 
-/* Waits for a version that has not been applied. The update is valid, and staging waits, until it
- * is ended. */
+/* Waits for a version that the engine has not applied. The update stays valid, and no newer version
+ * is staged, until spw_follower_end_update(). */
 SPW_API spw_status spw_follower_begin_update(spw_follower *follower, uint32_t timeout_ms,
                                              const spw_update **update, spw_error *err);
 
@@ -273,8 +273,8 @@ SPW_API void spw_follower_end_update(spw_follower *follower, int applied);
 SPW_API spw_status spw_follower_preview_update(spw_follower *follower, uint32_t timeout_ms,
                                                const spw_update **update, spw_error *err);
 
-/* Makes updates wait until they have every tensor's `contents`, up to the next that is begun and
- * ended. It is for an engine that has found in a preview that patches will not do. */
+/* Makes updates wait for every tensor's `contents`. This lasts until the next update has been begun
+ * and ended. Call it when a preview shows that the engine cannot use the patches. */
 SPW_API void spw_follower_require_contents(spw_follower *follower);
 
 /* Says that the engine is a new one, or has lost its weights: it counts as holding nothing, and
@@ -311,17 +311,17 @@ SPW_API spw_status spw_publisher_submit(spw_publisher *publisher, uint64_t batch
                                         int64_t min_version, const spw_bytes *jobs, size_t count,
                                         spw_error *err);
 
-/* Waits until each job of the batch has a result or is dropped. The results are in the jobs' order,
- * and valid until the batch is added to or released. A timeout's message says what is awaited. */
+/* Waits until every job of the batch has a result or is dropped. Results are in job order, and
+ * valid until the batch is added to or released. On a timeout, the message says what is missing. */
 SPW_API spw_status spw_publisher_collect(spw_publisher *publisher, uint64_t batch,
                                          uint32_t timeout_ms, const spw_result **results,
                                          size_t *count, spw_error *err);
 
-/* Set `size` before passing one in. */
+/* The caller sets `size` to the struct's sizeof. */
 typedef struct spw_job_state {
     size_t size;
-    uint64_t ready_actors; /* that could take a job now; zero while the hub is out of reach */
-    /* The options of these names, with their defaults filled in. */
+    uint64_t ready_actors; /* actors that could take a job now; 0 while the hub is unreachable */
+    /* The spw_client_options fields of the same names, with defaults filled in. */
     uint32_t max_attempts, job_deadline_ms;
 } spw_job_state;
 
@@ -346,8 +346,8 @@ SPW_API spw_status spw_follower_take_job(spw_follower *follower, uint32_t timeou
 SPW_API spw_status spw_follower_progress(spw_follower *follower, const spw_job *job,
                                          uint64_t tokens, spw_error *err);
 
-/* Both end the job, and do not wait. A result is kept and resent until the hub answers; one that
- * cannot be sent counts as a failure. */
+/* Both calls end the job without waiting. A result is kept and resent until the hub answers. A
+ * result that cannot be sent counts as a failure of the job. */
 SPW_API spw_status spw_follower_finish_job(spw_follower *follower, const spw_job *job,
                                            spw_bytes result, uint64_t tokens, spw_error *err);
 SPW_API void spw_follower_fail_job(spw_follower *follower, const spw_job *job, const char *why);
