@@ -1,6 +1,6 @@
 /* Writing and reading little-endian binary data.
  *
- * Both sides remember a failure and ignore later calls, so a caller checks once, at the end. */
+ * Buffers and readers remember a failure and ignore later calls, so check once, at the end. */
 #pragma once
 
 #include "base/error.h"
@@ -53,13 +53,13 @@ ALWAYS_INLINE void element_store(uint8_t *array, size_t index, unsigned width, u
         }                                                                                          \
     } while (0)
 
-/* Bytes that belong to someone else. */
+/* A view of bytes, which does not own them. */
 typedef struct {
     const uint8_t *data;
     size_t size;
 } slice;
 
-/* A growing buffer. All zeros is an empty one. */
+/* A growing buffer. A zeroed struct is empty. */
 typedef struct {
     uint8_t *data;
     size_t size, capacity;

@@ -14,7 +14,7 @@ typedef enum {
 const char *isa_name(isa set);
 bool isa_supported(isa set);
 
-/* The best that this processor runs, or the one named in $SPARROW_KERNEL if it runs that. */
+/* The best supported set, or the one named in $SPARROW_KERNEL if this processor supports it. */
 isa isa_active(void);
 
 /* For tests and benchmarks, while no other thread is in the library. */

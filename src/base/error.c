@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
-/* Paths can be of any length and the cause comes last, so a long message loses its middle. */
+/* Shortens a long message in the middle, since paths can be long and the cause comes last. */
 static void compose(spw_error *err, const char *tail, const char *format, va_list args) {
     char line[8192];
     vsnprintf(line, sizeof line - sizeof err->message - 2, format, args);

@@ -25,7 +25,7 @@ void error_prefix(spw_error *err, const char *format, ...) PRINTF_LIKE(2);
             return tried_;                                                                         \
     } while (0)
 
-/* Hands on an error that was kept for later, or came from another thread. */
+/* Copies a saved error to `err`, which may be NULL, and returns its status. */
 static inline spw_status error_copy(spw_error *err, const spw_error *from) {
     if (err)
         *err = *from;

@@ -223,7 +223,7 @@ size_t folder_count_missing(const char *path) {
         return 0;
     size_t missing = 0;
     for (struct stat found; lstat(partial, &found) != 0 && errno == ENOENT;) {
-        /* "new/../old" is not there, and yet leads to a folder that may be. */
+        /* "new/../old" does not resolve while "new" is missing, though "old" may well exist. */
         if (text_ends_with(partial, "/../"))
             return 0;
         missing++;

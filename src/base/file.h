@@ -6,7 +6,7 @@
 
 #include <limits.h>
 
-/* All zeros is a closed file. Positioned reads and writes may run on many threads at once. */
+/* A zeroed struct is a closed file. Many threads may read and write at offsets at once. */
 typedef struct {
     char *path;
     int fd;
@@ -50,7 +50,7 @@ void path_remove(const char *path);
 spw_status folder_create(const char *path, unsigned mode, spw_error *err);
 /* How many levels folder_create() would have to make. */
 size_t folder_count_missing(const char *path);
-/* Undoes that: removes so many levels from the end of the path, as far as they are empty. */
+/* Removes the last `levels` folders of the path, deepest first, but only if they are empty. */
 void folder_remove_empty(const char *path, size_t levels);
 spw_status folder_sync(const char *path, spw_error *err);
 /* Calls `visit` for each entry, in byte order, until one fails. */

@@ -1,4 +1,4 @@
-/* XXH3, which catches faults but not attackers. */
+/* XXH3 hashing. It detects accidental damage, and is not cryptographic. */
 #pragma once
 
 #include "base/bytes.h"

@@ -15,7 +15,7 @@ spw_status output_begin(pending_output *d, const char *target, spw_error *err) {
     for (size_t end = strlen(d->target); end > 1 && d->target[end - 1] == '/'; end--)
         d->target[end - 1] = '\0';
 
-    /* Renaming over /dev/null or a pipe would replace it, which nobody who names one means. */
+    /* The final rename would replace a device such as /dev/null or a pipe, so refuse those. */
     struct stat info;
     if (stat(d->target, &info) == 0 && !S_ISREG(info.st_mode) && !S_ISDIR(info.st_mode))
         return FAIL(err, SPW_INVALID, "cannot write %s: it is not a file or folder", target);

@@ -1,5 +1,4 @@
-/* All-or-nothing output: a file or folder is built under a hidden name beside its place, then
- * renamed into it. */
+/* Atomic output: a file or folder is built under a hidden name beside its target, then renamed. */
 #pragma once
 
 #include "base/file.h"
@@ -22,6 +21,5 @@ void output_discard(pending_output *d, spw_error *err);
 /* Replaces a small file in one step. */
 spw_status output_replace_file(const char *target, slice contents, unsigned mode, spw_error *err);
 
-/* Removes the pending outputs that a killed process left in a folder which the caller has locked.
- */
+/* Removes the pending outputs that a killed process left. The caller holds the folder's lock. */
 spw_status output_sweep(const char *folder, spw_error *err);

@@ -7,10 +7,10 @@
 
 typedef struct pool pool;
 
-/* `worker` is below pool_size(), and no two running tasks share one. */
+/* `worker` is below pool_size(), and differs between tasks that run at the same time. */
 typedef spw_status (*pool_task)(void *context, size_t index, unsigned worker, spw_error *err);
 
-/* Zero threads means one a core, up to 8: more would only queue for memory. */
+/* Zero threads means one per core, up to 8. More would be limited by memory bandwidth. */
 spw_status pool_open(unsigned threads, pool **out, spw_error *err);
 void pool_close(pool *workers);
 unsigned pool_size(const pool *workers);

@@ -19,5 +19,5 @@ static inline shared_memory *shared_memory_retain(shared_memory *s) {
     return s;
 }
 
-/* Ends one use, and gives back the range that only that user needed. `s` may be NULL. */
+/* Drops a reference, and frees the pages of a range that no other user needs. `s` may be NULL. */
 void shared_memory_release(shared_memory *s, uint64_t offset, uint64_t size);

@@ -1,4 +1,3 @@
-/* Small string helpers. */
 #pragma once
 
 #include <stdbool.h>
@@ -21,7 +20,7 @@ void hex_encode(const uint8_t *bytes, size_t size, char *out);
 /* Reads exactly 2 * size digits. */
 bool hex_decode(const char *hex, size_t size, uint8_t *out);
 
-/* Digits alone: no sign, space or overflow. */
+/* Accepts only decimal digits. False for a sign, a space or an overflow. */
 bool text_to_u64(const char *text, uint64_t *value);
 
 /* Returned by value, so that `human_bytes(n).text` can be an argument. */

@@ -5,7 +5,7 @@
 #include <signal.h>
 #include <time.h>
 
-/* Its address differs between threads, so it also identifies a monitor's holder. */
+/* The address differs between threads, so monitors also use it as the thread's identity. */
 static _Thread_local unsigned reasons_not_to_block;
 
 void blocking_forbid(void) {

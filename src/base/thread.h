@@ -12,8 +12,8 @@ int64_t clock_ms(void);
 /* The thread blocks every signal, which leaves them to the application's own threads. */
 spw_status thread_start(pthread_t *thread, void *(*run)(void *), void *argument, spw_error *err);
 
-/* A thread counts the reasons why it must not wait for a disk or a resolver, such as an event
- * loop's lock. Calls that can block assert that it has none. */
+/* Each thread counts its reasons not to block on disk or DNS, such as holding an event loop's lock.
+ * Calls that can block assert that the count is zero. */
 void blocking_forbid(void);
 void blocking_allow(void);
 bool blocking_is_allowed(void);
@@ -29,10 +29,10 @@ void monitor_init(monitor *m);
 void monitor_destroy(monitor *m);
 void monitor_lock(monitor *m);
 void monitor_unlock(monitor *m);
-/* For assertions. */
+/* Whether the calling thread holds the lock. For assertions. */
 bool monitor_is_mine(const monitor *m);
 void monitor_notify(monitor *m);
-/* For idle workers, which their owner wakes when it closes. */
+/* Waits with no deadline. It is for idle workers, which are woken when their owner closes. */
 void monitor_wait(monitor *m);
 /* False once the deadline has passed. */
 bool monitor_wait_until(monitor *m, int64_t deadline);

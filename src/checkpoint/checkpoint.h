@@ -17,8 +17,8 @@
 /* Reads the headers and side files, and keeps the shards open. */
 spw_status checkpoint_open(model *out, const char *path, const logger *log, spw_error *err);
 
-/* Creates a checkpoint at `path`, which must not exist, with all but the tensors' contents.
- * A lone file takes every tensor and no side file. */
+/* Creates a checkpoint at `path`, which must not exist, and writes all but the tensors' contents.
+ * With `lone_file`, it is one .safetensors file with every tensor and no side files. */
 spw_status checkpoint_create(model *out, const manifest *m, const char *path, bool lone_file,
                              spw_error *err);
 

@@ -132,8 +132,8 @@ static spw_status open_sharded(opening *o, const char *index_name, spw_error *er
     return status;
 }
 
-/* Beside model.safetensors, an index that lists it makes it one shard of several. Any other is
- * left from another save, and transformers loads the single file. */
+/* Whether to load the index although model.safetensors exists: only if the index lists that file
+ * among several shards. Any other index is left from another save, and transformers ignores it. */
 static bool index_outranks_single(const opening *o) {
     char index[PATH_MAX];
     json_t *map, *value;
@@ -226,7 +226,7 @@ static spw_status open_weights(opening *o, spw_error *err) {
     return FAIL(err, SPW_FORMAT, "%s has no .safetensors file", o->folder);
 }
 
-/* Side files go to every actor, and a hub's URL holds a token. */
+/* Side files are sent to every actor, so they must not contain a hub's URL with its token. */
 static bool holds_hub_url(const char *name, slice contents) {
     static const char scheme[] = "sparrow://";
     const size_t token_digits = 32, length = sizeof scheme - 1;

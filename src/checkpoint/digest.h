@@ -22,7 +22,7 @@ static inline range_hasher hasher_start(const tensor_info *tensor, uint64_t offs
     return (range_hasher){tensor, data, offset, offset, offset + size, 0, 0};
 }
 
-/* Says that the first `size` bytes of the range are final. */
+/* Hashes as far as it can, given that the first `size` bytes of the range are now final. */
 void hasher_advance(range_hasher *hasher, size_t size);
 
 spw_status digest_finish(const manifest *m, hash128 chunk_sum, spw_digest *out, spw_error *err);

@@ -8,7 +8,7 @@ typedef struct {
     uint8_t bits;
     /* Bytes in the unit that the codec compares. Types under 8 bits are handled as bytes. */
     uint8_t width;
-    /* Where a float keeps its exponent. Zero bits for types that are not coded by it. */
+    /* The position of a float's exponent. Zero bits if the codec does not use the exponent. */
     uint8_t exponent_shift, exponent_bits;
 } dtype;
 

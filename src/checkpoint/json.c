@@ -5,7 +5,7 @@
 
 #define PARSE_FLAGS (JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL)
 
-/* The place of the quote that closes the one at `at`, or at least the text's size. */
+/* The offset of the quote that ends the string opened at `at`; the text's size or more if none. */
 static size_t string_end(slice text, size_t at) {
     for (at++; at < text.size && text.data[at] != '"'; at++)
         at += text.data[at] == '\\';
@@ -29,8 +29,8 @@ spw_status json_check_limits(slice text, spw_error *err) {
     return SPW_OK;
 }
 
-/* Jansson refuses integers from 2^63 up, which an unknown field may hold: a 64-bit hash, say. No
- * known field takes one, so they become nulls. `text` ends in a NUL. */
+/* Replaces integers of 2^63 and above with null. Jansson refuses them, but an unknown field may
+ * hold one, such as a 64-bit hash. No field that Sparrow reads does. `text` ends in a NUL. */
 static void null_huge_integers(char *text, size_t size) {
     for (size_t i = 0; i < size; i++) {
         if (text[i] == '"')

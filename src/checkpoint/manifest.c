@@ -27,7 +27,7 @@ static spw_status count_description(manifest *m, uint64_t bytes, spw_error *err)
     return SPW_OK;
 }
 
-/* Such a name cannot leave the folder that it is joined to. */
+/* A plain name cannot escape from the folder that it is joined to. */
 static bool is_plain_name(const char *name) {
     size_t length = strlen(name);
     return length && length <= MAX_FILE_NAME && name[0] != '.' && !strchr(name, '/') &&
@@ -207,8 +207,8 @@ static spw_status copy_files(manifest *out, const manifest *from, spw_error *err
     return SPW_OK;
 }
 
-/* A lone file takes the place of the base's weights, and of a single file's name too: loaders look
- * for adapter_model.safetensors beside an adapter's config. */
+/* A lone file replaces only the base's weights. It keeps the base's side files and, if neither is
+ * sharded, its file name: loaders look for adapter_model.safetensors beside an adapter's config. */
 static spw_status inherit_folder(manifest *m, const manifest *base, spw_error *err) {
     m->lone_file = base->lone_file;
     if (!manifest_is_sharded(base) && !manifest_is_sharded(m)) {

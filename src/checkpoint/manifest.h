@@ -46,7 +46,7 @@ typedef struct {
     uint8_t *data; /* NULL if only the hash is known */
 } side_file;
 
-/* All zeros is an empty one. Add to it, then seal it, which sorts tensors and files by name. */
+/* Start from a zeroed struct, add to it, then seal it, which sorts tensors and files by name. */
 typedef struct {
     tensor_info *tensors;
     shard_info *shards;
@@ -54,7 +54,7 @@ typedef struct {
     size_t tensor_count, shard_count, file_count;
     size_t tensor_capacity, shard_capacity, file_capacity;
     uint64_t tensor_bytes, side_bytes, description_bytes;
-    /* A lone .safetensors file says nothing of side files, which is not to say there are none. */
+    /* A single .safetensors file: its side files are unknown, rather than known to be absent. */
     bool lone_file;
 } manifest;
 
@@ -67,7 +67,7 @@ spw_status manifest_list_file(manifest *m, const char *name, uint64_t size, hash
 spw_status manifest_add_file(manifest *m, const char *name, slice contents, spw_error *err);
 spw_status manifest_seal(manifest *m, spw_error *err);
 
-/* Gives `m` the side files that it leaves to its base. SPW_MISMATCH if the base lacks one. */
+/* Copies from `base` the side files whose contents `m` lacks. SPW_MISMATCH if one is missing. */
 spw_status manifest_inherit_files(manifest *m, const manifest *base, spw_error *err);
 
 /* SPW_INVALID if `next` lacks a tensor that `parent` has. */
@@ -84,7 +84,7 @@ const tensor_info *manifest_tensor_like(const manifest *m, const tensor_info *li
 /* The file with the same name and contents. `m` may be NULL. */
 const side_file *manifest_file_like(const manifest *m, const side_file *like);
 
-/* Whether its folder needs an index. It has at least one shard. */
+/* Whether the model's folder needs an index file. `m` must have at least one shard. */
 static inline bool manifest_is_sharded(const manifest *m) {
     return m->shard_count > 1 || strstr(m->shards[0].name, "-of-");
 }
@@ -92,10 +92,10 @@ static inline bool manifest_is_sharded(const manifest *m) {
 /* Whether the two would be saved as the same files, but for the tensors' contents. */
 bool manifest_same_layout(const manifest *a, const manifest *b);
 
-/* Whether files named so hold weights or training state, and so are never side files. */
+/* Whether the name is that of weights or training state. Such a file is never a side file. */
 bool is_weights_file_name(const char *name);
 
-/* The tensor's length in the codec's units. */
+/* The tensor's length in units of its dtype's width. */
 static inline uint64_t tensor_length(const tensor_info *tensor) {
     return tensor->bytes / tensor->type->width;
 }

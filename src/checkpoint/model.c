@@ -15,8 +15,8 @@ typedef enum {
     MEMORY_RESERVED
 } memory_kind;
 
-/* Large tensors are mapped, so that freeing them returns the memory, and so that they can have
- * huge pages: a sparse step touches every small one. */
+/* Large tensors use mmap, so that freeing them returns the memory, and so that they can have huge
+ * pages, which help because even a sparse step touches every 4 KiB page. */
 static uint8_t *allocate_tensor(uint64_t bytes, bool whole) {
     if (bytes < MAPPED_FROM_BYTES)
         return malloc(bytes ? bytes : 1);
@@ -37,7 +37,7 @@ static void free_tensor(const tensor_place *place, uint64_t bytes) {
         munmap(place->memory, bytes);
 }
 
-/* Linux would grant the memory, and kill the process once it had been written. */
+/* Fails early. Linux would overcommit the memory, then kill the process when it is written. */
 static spw_status require_ram(uint64_t bytes, spw_error *err) {
     ram_room room = ram_room_read("");
     if (!room.by_cgroup && bytes > room.limit)
@@ -56,7 +56,7 @@ static uint64_t aligned(uint64_t bytes) {
     return (bytes + SHARED_ALIGNMENT - 1) / SHARED_ALIGNMENT * SHARED_ALIGNMENT;
 }
 
-/* Returns whether any tensor is left without memory, and the bytes that those need. */
+/* Adds the bytes of the tensors that `lender` lacks to `*lacking`. True if there are any. */
 static bool borrow_tensors(model *out, const model *lender, uint64_t *lacking) {
     const manifest *m = &out->manifest;
     bool any_left = false;
@@ -73,7 +73,7 @@ static bool borrow_tensors(model *out, const model *lender, uint64_t *lacking) {
     return any_left;
 }
 
-/* One mapping holds them all, since a large model has more tensors than a process may map. */
+/* All tensors share one mapping, since a large model could exceed the limit on mappings. */
 static spw_status share_tensors(model *out, uint64_t bytes, spw_error *err) {
     shared_memory *shared;
     TRY(shared_memory_create(bytes, &shared, err));

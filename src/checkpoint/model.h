@@ -12,21 +12,21 @@ typedef struct {
     bool borrowed;         /* the memory is another model's */
 } tensor_place;
 
-/* All zeros is a model that holds nothing. */
+/* A zeroed struct is an empty model. */
 typedef struct {
     manifest manifest;
-    tensor_place *places; /* one a tensor */
-    file *files;          /* one a shard, or NULL in RAM */
+    tensor_place *places; /* one per tensor */
+    file *files;          /* one per shard, or NULL for a model in RAM */
 } model;
 
 /* Makes a model in RAM, taking over `*m` even on failure. A tensor that `lender` (which may be
  * NULL) also has shares its memory; the rest are uninitialised. */
 spw_status model_allocate(model *out, manifest *m, const model *lender, spw_error *err);
 
-/* The same in memory that other processes can map. */
+/* Like model_allocate(), in memory that other processes can map. */
 spw_status model_share(model *out, manifest *m, const model *lender, spw_error *err);
 
-/* The same for a model of which only some ranges will be written: the rest takes no RAM. */
+/* Like model_allocate(), but only the ranges that are later written take up RAM. */
 spw_status model_reserve(model *out, manifest *m, const model *lender, spw_error *err);
 
 /* Frees `lender`, and makes `heir` the owner of what it had borrowed. */

@@ -11,11 +11,11 @@ typedef struct {
     const char *name;
 } extent;
 
-/* Names what people commonly have in place of a safetensors file. */
+/* Recognises files that are often mistaken for safetensors, and returns a message or NULL. */
 static const char *identify_stranger(const char *start) {
     if (text_starts_with(start, "version https://git-lfs"))
         return "this is a Git LFS pointer, not the weights: run `git lfs pull`";
-    /* A header of 640 bytes starts as a bare pickle does, but its size goes on with zeros. */
+    /* A header size of 640 also begins 80 02, like a pickle, but its third byte is zero. */
     bool bare_pickle = start[0] == '\x80' && start[1] >= 2 && start[1] <= 5 && start[2];
     if (bare_pickle || text_starts_with(start, "PK\3\4"))
         return "this is a PyTorch pickle, which Sparrow never loads: save it as safetensors";
@@ -119,7 +119,7 @@ static spw_status add_shard(manifest *m, const char *name, const json_t *metadat
         return manifest_add_shard(m, name, "", err);
     if (!json_is_object(metadata))
         return FAIL(err, SPW_FORMAT, "__metadata__ is not an object");
-    /* Writers order the keys by chance, which must not reach a delta's bytes. */
+    /* Keys are sorted because writers order them at random, and deltas must be reproducible. */
     buffer text = {0};
     json_append(&text, metadata, JSON_COMPACT | JSON_SORT_KEYS);
     buffer_put_u8(&text, '\0');
