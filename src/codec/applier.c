@@ -139,7 +139,7 @@ static spw_status feed_file(applier *a, delta_reader *in, buffer *loaded, spw_di
             TRY(delta_reader_next(in, loaded, &kind, err));
             records[count++].size = loaded->size - start;
         }
-        /* Only now has the buffer stopped moving. */
+        /* The buffer may move as it grows, so pointers into it are taken only now. */
         for (size_t i = 0, start = 0; i < count; start += records[i++].size)
             records[i].data = loaded->data + start;
         TRY(applier_feed(a, records, count - (kind == RECORD_TRAILER), err));

@@ -25,7 +25,7 @@ spw_status applier_feed(applier *a, const slice *records, size_t count, spw_erro
 /* Feeds the segments that come next in a file, and reads the trailer after them. */
 spw_status applier_feed_file(applier *a, delta_reader *in, spw_digest *expected, spw_error *err);
 
-/* Checks that every element came once, and tells the result's digest and what changed. With an
- * `expected` digest, any other is SPW_MISMATCH. */
+/* Checks that every element came exactly once, and reports the result's digest and what changed.
+ * SPW_MISMATCH if `expected` is given and the digest differs from it. */
 spw_status applier_finish(applier *a, const spw_digest *expected, spw_delta_stats *stats,
                           spw_error *err);

@@ -85,7 +85,7 @@ spw_status block_encode(block_coder *coder, block *b, spw_encoding wanted, const
     b->payload.size = SIZE_MAX;
     if (sparse && conditioned)
         keep_if_smaller(b, BLOCK_CONDITIONED, out, conditioned_encode(&scanner, coder, out), out);
-    /* The others are tried only where they could win. */
+    /* Varint and dense coding are tried only where they could be smaller. */
     if (sparse && b->payload.size > b->changed * (1U + type->width)) {
         uint8_t *trial = room_for_trial(coder, b, out);
         keep_if_smaller(b, BLOCK_VARINT, trial, varint_encode(coder, b, next, trial), out);

@@ -68,11 +68,11 @@ typedef struct {
 
     uint8_t planes[BLOCK_MAX_BYTES];
     uint8_t payload[BLOCK_MAX_BYTES + BLOCK_MAX_LENGTH + 512];
-    /* For the caller, where weights are in files. */
+    /* Scratch space into which the caller reads blocks of weights that are in files. */
     uint8_t base[BLOCK_MAX_BYTES], next[BLOCK_MAX_BYTES];
 } block_coder;
 
-/* Worker threads with a coder each. One thread at a time may use them. */
+/* Worker threads, each with its own coder. One thread at a time may use a codec. */
 typedef struct {
     pool *workers;
     block_coder *coders;
@@ -81,9 +81,8 @@ typedef struct {
 spw_status codec_open(codec *c, unsigned threads, spw_error *err);
 void codec_close(codec *c);
 
-/* Codes `next` against `base`, which may be NULL, into `out`, which has block_payload_limit()
- * bytes. Completes `b`, runs `hasher` over `next`, and leaves the positions of changes in `coder`.
- */
+/* Codes `next` against `base`, which may be NULL, into `out`, of block_payload_limit() bytes. Fills
+ * in the rest of `b`, runs `hasher` over `next`, and leaves changed positions in `coder`. */
 spw_status block_encode(block_coder *coder, block *b, spw_encoding wanted, const uint8_t *base,
                         const uint8_t *next, range_hasher *hasher, uint8_t *out, spw_error *err);
 

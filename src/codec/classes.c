@@ -5,7 +5,7 @@
 #define CHANGE_SAMPLES 512
 /* Costs are in 1/65536 of a bit. */
 #define ONE_BIT ((int64_t)1 << 16)
-/* What a class's count and parameters take. */
+/* The approximate cost of coding one more class's count and parameters. */
 #define CLASS_COST (20 * ONE_BIT)
 
 typedef struct {
@@ -17,7 +17,7 @@ typedef struct {
 static int64_t log2_fixed(int64_t value) {
     unsigned whole = bit_length((uint64_t)value / 2);
     int64_t fraction = (value * ONE_BIT >> whole) - ONE_BIT;
-    /* A parabola through both ends of the octave is within 0.008 bits. */
+    /* A parabola approximates log2 between two powers of two, to within 0.008 bits. */
     return whole * ONE_BIT + fraction + fraction * (ONE_BIT - fraction) / ONE_BIT * 347 / 1000;
 }
 
@@ -60,8 +60,8 @@ ALWAYS_INLINE void survey(const dtype *type, unsigned width, const uint8_t *base
     for (size_t i = 0; i < length; i += stride)
         bands[exponent_of(type, element_load(base, i, width))].elements += (int64_t)stride;
 
-    /* The sample misses rare exponents. Weights lie evenly around zero, so each of those has about
-     * half as many as the one above. */
+    /* The sample misses rare exponents, so estimate them. Weights are spread evenly near zero,
+     * which gives each exponent about half as many elements as the one above it. */
     for (unsigned e = EXPONENTS; e-- > 0;) {
         band *b = &bands[e];
         int64_t expected = e + 1 < EXPONENTS ? bands[e + 1].elements / 2 : 0;
@@ -72,8 +72,8 @@ ALWAYS_INLINE void survey(const dtype *type, unsigned width, const uint8_t *base
     }
 }
 
-/* The window's last band starts just above nearly all the changes. Those few that lie higher, in
- * outliers, must not pull it away from the rest. */
+/* Returns the lowest exponent of the window in which edges may lie. The window ends just above all
+ * but 1/64 of the changes, so that a few large outliers cannot pull it away from the rest. */
 static unsigned place_window(const band bands[EXPONENTS], size_t changed) {
     unsigned top = EXPONENTS - 1;
     for (int64_t above = 0; top > 0; top--) {

@@ -1,8 +1,8 @@
 /* Codes each change given the base.
  *
- * An optimizer moves every weight by about as much, so the chance that a rounded one changes
- * follows from its exponent, which the receiver knows. Elements are sorted into classes by
- * exponent, and a change is placed by its rank within its class. */
+ * An optimizer moves every weight by a similar amount, so the chance that a rounded weight changes
+ * depends on its exponent, which the receiver knows. Elements are sorted into classes by exponent,
+ * and a change is located by its rank within its class. */
 #include "codec/encodings.h"
 
 /* Edges are chosen once this many changes are known, while their tiles are still in cache. */
@@ -53,7 +53,7 @@ void conditioned_scan(conditioned_scanner *s, block_coder *coder, size_t at, siz
         end_pilot(s, coder, at + length);
 }
 
-/* Both sides derive the parameter for the classes' counts from the block's. */
+/* The Rice parameter for a class's change count, derived from the block's total. */
 static unsigned count_parameter(size_t changed, unsigned classes) {
     return bit_length(changed / classes / 2);
 }
@@ -76,7 +76,7 @@ size_t conditioned_encode(const conditioned_scanner *s, block_coder *coder, uint
     return (size_t)(out.at - payload) + (out.pending_count > 0);
 }
 
-/* Reads every class's ranks and differences, and says where each class's begin. */
+/* Reads every class's ranks and differences, and fills `starts` with each class's offset. */
 static bool parse(block_coder *coder, const block *b, class_edges *classes,
                   size_t starts[CLASS_LIMIT]) {
     memcpy(coder->payload, b->payload.data, b->payload.size);

@@ -6,7 +6,7 @@ typedef struct {
     uint64_t begin, end;
 } range;
 
-/* Sorted, and never touching. */
+/* The ranges are sorted, and no two are adjacent. */
 struct covered_ranges {
     range *ranges;
     size_t count, capacity;

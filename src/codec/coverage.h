@@ -3,7 +3,7 @@
 
 #include "codec/block.h"
 
-/* Blocks that touch count as one range. */
+/* The most separate ranges in one tensor. Adjacent blocks merge into one range. */
 #define MAX_OPEN_RANGES 16384
 
 typedef struct {
@@ -13,7 +13,7 @@ typedef struct {
 
 spw_status coverage_open(coverage *c, const manifest *m, spw_error *err);
 spw_status coverage_add(coverage *c, const block *b, spw_error *err);
-/* Whether all of a block's run is covered in `tensor`, which is one of the coverage's manifest. */
+/* Whether the block's range is covered in `tensor`, which belongs to the coverage's manifest. */
 bool coverage_has(const coverage *c, const tensor_info *tensor, const block *b);
 spw_status coverage_check_complete(const coverage *c, spw_error *err);
 void coverage_close(coverage *c);

@@ -19,8 +19,8 @@ ALWAYS_INLINE void join(const uint8_t *restrict planes, size_t length, uint8_t *
                                                 planes[(plane + 1) % width * length + i] << 7);
 }
 
-/* Matches in weights are nearly all chance, and cost more than the bytes that they replace. These
- * settings find little but long runs. */
+/* In weights, nearly all of zstd's matches are coincidences that cost more than the bytes they
+ * replace. These settings make it find little but long runs. */
 static ZSTD_CCtx *create_compressor(void) {
     ZSTD_CCtx *compressor = ZSTD_createCCtx();
     if (compressor) {

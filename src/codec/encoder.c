@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-/* A segment ends once it covers this much: 35 KB of delta at 1% changed, 6 MB in an anchor. */
+/* Bytes of weights per segment. They code to 35 KB at 1% changed, and to 6 MB in an anchor. */
 #define SEGMENT_COVERS (8 * MIB)
 #define BATCH_BLOCKS 256
 #define BATCH_BYTES (32 * MIB)
@@ -65,7 +65,7 @@ void encoder_close(encoder *e) {
 }
 
 spw_status encoder_write_header(encoder *e, spw_error *err) {
-    /* Some ranges are not enough to speak for a base. */
+    /* An encoder that holds only some ranges does not know the base's digest, so it names none. */
     const model *base = e->config.held ? NULL : e->config.base;
     buffer record = {0};
     spw_status status = header_write(&record, e->config.next, base ? &base->manifest : NULL,

@@ -36,7 +36,7 @@ spw_status encoder_put(encoder *e, const tensor_info *tensor, uint64_t first, ui
 /* Codes every tensor. `weights` has the same tensors as `next`. */
 spw_status encoder_put_model(encoder *e, const model *weights, spw_error *err);
 
-/* Sends what is held back for a fuller segment. One who codes only a shard ends with this. */
+/* Sends the segment in progress. An encoder of one shard ends with this, and sends no trailer. */
 spw_status encoder_flush(encoder *e, spw_error *err);
 
 /* Hands over the ranges that were put. The encoder can then only be closed. */
@@ -50,6 +50,6 @@ spw_status encoder_finish(encoder *e, spw_delta_stats *stats, spw_error *err);
 spw_status encode_model(const encoder_config *config, const model *weights, spw_delta_stats *stats,
                         spw_error *err);
 
-/* The same, into a new file that it syncs, in place of the config's sink. */
+/* Like encode_model(), but writes and syncs a new file instead of using the config's sink. */
 spw_status encode_to_file(encoder_config config, const model *weights, const char *path,
                           spw_delta_stats *stats, spw_error *err);

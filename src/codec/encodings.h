@@ -10,7 +10,7 @@
 /* Finds a block's changes, a tile at a time, and ranks them while the tile is in cache. */
 typedef struct {
     const block *block;
-    class_edges classes; /* none until enough changes have been seen */
+    class_edges classes; /* empty until enough changes have been seen to choose them */
     ranked_changes changes;
 } conditioned_scanner;
 

@@ -7,7 +7,7 @@
 typedef struct {
     file_job job;
     bool has_base, to_file;
-    /* The result so far lies in the job's output. A step that cannot work in place goes here. */
+    /* The result so far is in `job.output`. A step that cannot be applied in place writes here. */
     pending_output step_output;
     model current;
 } chain;

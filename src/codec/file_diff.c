@@ -4,7 +4,7 @@
 #include "codec/encoder.h"
 #include "codec/file_job.h"
 
-/* An optimizer moves every fp32 master weight, though few of the served ones change. */
+/* An optimizer changes every fp32 master weight, even when few of the rounded weights change. */
 static void warn_if_masters(const file_job *job, const manifest *next,
                             const spw_delta_stats *stats) {
     uint64_t compared_f32 = 0;

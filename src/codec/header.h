@@ -1,4 +1,4 @@
-/* A delta's first and last records: what it applies to, and what it leads to. */
+/* A delta's header, which names its base, and its trailer, which has the result's digest. */
 #pragma once
 
 #include "checkpoint/manifest.h"

@@ -46,8 +46,8 @@ ALWAYS_INLINE void gather(uint32_t *indices, size_t count, const uint8_t *data, 
     }
 }
 
-/* Now the block is in the cache, and the rest of the delta is still on its way. Later, the same
- * work would take longer, and an engine might be waiting for it. */
+/* Prepares the block's part of a patch now, while the block is in cache and the rest of the delta
+ * is still arriving. Done later, it would be slower and could keep an engine waiting. */
 static uint8_t *make_draft(journal *j, const block *b, const block_coder *coder,
                            const uint8_t *data) {
     const size_t size = draft_bytes(b, coder), words = (b->length + 63) / 64;

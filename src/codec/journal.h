@@ -1,4 +1,4 @@
-/* What a step overwrote in weights that are changed in place, so that it can be undone. */
+/* An undo journal: the old values that a step overwrote in weights that are changed in place. */
 #pragma once
 
 #include "codec/block.h"
@@ -12,7 +12,7 @@ typedef struct {
     size_t changed;
     uint8_t *data; /* NULL if it lies at `offset` in the scratch file */
     uint64_t offset;
-    /* NULL, or its part of a patch: ascending 32-bit indices in the tensor, then new values. */
+    /* NULL, or this block's part of a patch: ascending 32-bit tensor indices, then new values. */
     uint8_t *draft;
 } journal_entry;
 
@@ -21,7 +21,7 @@ typedef struct {
     journal_entry *entries;
     size_t count, capacity;
     uint64_t ram_left;
-    uint64_t draft_room; /* zero at first; entries get drafts until it is used up */
+    uint64_t draft_room; /* bytes left for drafts; zero unless the owner sets it */
     const char *scratch_folder;
     file scratch;
 } journal;
@@ -31,7 +31,7 @@ static inline uint64_t change_budget(const manifest *m) {
     return m->tensor_bytes / 8 + 16 * MIB;
 }
 
-/* The same for drafts: enough for 1%. */
+/* The RAM that drafts may take: enough for 1% of a BF16 model's elements. */
 static inline uint64_t draft_budget(const manifest *m) {
     return m->tensor_bytes * 3 / 100 + 16 * MIB;
 }
@@ -40,8 +40,8 @@ static inline uint64_t draft_budget(const manifest *m) {
 void journal_open(journal *j, uint64_t ram_budget, const char *scratch_folder);
 void journal_close(journal *j);
 
-/* Keeps the changes that `coder` has made to `data`, the block's memory. If it cannot, it undoes
- * them. Any thread may call it. */
+/* Records the changes that `coder` has made to `data`, the block's memory. On failure, it undoes
+ * those changes. Any thread may call it. */
 spw_status journal_add(journal *j, const block *b, const block_coder *coder, uint8_t *data,
                        spw_error *err);
 

@@ -2,13 +2,13 @@
 
 #include <stdlib.h>
 
-/* One tensor's changes: those that the engine was owed before the step, and the step's. */
+/* One tensor's changes: those that the engine had yet to write before the step, and the step's. */
 typedef struct {
     tensor_patch *owed;
     journal_entry *entries;
     size_t entry_count;
-    uint64_t most;    /* changes, if none coincide */
-    uint64_t drafted; /* of those */
+    uint64_t most;    /* an upper bound on the changes, since some may coincide */
+    uint64_t drafted; /* how many of those are in drafts */
 } sources;
 
 typedef struct {

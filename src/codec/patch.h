@@ -6,7 +6,7 @@
 
 #include "codec/replica.h"
 
-/* Neither `whole` nor a count: the engine has this tensor already. */
+/* If `whole` is false and `count` is zero, the engine's tensor is already up to date. */
 typedef struct {
     bool whole;
     size_t count;
@@ -14,17 +14,17 @@ typedef struct {
     uint8_t *values;
 } tensor_patch;
 
-/* All zeros is the patch for an engine that holds nothing: every tensor is whole. */
+/* A zeroed struct is the patch for an engine that holds nothing: every tensor is sent whole. */
 typedef struct {
     tensor_patch *tensors; /* as in the replica's manifest */
     size_t count;
 } patch;
 
-/* Adds the step that the replica has checked and is about to commit. Whatever does not fit in
- * memory becomes whole, so this cannot fail. */
+/* Adds the step that the replica has checked and is about to commit. This cannot fail: a tensor
+ * whose patch does not fit in memory is marked as whole. */
 void patch_add_step(patch *p, replica *r);
 
-/* Says that the engine has caught up with these weights. */
+/* Empties the patch, once the engine has written it and holds the weights that `m` describes. */
 void patch_mark_written(patch *p, const manifest *m);
 
 void patch_free(patch *p);

@@ -15,7 +15,7 @@ static spw_status recode_block(recoder *r, block *b, spw_error *err) {
     block_coder *coder = r->coder;
     const uint8_t *base;
     TRY(model_view(r->base, old, block_offset(b), block_bytes(b), coder->base, &base, err));
-    /* Nothing is hashed: the check stays the encoder's own, for whoever applies the result. */
+    /* Nothing is hashed here. The segment keeps its original check, which the applier verifies. */
     range_hasher idle = hasher_start(b->tensor, block_offset(b), coder->next, 0);
     TRY(block_decode(coder, b, coder->next, false, &idle, err));
     buffer_clear(&r->payload);

@@ -1,4 +1,4 @@
-/* Makes a segment sparse on behalf of an encoder that lacked the base. */
+/* Recodes a dense segment against the base, for an encoder that did not have the base. */
 #pragma once
 
 #include "codec/segment.h"

@@ -182,7 +182,7 @@ void replica_commit(replica *r) {
     r->holds_weights = true;
     end_step(r);
 #ifdef __GLIBC__
-    /* malloc would keep the journal's memory, and the engine's copy of the patch needs as much. */
+    /* Returns the journal's freed memory, since the engine needs as much to copy the patch. */
     if (r->shared)
         malloc_trim(0);
 #endif

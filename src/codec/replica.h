@@ -12,14 +12,14 @@ typedef struct {
     bool holds_weights;
     model weights;
     spw_digest digest;
-    /* Set it after opening, for one that only encodes, and holds just the ranges that were last
+    /* Set after opening for a shard's replica, which only encodes and holds just the ranges last
      * put. Its header names no base, it knows no digest, and an aborted step empties it. */
     bool partial;
     coverage held;
-    /* Set it after opening, for one whose steps are added to a patch: most of that work is then
-     * done while they are applied. */
+    /* Set after opening if steps will be added to a patch. Most of the patch is then prepared while
+     * each step is applied. */
     bool drafts_patches;
-    /* Set it after opening, for one whose weights other processes will map. */
+    /* Set after opening if other processes will map the weights. */
     bool shared;
 
     /* The step under way. Until it ends, `weights` are partly the next version's. */
@@ -32,7 +32,7 @@ typedef struct {
     spw_delta_stats stats; /* once the step is checked */
 } replica;
 
-/* `scratch_folder` takes what undoing a dense step needs; see file_create_scratch(). */
+/* The undo journal of a dense step spills into `scratch_folder`; see file_create_scratch(). */
 spw_status replica_open(replica *r, unsigned threads, const char *scratch_folder, spw_error *err);
 void replica_close(replica *r);
 
@@ -42,7 +42,7 @@ void replica_clear(replica *r);
 /* Takes a copy of a checkpoint, in place of any weights held. */
 spw_status replica_load(replica *r, const model *checkpoint, spw_error *err);
 
-/* Takes over the layout and side files of `*m`, which has the same tensors, even on failure. */
+/* Adopts the layout and side files of `*m`, whose tensors must match. Always consumes `*m`. */
 spw_status replica_adopt_layout(replica *r, manifest *m, spw_error *err);
 
 /* Starts a step from a delta's header record. Feed `r->applier`, then check the step.
@@ -50,12 +50,12 @@ spw_status replica_adopt_layout(replica *r, manifest *m, spw_error *err);
 spw_status replica_begin_applying(replica *r, slice header, spw_error *err);
 spw_status replica_check_applied(replica *r, const spw_digest *expected, spw_error *err);
 
-/* The same two for the records that `in` has, and both in one call. */
+/* The same two calls, reading the records from `in`. replica_apply_records() does both. */
 spw_status replica_begin_records(replica *r, delta_reader *in, spw_error *err);
 spw_status replica_finish_records(replica *r, delta_reader *in, spw_error *err);
 spw_status replica_apply_records(replica *r, delta_reader *in, spw_error *err);
 
-/* The same and the commit, for a delta file. */
+/* Applies a delta file, checks it and commits it. */
 spw_status replica_apply_file(replica *r, const char *path, spw_error *err);
 
 /* Starts a step towards `next`, which it copies, and sends the header. Put the tensors of

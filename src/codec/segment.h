@@ -4,18 +4,18 @@
 #include "codec/block.h"
 #include "codec/record.h"
 
-/* Where a block lies if it does not say: straight after the one before. */
+/* A block's default position, straight after the previous block. */
 typedef struct {
     size_t tensor;
     uint64_t first;
 } segment_cursor;
 
-/* All zeros, with a manifest, is ready for a first block. */
+/* Start from a zeroed struct with `manifest` set. */
 typedef struct {
     const manifest *manifest;
     buffer record;
     segment_cursor cursor;
-    uint64_t covered; /* bytes of weights; zero between segments */
+    uint64_t covered; /* in the blocks so far; zero between segments */
     uint64_t check;
 } segment_writer;
 

@@ -19,7 +19,7 @@ typedef struct {
 
 /* Errors name the path. */
 spw_status survey_delta(const char *path, delta_survey *out, spw_error *err);
-/* The same, adding the file's size to `work`, which can cancel it. */
+/* Like survey_delta(), and reports the bytes read to `work`, which can cancel it. */
 spw_status survey_delta_watched(const char *path, progress *work, delta_survey *out,
                                 spw_error *err);
 void survey_free(delta_survey *survey);

@@ -3,7 +3,7 @@
 
 #include "base/bytes.h"
 
-/* Both sides touch up to this many bytes past the end of their stream. */
+/* Writers and readers may touch up to this many bytes past the end of their stream. */
 #define BITS_SLACK 32
 
 /* Quotients from here on continue in Elias gamma, so that an outlier costs its logarithm. */
@@ -13,7 +13,7 @@ static inline unsigned bit_length(uint64_t value) {
     return value ? 64 - (unsigned)__builtin_clzll(value) : 0;
 }
 
-/* With no branch: zero gives 63 or 64. */
+/* Branch-free, so the result for zero is 63 or 64, depending on the instruction set. */
 ALWAYS_INLINE unsigned trailing_zeros(uint64_t value) {
 #ifdef __BMI__
     return (unsigned)__builtin_ia32_tzcnt_u64(value);
@@ -22,7 +22,7 @@ ALWAYS_INLINE unsigned trailing_zeros(uint64_t value) {
 #endif
 }
 
-/* A writer that reaches `limit` stays there, and what it wrote is void. */
+/* A writer that reaches `limit` stops advancing, and its output must be discarded. */
 typedef struct {
     uint8_t *at, *limit;
     uint64_t pending;
@@ -59,7 +59,7 @@ ALWAYS_INLINE void bits_put_rice(bit_writer *out, uint32_t value, unsigned k) {
     bits_put(out, remainder, k);
 }
 
-/* A reader that passes `limit`, or meets an impossible code, stays just past it. */
+/* A reader that passes `limit` or meets an invalid code stays at `limit` + 1, to mark failure. */
 typedef struct {
     const uint8_t *data;
     uint64_t position, limit;

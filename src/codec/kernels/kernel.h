@@ -1,4 +1,4 @@
-/* The codec's inner loops. There is one implementation an instruction set, and all give the same
+/* The codec's inner loops. There is one implementation per instruction set, and all give the same
  * results. Inputs need not be aligned. */
 #pragma once
 
@@ -9,7 +9,7 @@
 #define WINDOW_EXPONENTS 16
 #define GROUP_ELEMENTS 64
 #define TILE_GROUPS 256
-/* Small enough that a tile and its index stay in the first two caches. */
+/* Small enough that a tile and its index stay in the L1 and L2 caches. */
 #define TILE_ELEMENTS ((size_t)GROUP_ELEMENTS * TILE_GROUPS)
 /* The calls that list positions may write this many entries past their result. */
 #define POSITION_SLACK 8
@@ -26,7 +26,7 @@ typedef struct {
 typedef struct {
     /* Bit i of planes[g][p] is bit p of the class of element 64 g + i. */
     _Alignas(64) uint64_t planes[TILE_GROUPS][CLASS_PLANES];
-    /* How many of each class lie before each group, and before every 16th. */
+    /* How many elements of each class lie before each group, and before every 16th group. */
     int16_t before[CLASS_LIMIT][TILE_GROUPS];
     int16_t before_sixteenth[CLASS_LIMIT][TILE_GROUPS / 16];
     /* A short tile counts as if it were filled up with zeros to a whole group. */
@@ -42,7 +42,7 @@ typedef struct {
     uint8_t *classes;
     uint32_t *ranks;
     uint32_t *differences;
-    uint32_t earlier[CLASS_LIMIT]; /* elements in the tiles so far */
+    uint32_t earlier[CLASS_LIMIT]; /* elements of each class in the tiles already ranked */
 } ranked_changes;
 
 static inline void ranked_changes_sort_by(ranked_changes *c, classifier sorter) {
@@ -65,7 +65,7 @@ typedef struct {
     void (*index_tile)(const uint8_t *base, size_t length, const classifier *sorter,
                        tile_index *index);
 
-    /* Both of those in one loop, where indexing hides in the wait for memory. */
+    /* find_changes() and index_tile() in one loop, so that indexing overlaps memory latency. */
     size_t (*scan_tile)(const uint8_t *base, const uint8_t *next, size_t length,
                         const classifier *sorter, tile_index *index, uint32_t first,
                         uint32_t *positions);
@@ -74,8 +74,8 @@ typedef struct {
      * the tile to `earlier`. */
     void (*rank)(const tile_index *index, ranked_changes *changes, size_t from, size_t to);
 
-    /* The reverse, for one class: turns ranks into `first` plus a position. It stops at the first
-     * rank beyond this tile, which must exist, and returns how many came before it. */
+    /* The inverse of rank(), for one class: turns ranks into `first` plus a position. `ranks` must
+     * reach beyond this tile. It stops there, and returns how many it converted. */
     size_t (*select)(const tile_index *index, unsigned class, uint32_t earlier,
                      const uint32_t *ranks, uint32_t first, uint32_t *positions);
 
@@ -89,8 +89,8 @@ typedef struct {
     void (*put_class)(bit_writer *out, uint32_t *gaps, uint32_t *differences, size_t count,
                       uint32_t *spare);
 
-    /* The reverse. It may write CLASS_SLACK entries past `count`. Returns the last rank plus one,
-     * which damage can make any number. */
+    /* Decodes what put_class() wrote, and may write CLASS_SLACK entries past `count`. Returns the
+     * last rank plus one, which the caller must check, as damaged input can give any number. */
     uint64_t (*get_class)(bit_reader *in, uint32_t *ranks, uint32_t *differences, size_t count);
 } kernel;
 
@@ -105,7 +105,7 @@ ALWAYS_INLINE int32_t pattern_difference(const uint8_t *base, const uint8_t *nex
     return width == 1 ? (int8_t)difference : width == 2 ? (int16_t)difference : (int32_t)difference;
 }
 
-/* One less than its magnitude, as it is never zero. */
+/* A difference's magnitude minus one. A changed element's difference is never zero. */
 ALWAYS_INLINE uint32_t difference_size(int32_t difference) {
     return (difference < 0 ? -(uint32_t)difference : (uint32_t)difference) - 1;
 }

@@ -1,16 +1,16 @@
-/* Codes a list of integers whose length both sides know.
+/* Codes a list of integers whose length the decoder already knows.
  *
- * Either each gets a Rice code or, since that costs at least a bit, a list of mostly zeros is
- * reduced to the runs of zeros and the values between them. A list of mostly one other value, as
- * AdamW's first step gives, is made into such a list by XOR. */
+ * Normally each gets a Rice code. That costs at least a bit, so a list of mostly zeros is coded as
+ * its runs of zeros and the values between them. A "steady" list, with mostly one other value, as
+ * after AdamW's first step, is XORed with that value and then coded in the same way. */
 #pragma once
 
 #include "codec/kernels/bits.h"
 
 #define MAX_RICE_PARAMETER 31
-/* The parameter of the code that states a parameter. */
+/* A list's Rice parameter is itself Rice-coded, with this parameter. */
 #define PARAMETER_PARAMETER 2
-/* In a parameter's place, this announces a usual value. */
+/* Written instead of a Rice parameter, this marks a steady list. */
 #define STEADY_LIST (MAX_RICE_PARAMETER + 1)
 #define LEAST_STEADY_COUNT 12
 #define QUICK_CODES 4
@@ -22,8 +22,8 @@ static inline unsigned parameter_for(uint64_t sum, uint64_t count) {
                              MAX_RICE_PARAMETER);
 }
 
-/* Outliers are cheap to code but would drag the mean up, so the sum is clipped until the
- * parameter holds still. */
+/* Outliers are cheap to code but would raise the mean, so values are clipped and the parameter
+ * chosen again until it stops falling. */
 static inline unsigned choose_parameter(const uint32_t *values, size_t count, uint64_t sum) {
     for (unsigned k = parameter_for(sum, count);;) {
         uint32_t clip = (uint32_t)min_u64((uint64_t)(UNARY_LIMIT + 4) << k, UINT32_MAX);
@@ -94,7 +94,7 @@ static inline void put_sparse(bit_writer *out, const uint32_t *values, size_t co
     *out = local;
 }
 
-/* What the values come to once each is XORed with `usual`. */
+/* The sum and the nonzero count of the values, once each is XORed with `usual`. */
 typedef struct {
     uint64_t sum;
     uint32_t nonzero;
@@ -113,7 +113,7 @@ static inline bool is_sparse(list_totals totals, size_t count) {
     return totals.nonzero == 0 || (size_t)totals.nonzero * 3 < count;
 }
 
-/* Three samples spare most lists the count. False, with nothing written, if it is not steady. */
+/* False, with nothing written, if the list is not steady. Three samples rule out most lists. */
 static inline bool put_if_steady(bit_writer *out, uint32_t *values, size_t count, uint32_t *spare) {
     uint32_t first = values[0], middle = values[count / 2], last = values[count - 1];
     uint32_t usual = first == last ? first : middle;
@@ -130,7 +130,7 @@ static inline bool put_if_steady(bit_writer *out, uint32_t *values, size_t count
     return true;
 }
 
-/* It may overwrite the values. `spare` has room for as many. */
+/* May overwrite `values`. `spare` is scratch space for `count` values. */
 static inline void list_put(bit_writer *out, uint32_t *values, size_t count, uint32_t *spare) {
     const list_totals totals = total_up(values, count, 0);
     bits_put(out, is_sparse(totals, count), 1);
@@ -174,8 +174,8 @@ static inline void get_sparse(bit_reader *shared, uint32_t *values, size_t count
     *shared = in;
 }
 
-/* Takes several codes from one load, which is most of a code's latency. False, with nothing read,
- * if one of them is long or they do not all lie in it. */
+/* Decodes several codes from one load, since the load is most of a code's latency. False, with
+ * nothing consumed, if a code has a long quotient or the codes do not all fit in the load. */
 ALWAYS_INLINE bool get_quickly(bit_reader *in, uint32_t *values, unsigned k) {
     uint64_t bits = bits_peek(in);
     unsigned length = QUICK_CODES * (k + 1), quotients = 0;

@@ -5,9 +5,9 @@
 #include "codec/kernels/class_codes.h"
 
 #define FETCH_AHEAD_BYTES 2048
-/* Where a change is stored depends on the changes before it, and on hosts that forbid speculative
- * store bypass every later load waits for that address. Listing runs this many groups late, when
- * the address is long known. */
+/* The address that a position is stored at depends on the changes before it. Where speculative
+ * store bypass is disabled, every later load waits for that address. So positions are listed this
+ * many groups behind the comparison, by when the address is known. */
 #define LISTING_LAG 8
 
 /* Bit i says whether element i of 64 differs. */
@@ -37,8 +37,8 @@ ALWAYS_INLINE void fetch_group_ahead(const uint8_t *group, unsigned width) {
         __builtin_prefetch(group + FETCH_AHEAD_BYTES + 64 * line);
 }
 
-/* Most groups hold under four changes, so that many are written blindly: a branch for each would
- * be mispredicted half the time. */
+/* Lists the set bits. Most groups have under four changes, so four entries are always written: a
+ * branch for each bit would be mispredicted half the time. */
 ALWAYS_INLINE uint32_t *list_bits(uint64_t bits, uint32_t first, uint32_t *out) {
     uint32_t *end = out + __builtin_popcountll(bits);
     do {
@@ -76,8 +76,8 @@ static size_t list_set_bits(const uint64_t *bitmap, size_t words, uint32_t *posi
     return (size_t)(out - positions);
 }
 
-/* overlaps[s][g] counts the elements of group g whose class has every bit of s. Seven such counts
- * are cheaper than eight classes', and the rest is vector arithmetic. */
+/* overlaps[s][g] counts the elements of group g whose class has every bit of s set. Seven such
+ * counts are cheaper than eight per-class ones, which count_classes() derives with vector code. */
 typedef uint8_t overlap_counts[CLASS_LIMIT][TILE_GROUPS];
 typedef uint8_t byte_vector __attribute__((vector_size(16)));
 
