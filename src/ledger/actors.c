@@ -1,4 +1,4 @@
-/* Actors coming, going and saying what they have. */
+/* Actors joining, leaving and reporting their versions. */
 #include "ledger/state.h"
 
 #include "checkpoint/digest.h"

@@ -27,7 +27,7 @@ static uint32_t in_flight(const actor *a) {
     return actor_load(a) + a->assigned.count;
 }
 
-/* The paper takes actors that are on the version, or on the one before and staging it. */
+/* The paper's policy admits actors that have the batch's version, or the one before it. */
 static bool is_eligible(const ledger *l, const actor *a, const batch *b) {
     return schedule_counts_on(l, a) && (l->run.options.policy == LEDGER_POLICY_EVEN ||
                                         actor_newest(a) + 1 >= b->row.min_version);
@@ -98,7 +98,7 @@ static void grant_assigned(ledger *l, actor *a) {
     }
 }
 
-/* Without this, an actor that stops following would hold its share for good. */
+/* Detects an actor that has stopped fetching versions, which would hold its jobs for ever. */
 static bool is_stuck(ledger *l, const actor *a) {
     const job *next = a->assigned.first;
     if (!next || actor_load(a) || actor_has(a, next->batch->row.min_version))
@@ -125,7 +125,7 @@ void baselines_schedule(ledger *l) {
             continue;
         if (l->run.options.policy != LEDGER_POLICY_PAPER_CODE)
             split_by_weight(l, b, unmeasured);
-        /* For those that split, this places what rounding down has left. */
+        /* For the policies that split a batch, this assigns the jobs left by rounding down. */
         assign_to_least_loaded(l, b, unmeasured);
     }
     for (size_t i = 0; i < l->actor_count; i++) {

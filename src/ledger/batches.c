@@ -207,7 +207,7 @@ spw_status ledger_restore_job(ledger *l, const ledger_job_row *row, int64_t now,
         TRY(actor_find_or_add(l, row->actor, &a, err));
         const ledger_options *options = &l->run.options;
         lease_attach(l, j, a, l->now + earlier(options->first_lease_ms, options->deadline_ms));
-        /* Starts are not stored. Taking it as started keeps work from being thrown away. */
+        /* Starts are not stored. Assume that the job has started, so that no work is discarded. */
         lease_start(l, j);
     }
     return l->out_of_memory ? FAIL_MEMORY(err) : SPW_OK;

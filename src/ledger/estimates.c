@@ -1,4 +1,4 @@
-/* What the past says about speeds and durations. */
+/* Estimates speeds and durations from past results. */
 #include "ledger/state.h"
 
 #include <math.h>
@@ -7,13 +7,13 @@
 #define KEPT_PER_RESULT 0.97
 #define KEPT_JOB_TOKENS 0.99
 #define DURATIONS_PER_MEDIAN 8
-/* A pace that changes by this factor is no noise, and replaces the past. */
+/* If an actor's pace changes by this factor, that is not noise and its history is discarded. */
 #define REAL_CHANGE 2.0
-/* Within this factor of the fleet's duration, only this share of a difference is believed. */
+/* Within this factor of the fleet's duration, only this share of an actor's difference counts. */
 #define PLAIN_DIFFERENCE 1.5
 #define BELIEVED_DIFFERENCE 0.25
 
-/* These are in mean durations of the actor's jobs. */
+/* OVERDUE_JOB and STALE_IDLENESS are in mean job durations. LEAST_LEFT is a share of a job. */
 #define OVERDUE_JOB 2.5
 #define LEAST_LEFT 0.25
 #define STALE_IDLENESS 32
@@ -59,7 +59,7 @@ void estimate_result(ledger *l, const job *j, uint64_t tokens) {
     actor *a = j->holder;
     if (!j->started)
         return;
-    /* Jobs that report no tokens are taken to be all of a size. */
+    /* Jobs that report no tokens are assumed to be of equal size. */
     double size = (double)max_u64(1, tokens);
     add_duration(l, l->now - j->started_at);
     l->job_tokens =
@@ -67,12 +67,12 @@ void estimate_result(ledger *l, const job *j, uint64_t tokens) {
     estimate_advance(l, a);
     a->unsettled.tokens += size;
     a->unsettled.job_ms += (double)later(1, l->now - j->started_at);
-    /* Jobs that start together end shortest first, so only whole rounds give a true speed. */
+    /* Jobs that start together finish shortest first, so a partial round would skew the speed. */
     if (++a->unsettled_results >= 2 * a->report.capacity || a->running.count == 1)
         settle(a);
 }
 
-/* Scaled to a job of the mean size, so that luck with lengths is not taken for speed. */
+/* The pace for a job of mean size, so that a run of short jobs is not mistaken for speed. */
 static pace pace_from(const ledger *l, const history *past) {
     double jobs = past->tokens / l->job_tokens;
     return (pace){past->job_ms / jobs, past->busy_ms / jobs};
@@ -95,13 +95,13 @@ static pace pace_of(const ledger *l, const actor *a, pace fleet) {
         p.duration_ms = (double)lease_length(l) / MEDIANS_PER_LEASE;
         p.interval_ms = p.duration_ms / a->report.capacity;
     }
-    /* An actor that has slowed sends no results to say so, but its jobs grow old. */
+    /* A slowed actor sends no results to measure, so infer it from its oldest job's age. */
     double age = a->running.first ? (double)(l->now - a->running.first->started_at) : 0;
     double slowdown = fmax(1, age / (OVERDUE_JOB * p.duration_ms));
     return (pace){slowdown * p.duration_ms, slowdown * p.interval_ms};
 }
 
-/* What is late is expected to take as long again, so no job waits for good. */
+/* An overdue event is expected after as long again, so jobs never wait for it indefinitely. */
 static double ms_until(const ledger *l, double expected_at) {
     return fabs(expected_at - (double)l->now);
 }
@@ -122,7 +122,7 @@ static double ms_until_active(const ledger *l, const actor *a, uint64_t version,
     double staging = ms_until_staged(l, a, version);
     bool drains = !l->run.options.in_flight;
     if (drains && a->running.last) {
-        /* Better early than late: jobs kept for it can still go to others, but not the reverse. */
+        /* Guess early: jobs held back for this actor can still go to others, but not vice versa. */
         double lasts = fmin(p.duration_ms, a->crowd * p.interval_ms);
         return fmax(staging, ms_until(l, (double)a->running.last->started_at + lasts));
     }
@@ -131,7 +131,7 @@ static double ms_until_active(const ledger *l, const actor *a, uint64_t version,
     return ms_until(l, (double)(drains ? later(a->staged_at, a->measured_at) : a->staged_at));
 }
 
-/* Lengths have a long tail, so a job of the mean age is taken to be only half done. */
+/* Lengths have a long tail, so a job that has run for the mean duration counts as half done. */
 static double running_jobs_left(const ledger *l, const actor *a, pace p) {
     if (!a->running.count)
         return 0;
@@ -139,8 +139,8 @@ static double running_jobs_left(const ledger *l, const actor *a, pace p) {
     return a->running.count * fmax(LEAST_LEFT, 1 - (double)age / (2 * p.duration_ms));
 }
 
-/* On a full engine, a job lasts as long as its share of the batch made it last. Taking that for
- * speed would reverse the shares at each step, so the intervals must tell the same story. */
+/* A full engine's jobs last longer the more it is given. Reading that as slowness would flip the
+ * shares every step, so a duration counts only as far as the interval between results agrees. */
 static double own_duration(pace p, pace fleet) {
     if (fleet.duration_ms == 0)
         return p.duration_ms;
@@ -158,7 +158,7 @@ forecast estimate_forecast(const ledger *l, actor *a, uint64_t min_version, pace
     double backlog = a->queued.count;
     if (is_ready || l->run.options.in_flight)
         backlog += running_jobs_left(l, a, p);
-    /* However few jobs it gets, the last takes a whole duration: that keeps slow engines out. */
+    /* Even a single job takes a whole duration, which keeps slow engines from getting any. */
     return (forecast){a, wait + own_duration(p, fleet) + backlog * p.interval_ms, p.interval_ms};
 }
 

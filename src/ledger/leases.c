@@ -102,8 +102,8 @@ static void finish(ledger *l, job *j, ledger_job_state state) {
         ledger_emit(l, (ledger_action){.kind = LEDGER_FINISHED, .batch = b->row});
 }
 
-/* A broken engine fails jobs far faster than a sound one finishes them. Left alone, it would use
- * up every job's attempts. */
+/* Rests an actor that keeps failing, for twice as long each time. A broken engine fails jobs far
+ * faster than a working one finishes them, and would use up every job's attempts. */
 static void strike(const ledger *l, actor *a) {
     if (a->strikes++)
         a->resting_until =

@@ -61,7 +61,7 @@ static spw_status hear_actor(ledger *l, const ledger_event *event, ledger_verdic
                              spw_error *err) {
     actor *a = map_get(&l->actors_by_id, event->actor);
     if (!a || !a->connected) {
-        /* A connection closes after its actor has left. */
+        /* An actor's connection closes after it has left, so a late event is not an error. */
         if (event->kind == LEDGER_DISCONNECT || (!a && event->kind == LEDGER_LEAVE))
             return SPW_OK;
         if (event->kind != LEDGER_LEAVE)
@@ -126,10 +126,10 @@ spw_status ledger_step(ledger *l, const ledger_event *event, int64_t now, ledger
         return FAIL_MEMORY(err);
     l->now = later(l->now, now);
     l->action_count = 0;
-    /* First, so that whether a lease is live never depends on how promptly ticks come. */
+    /* Expire leases first, so that whether one is live never depends on when ticks arrive. */
     leases_expire(l);
     spw_status status = handle(l, event, &out->verdict, err);
-    /* Progress is most of all events, and frees nothing. */
+    /* Most events are progress reports, which free no slot and so need no scheduling pass. */
     if (event->kind != LEDGER_TICK && event->kind != LEDGER_PROGRESS)
         schedule_soon(l);
     schedule_if_due(l);

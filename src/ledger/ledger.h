@@ -5,15 +5,15 @@
  * Times are milliseconds on one monotonic clock. One thread at a time may use a ledger.
  *
  * An actor may be granted a few more jobs than its capacity. It starts them in order as it has
- * room, reports each start at once and progress well within `least_lease_ms`, and activates the
- * version it has staged whenever no job is running (or at once, if the run activates in flight). It
- * need not decide when to drain: grants stop once its version is too old for the jobs that wait. */
+ * room, and reports each start at once and progress well within `least_lease_ms`. It activates its
+ * staged version when no job is running, or at once if the run activates in flight. It need not
+ * decide when to drain: grants stop once its version is too old for the waiting jobs. */
 #pragma once
 
 #include "base/bytes.h"
 
 #define LEDGER_MAX_ACTORS 4096
-#define LEDGER_MAX_CAPACITY 1024 /* a larger one is taken as this */
+#define LEDGER_MAX_CAPACITY 1024 /* a larger capacity is clamped to this */
 #define LEDGER_MAX_BATCHES 256   /* this and the next two count what is not yet released */
 #define LEDGER_MAX_JOBS 262144
 #define LEDGER_MAX_PAYLOAD_BYTES GIB
@@ -21,7 +21,7 @@
 #define LEDGER_KEPT_REPEATS 65536 /* accepted leases remembered after their batch is released */
 
 #define LEDGER_LEAST_LEASE_MS 10000 /* by default */
-/* Until completion times are known, a lease lasts this many times the least. */
+/* Until completion times are known, a lease lasts this many times the shortest lease. */
 #define LEDGER_FIRST_LEASE_FACTOR 12
 
 #define LEDGER_NO_VERSION UINT64_MAX
@@ -39,7 +39,7 @@ typedef enum {
     LEDGER_POLICY_COUNT
 } ledger_policy;
 
-/* Zero fields mean the default. */
+/* Zero fields mean the default, which each comment gives last. */
 typedef struct {
     ledger_policy policy;
     uint32_t max_attempts;   /* failures before a job is dropped; 3 */
@@ -88,7 +88,7 @@ typedef struct {
     uint64_t batch;
     uint32_t index, size;
     ledger_job_state state;
-    uint32_t attempts;     /* that failed */
+    uint32_t attempts;     /* failed attempts so far */
     ledger_cause cause;    /* of the last failed attempt: for a dropped job, the reason */
     uint64_t lease, actor; /* when leased or done; otherwise 0 */
 } ledger_job_row;
@@ -108,17 +108,17 @@ typedef struct {
 } ledger_report;
 
 typedef enum {
-    LEDGER_TICK,    /* nothing but time: due at ledger_deadline() */
+    LEDGER_TICK,    /* only time has passed; send it at ledger_deadline() */
     LEDGER_VERSION, /* `weights` is committed, and `bytes` is its delta's size */
 
     /* From the trainer. Each may be repeated. */
-    LEDGER_OPEN,    /* `trainer`, `options`: a new epoch, unless that trainer has the current one */
+    LEDGER_OPEN,    /* `trainer`, `options`: starts a new epoch, unless it is the same trainer */
     LEDGER_SUBMIT,  /* `epoch`, `batch`, `min_version`, `first_index`, `sizes`, `answered`, `count`
                      */
     LEDGER_RELEASE, /* `epoch`, `batch`: forgets it, finished or not */
 
     /* From `actor`. */
-    LEDGER_JOIN,       /* `report`; `leases`, `count`: all it holds, with unanswered results */
+    LEDGER_JOIN,       /* `report`, `leases`, `count`: all its leases, even if results were sent */
     LEDGER_REPORT,     /* `report` */
     LEDGER_DRAIN,      /* no more grants until it joins again; it finishes what it has started */
     LEDGER_DISCONNECT, /* it keeps what it has started for a while, in case it joins again */
@@ -143,7 +143,7 @@ typedef struct {
     ledger_report report;
     uint64_t lease, tokens;
     const uint32_t *sizes; /* of the jobs' payloads */
-    const bool *answered;  /* may be NULL; such a job, if it is new here, only keeps its place */
+    const bool *answered;  /* may be NULL; a new job marked here is a placeholder and never runs */
     const uint64_t *leases;
     const ledger_weights *used;
     size_t count;
@@ -159,7 +159,7 @@ typedef enum {
     LEDGER_ADD_JOB,      /* `job`: its payload is number job.index - first_index of the event */
     LEDGER_SAVE_JOB,     /* `job`: if it is now done, the event's result belongs with it */
 
-    /* Messages. One for an actor that is not connected can be thrown away. */
+    /* Messages. The driver may discard those for an actor that is not connected. */
     LEDGER_GRANT,   /* `job` to job.actor under job.lease; `batch` has the least version */
     LEDGER_REVOKE,  /* job.actor is to abandon job.lease, because of `cause` */
     LEDGER_FINISHED /* each job that `batch` has so far is done or dropped */
@@ -252,7 +252,7 @@ typedef struct {
     uint64_t verdicts[LEDGER_VERDICT_COUNT];
 } ledger_actor_view;
 
-/* The first looks at every actor; the second costs nothing. */
+/* ledger_describe() visits every actor. ledger_run() takes constant time. */
 ledger_view ledger_describe(const ledger *l);
 const ledger_run_row *ledger_run(const ledger *l);
 

@@ -1,9 +1,9 @@
-/* A hash table from 64-bit ids to pointers. It cannot be walked, so its order decides nothing. */
+/* A hash table from 64-bit ids to pointers. It has no iterator, so nothing depends on its order. */
 #pragma once
 
 #include "base/bytes.h"
 
-/* All zeros is an empty one. */
+/* A zeroed struct is an empty map. */
 typedef struct {
     struct id_slot *slots;
     size_t count, capacity;

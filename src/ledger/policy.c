@@ -1,6 +1,6 @@
-/* The default policy. A batch ends with its last job, so each pass forecasts when every actor
- * would end more jobs, finds the earliest time by which the fleet can end all that wait, and
- * grants what fits before it. Nothing is promised ahead: the next pass plans afresh. */
+/* The default policy. A batch is done only when its last job is, so each pass forecasts when every
+ * actor would finish more jobs, finds the earliest time by which the fleet can finish all waiting
+ * jobs, and grants what fits before then. Nothing is reserved: the next pass plans afresh. */
 #include "ledger/state.h"
 
 #include <math.h>
@@ -8,16 +8,17 @@
 
 #define SEARCH_ROUNDS 24
 #define REPLAN_MS 500
-/* Longer than a grant and its start take to cross any link. */
+/* A job not started after this long may be moved. It exceeds a round trip on any link. */
 #define UNSTARTED_MS 2000
-/* What an actor may hold while it runs two batches: this much of its share of one, in jobs. */
+/* An actor that runs two batches is limited to this fraction of its share of one batch, but may
+ * always hold LEAST_OVERLAP jobs. */
 #define OVERLAP_SHARE 0.4
 #define LEAST_OVERLAP 3
 #define TOLERATED_LATENESS 2
 
 typedef struct {
     batch *batch;
-    size_t count;        /* of the ledger's forecasts */
+    size_t count;        /* entries of the ledger's `forecasts` in use */
     bool has_trusted;    /* some actor with no strikes could run its jobs */
     double overlap_work; /* see overlap_room() */
 } plan;
@@ -26,7 +27,7 @@ static bool is_ready_for(const ledger *l, const actor *a, const batch *b) {
     return schedule_counts_on(l, a) && actor_has(a, b->row.min_version);
 }
 
-/* A job that has failed goes to an actor that has not, so that a drop is the job's own fault. */
+/* A failed job is retried on an actor with no strikes, so a drop is the job's own fault. */
 static job *next_job(const plan *p, const actor *a) {
     const job_list *queue = &p->batch->queue;
     if (!a->strikes)
@@ -34,7 +35,7 @@ static job *next_job(const plan *p, const actor *a) {
     return queue->last && queue->last->row.attempts && p->has_trusted ? NULL : queue->last;
 }
 
-/* Beyond its slots, so that an engine need not wait a round trip for its next job. */
+/* Grants beyond the actor's slots, so that its engine need not wait a round trip for a job. */
 static uint32_t spare_grants(const actor *a) {
     return a->strikes ? 0 : 1 + a->report.capacity / 8;
 }
@@ -43,7 +44,7 @@ static double jobs_by(const forecast *f, double ms) {
     return ms > f->base_ms ? floor((ms - f->base_ms) / f->job_ms) : 0;
 }
 
-/* The fleet cannot end the waiting jobs by `*low`, and can by `*high`. */
+/* Bisects for the finish time: the fleet can finish the waiting jobs by `*high`, not by `*low`. */
 static void find_end(const ledger *l, const plan *p, double *low, double *high) {
     double jobs = p->batch->queue.count;
     *low = 0;
@@ -58,8 +59,8 @@ static void find_end(const ledger *l, const plan *p, double *low, double *high) 
     }
 }
 
-/* An engine shares its speed among all that it runs. With two batches open, the newer would slow
- * the one that the trainer waits for, and both would end together with nothing to follow them. */
+/* Limits the jobs that an actor still running an older batch may take. Its engine shares its speed,
+ * so more would delay the batch that the trainer needs, and both would end together. */
 static double overlap_room(const plan *p, const forecast *f) {
     const actor *a = f->actor;
     if (p->overlap_work == 0 || !a->running.first ||
@@ -68,7 +69,7 @@ static double overlap_room(const plan *p, const forecast *f) {
     return ceil(fmax(LEAST_OVERLAP, p->overlap_work / f->job_ms)) - actor_load(a);
 }
 
-/* To the actors that could also run the batch `also`. */
+/* Grants the jobs that would finish by `end`, to actors that could also run the batch `also`. */
 static void grant_until(ledger *l, const plan *p, double end, const batch *also) {
     for (size_t i = 0; i < p->count; i++) {
         forecast *f = &l->forecasts[i];
@@ -111,10 +112,10 @@ static void deal(ledger *l, batch *b, pace fleet, bool overlaps, const batch *ne
         p.overlap_work = OVERLAP_SHARE * (double)b->count / jobs_per_ms;
     double low, high;
     find_end(l, &p, &low, &high);
-    /* In two rounds, or equal actors would take one too many each and leave the last with none. */
+    /* Two rounds, or the first of several equal actors would each take one job too many. */
     grant_until(l, &p, low, b);
     grant_until(l, &p, high, b);
-    /* An actor passed over here would fill up with newer jobs, and then so would the next. */
+    /* An actor skipped here would fill up with the newer batch, so let it finish this one late. */
     if (newer)
         grant_until(l, &p, TOLERATED_LATENESS * high, newer);
     if (b->queue.count)
@@ -186,7 +187,7 @@ void policy_schedule(ledger *l) {
     size_t open = 0;
     for (size_t i = 0; i < l->batch_count; i++)
         open += is_open(l, l->batches[i]);
-    /* With more than two open, the lag leaves slack enough without holding any back. */
+    /* With more than two batches open the lag gives enough slack, so overlap is not limited. */
     for (size_t i = next_waiting(l, 0), next; i < l->batch_count; i = next) {
         next = next_waiting(l, i + 1);
         deal(l, l->batches[i], fleet, open == 2, next < l->batch_count ? l->batches[next] : NULL);

@@ -1,7 +1,7 @@
-/* When jobs are handed out. */
+/* Decides when a scheduling pass runs. */
 #include "ledger/state.h"
 
-/* A pass looks at every actor, so large fleets get one for many events. */
+/* A pass visits every actor, so in a large fleet one pass is shared by many events. */
 #define ACTORS_PER_MILLISECOND 100
 
 void schedule_by(ledger *l, int64_t at) {

@@ -21,10 +21,10 @@ struct job {
     timer expiry; /* first, so that a timer leads back to its job */
     ledger_job_row row;
     batch *batch;
-    job *previous, *next; /* in its batch's queue, or in a list of one of these two: */
+    job *previous, *next; /* links in its batch's queue, or in a list of its holder or assignee */
     actor *holder, *assignee;
     bool started;
-    bool claimed; /* scratch, while its holder joins */
+    bool claimed; /* temporary: its holder listed this lease when it joined */
     int64_t granted_at, started_at;
     uint64_t tokens;
 };
@@ -35,21 +35,21 @@ struct batch {
     size_t count, capacity;
     uint32_t in_state[LEDGER_JOB_STATE_COUNT];
     job_list queue; /* jobs that have failed come first */
-    bool was_split; /* by a baseline */
+    bool was_split; /* a baseline policy has already divided it among the actors */
 };
 
-/* Sums over an actor's results, in which older ones fade. */
+/* Sums over an actor's results. Older results are weighted down exponentially. */
 typedef struct {
     double tokens;
-    double job_ms;  /* added up over jobs, which overlap */
-    double busy_ms; /* with any job running */
+    double job_ms;  /* the jobs' durations added up, though they overlap in time */
+    double busy_ms; /* time with at least one job running */
 } history;
 
 struct actor {
     uint64_t id;
     ledger_report report;
     bool connected, draining;
-    bool silent;           /* a lease ran out, and nothing has been heard since */
+    bool silent;           /* one of its leases expired, and it has sent nothing since */
     uint32_t strikes;      /* failed attempts since its last accepted result */
     int64_t resting_until; /* no grants before this */
     int64_t staged_at;
@@ -58,11 +58,11 @@ struct actor {
     uint64_t verdicts[LEDGER_VERDICT_COUNT];
 
     history past;
-    history unsettled; /* not yet in `past` */
+    history unsettled; /* results not yet merged into `past` */
     uint32_t unsettled_results;
-    uint32_t exclusions; /* by the paper's policy, since `past` last changed */
+    uint32_t exclusions; /* batches that the paper's policy left it out of since `past` changed */
     int64_t measured_at; /* when a job last started or ended */
-    uint32_t crowd;      /* the jobs that were running when the latest started */
+    uint32_t crowd;      /* jobs running just after the latest one started */
 };
 
 typedef struct {
@@ -70,7 +70,7 @@ typedef struct {
     double interval_ms; /* between results, while there is work */
 } pace;
 
-/* The actor would end n more jobs `base_ms + n * job_ms` from now. */
+/* A prediction that the actor would finish n more jobs `base_ms + n * job_ms` from now. */
 typedef struct {
     actor *actor;
     double base_ms, job_ms;
@@ -162,7 +162,7 @@ static inline bool actor_has(const actor *a, uint64_t version) {
     return a->report.active.version != LEDGER_NO_VERSION && a->report.active.version >= version;
 }
 
-/* The newest version that an actor with weights holds, active or not. */
+/* The actor's newest version, active or staged. It must have an active version. */
 static inline uint64_t actor_newest(const actor *a) {
     uint64_t staged = a->report.staged;
     return max_u64(a->report.active.version, staged == LEDGER_NO_VERSION ? 0 : staged);
@@ -191,7 +191,7 @@ spw_status batches_release(ledger *l, const ledger_event *event, spw_error *err)
 void batches_free(ledger *l);
 ledger_options options_with_defaults(ledger_options options);
 
-/* actors.c: who is there */
+/* actors.c: actors joining, reporting and leaving */
 spw_status actor_find_or_add(ledger *l, uint64_t id, actor **out, spw_error *err);
 spw_status actor_join(ledger *l, const ledger_event *event, spw_error *err);
 spw_status actor_report(ledger *l, actor *a, const ledger_report *report, spw_error *err);
@@ -209,7 +209,7 @@ void lease_start(ledger *l, job *j);
 void lease_renew(ledger *l, job *j);
 void lease_progress(ledger *l, actor *a, const ledger_event *event);
 ledger_verdict lease_settle(ledger *l, actor *a, const ledger_event *event);
-/* Puts the job back or drops it. lease_revoke() also tells the holder. */
+/* lease_lose() requeues the job or drops it. lease_revoke() also tells the holder. */
 void lease_lose(ledger *l, job *j, ledger_cause cause);
 void lease_revoke(ledger *l, job *j, ledger_cause cause);
 void lease_disown(ledger *l, const actor *a, uint64_t lease);
@@ -217,7 +217,7 @@ void leases_expire(ledger *l);
 /* For a job whose batch is going away. */
 void lease_forget(ledger *l, job *j);
 
-/* estimates.c: what the past says about speeds and durations */
+/* estimates.c: speeds and durations, estimated from past results */
 /* Call before the number of jobs that the actor runs changes. */
 void estimate_advance(const ledger *l, actor *a);
 void estimate_result(ledger *l, const job *j, uint64_t tokens);
@@ -225,7 +225,7 @@ void estimate_result(ledger *l, const job *j, uint64_t tokens);
 /* All zeros until measured. */
 pace estimate_fleet(const ledger *l);
 forecast estimate_forecast(const ledger *l, actor *a, uint64_t min_version, pace fleet);
-/* True if the actor has been idle for so long that its past says little. */
+/* True if the actor has been idle for so long that its measured speed may be out of date. */
 bool estimate_is_stale(const ledger *l, const actor *a);
 
 /* schedule.c: when jobs are handed out */
@@ -234,7 +234,7 @@ void schedule_by(ledger *l, int64_t at);
 void schedule_if_due(ledger *l);
 bool schedule_counts_on(const ledger *l, const actor *a);
 
-/* policy.c and baselines.c: who gets them */
+/* policy.c and baselines.c: which actor gets each job */
 void policy_schedule(ledger *l);
 void baselines_schedule(ledger *l);
 /* Puts a job that was kept for an actor back in its batch's queue. */

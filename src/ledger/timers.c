@@ -11,7 +11,7 @@ static void put(timer_queue *queue, size_t place, timer *t) {
     t->place = place;
 }
 
-/* Finds `t` its place, starting from a vacant one. */
+/* Moves `t` up or down the heap to where it belongs, starting from the vacant `place`. */
 static void sift(timer_queue *queue, size_t place, timer *t) {
     for (; place > 1 && before(t, queue->heap[place / 2 - 1]); place /= 2)
         put(queue, place, queue->heap[place / 2 - 1]);

@@ -1,16 +1,16 @@
-/* Deadlines in a binary heap. Those that fall together come out in the order they were set. */
+/* Deadlines in a binary heap. Equal deadlines come out in the order in which they were set. */
 #pragma once
 
 #include "base/bytes.h"
 
-/* Lives inside its owner. All zeros is one that is not set. */
+/* Embedded in its owner. A zeroed timer is not set. */
 typedef struct {
     int64_t at;
     uint64_t order;
     size_t place; /* in the heap, from 1 */
 } timer;
 
-/* All zeros is an empty one. */
+/* A zeroed struct is an empty queue. */
 typedef struct {
     timer **heap;
     size_t count, capacity;

@@ -1,4 +1,4 @@
-/* What status reports may see. */
+/* Read-only views of the ledger, for status reports. */
 #include "ledger/state.h"
 
 ledger_view ledger_describe(const ledger *l) {

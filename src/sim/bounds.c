@@ -1,4 +1,4 @@
-/* How soon any scheduler could have delivered the rollouts that this run delivered. */
+/* Lower bounds on the time that any scheduler would need for the rollouts of this run. */
 #include "sim/world.h"
 
 #include <stdlib.h>

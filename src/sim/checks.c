@@ -1,4 +1,4 @@
-/* The ledger's promises, checked from its events and actions alone. */
+/* Checks the ledger's invariants, using only its events and actions. */
 #include "sim/world.h"
 
 #include "checkpoint/digest.h"
@@ -12,7 +12,7 @@
             world_fail(w, SPW_MISMATCH, __VA_ARGS__);                                              \
     } while (0)
 
-/* One for each prompt. It runs ahead of the stored row, which waits for a commit. */
+/* One per prompt. It is updated at once, while the stored row waits for the hub's commit. */
 struct watched_lease {
     ledger_job_row row;
     int64_t started_at; /* or LEDGER_NEVER */
@@ -159,7 +159,7 @@ void check_consumed(world *w, const prompt *p) {
                 "a job was dropped without a reason");
         return;
     }
-    /* From the hub's newest version, not from what the trainer asked for. */
+    /* The bound comes from the hub's newest version, independently of the trainer's request. */
     uint64_t least = w->hub.head - min_u64(w->hub.head, w->scenario->lag);
     check_weights(w, p->output.used, p->output.used_count, max_u64(least, t->first_version));
 }

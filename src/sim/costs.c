@@ -1,24 +1,22 @@
-/* What a step's delta weighs and how long the codec takes, from the tables of
- * docs/benchmarks/codec.md.
- */
+/* A delta's size and the codec's times, from the tables of docs/benchmarks/codec.md. */
 #include "sim/plan.h"
 
 #include <math.h>
 
-#define ADAPTIVE_BITS 7.1 /* the most that any real step took */
+#define ADAPTIVE_BITS 7.1 /* bits per change: the most that any measured step took */
 #define MOST_MEASURED_SHARE 0.05
 #define ANCHOR_SHARE 0.667
 
-/* Seconds for a GB of model: a line through the cases with 0.2%, 1% and 5% changed, and at most
- * what an anchor takes. Steps are on two threads. */
+/* Seconds per GB of model: a line fitted to the cases with 0.2%, 1% and 5% changed, capped at the
+ * time for an anchor. Steps were measured on two threads. */
 typedef struct {
     double scan, per_share, most;
 } codec_pace;
 
 static const codec_pace encoding_pace = {0.112, 2.75, 1.45}, decoding_pace = {0.058, 4.2, 0.62};
 
-/* A follower drafts its patch while it decodes, for changes up to a share of the elements. These
- * are seconds for a GB of model if all of it changed, on one thread. */
+/* A follower drafts its patch while it decodes, for up to DRAFTED_SHARE of the elements. The paces
+ * are seconds per GB of model on one thread, if every element changed. */
 #define DRAFTED_SHARE 0.01
 #define DRAFTING_PACE 3.17
 #define DRAFTED_STAGING_PACE 1.68
@@ -29,7 +27,7 @@ static double seconds_at(codec_pace pace, const plan_model *weights) {
            1e9;
 }
 
-/* The value, and a byte for each 7 bits of a geometric gap. */
+/* Bits per change: the value, and a byte for each 7 bits of a geometrically distributed gap. */
 static double varint_bits(const plan_model *weights) {
     double bytes = weights->bytes / weights->parameters + 1;
     for (int bits = 7; bits < 35; bits += 7)
@@ -37,7 +35,7 @@ static double varint_bits(const plan_model *weights) {
     return 8 * bytes;
 }
 
-/* Beyond the measured shares it is taken to rise evenly to an anchor's. */
+/* Bits per change. Beyond the measured shares, they rise linearly to those of an anchor. */
 static double adaptive_bits(const plan_model *weights) {
     if (weights->adaptive_bits > 0)
         return weights->adaptive_bits;

@@ -10,7 +10,7 @@ static uint32_t live_sequences(const host *h) {
     return live;
 }
 
-/* Tokens a millisecond for each sequence. */
+/* Tokens per millisecond for each sequence. */
 static double pace(const host *h, uint32_t live) {
     if (!live || !is_running(h) || h->activating)
         return 0;
@@ -71,7 +71,7 @@ bool engine_admit(world *w, host *h, task *t) {
     const sim_workload *work = &w->scenario->work;
     uint32_t step = t->output.step, index = t->output.index;
     incidents_arm(w, step);
-    /* Keyed by the prompt, so that every policy meets the same work. */
+    /* Seeded by the prompt, so that every policy is given the same work. */
     rng own = random_fork((rng){w->scenario->seed}, (uint64_t)step << 32 | index);
     if (random_chance(&own, work->poison_share) || h->suffering[SIM_BREAK])
         return false;

@@ -10,7 +10,7 @@
 
 /* ---- The text ---- */
 
-/* Windows PowerShell saves UTF-16, with a mark. */
+/* Windows PowerShell saves UTF-16, with a byte order mark. */
 static spw_status convert_utf16(buffer *text, spw_error *err) {
     if (text->size < 2 ||
         (memcmp(text->data, "\xff\xfe", 2) != 0 && memcmp(text->data, "\xfe\xff", 2) != 0))
@@ -30,7 +30,7 @@ static spw_status convert_utf16(buffer *text, spw_error *err) {
     return is_whole ? SPW_OK : FAIL(err, SPW_FORMAT, "its UTF-16 cannot be read: save it as UTF-8");
 }
 
-/* Spaces take their place, so that lines and columns stay where they were. */
+/* Overwrites a BOM, comments and trailing commas with spaces, which keeps error positions. */
 static void blank_what_json_forbids(uint8_t *text, size_t size) {
     if (size >= 3 && memcmp(text, "\xef\xbb\xbf", 3) == 0)
         memset(text, ' ', 3);
@@ -103,7 +103,7 @@ static void expect(const fields *f, const char *name, const json_t *found, const
         field_fail(f, name, "is missing: it must be %s", expected);
 }
 
-/* -1 if it is not there. */
+/* The index of `word` in a comma-separated list, or -1. */
 static int place_in(const char *words, const char *word) {
     for (int place = 0; *words; place++) {
         size_t length = strcspn(words, ",");

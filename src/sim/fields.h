@@ -28,14 +28,14 @@ size_t field_list(const fields *f, const char *name, size_t most);
 fields field_item(const fields *f, const char *name, size_t index, const char *known);
 
 bool field_is_given(const fields *f, const char *name);
-/* These give `usual` if the field is absent. */
+/* These return `usual`, the default, if the field is absent. */
 double field_number(const fields *f, const char *name, double least, double most, double usual);
 uint32_t field_count(const fields *f, const char *name, uint32_t least, uint32_t most,
                      double usual);
 bool field_switch(const fields *f, const char *name, bool usual);
 /* A NULL `usual` makes it required. `room` counts the NUL. */
 const char *field_text(const fields *f, const char *name, size_t room, const char *usual);
-/* The place of the field's word in `words`, listed as above. The first is the usual one. */
+/* The index of the field's value in `words`, a list like "a, b, c". The default is 0. */
 unsigned field_choice(const fields *f, const char *name, const char *words);
 
 /* Records a mistake, with the field's name before the message. */

@@ -1,5 +1,5 @@
-/* Bytes on their way, as fluid. Flows share links fairly, and none gets ahead of its source: the
- * trainer as it extracts, or a relay as it receives. Rates hold until the next change. */
+/* Models transfers as fluid flows. Flows share links fairly, and none overtakes its source: the
+ * trainer as it extracts, or a relay as it receives. Rates are constant until the next change. */
 #include "sim/world.h"
 
 #include "protocol/limits.h"
@@ -22,7 +22,7 @@ static bool has_reached(const transfer *t, double bytes) {
     return t->done >= bytes - ROUNDING * t->size;
 }
 
-/* Where versions stand alone, a version's anchor and its step are one file. */
+/* When every version is a whole model, its anchor and its delta are the same file. */
 static bool is_same_file(const world *w, const file_key *a, const file_key *b) {
     return w->scenario->wan->sync.whole ? memcmp(&a->to, &b->to, sizeof a->to) == 0
                                         : key_equal(a, b);
@@ -53,7 +53,7 @@ static supply supply_of(const world *w, const transfer *t) {
 void flows_advance(world *w) {
     double elapsed = (double)(w->now - w->wan.advanced_at);
     w->wan.advanced_at = w->now;
-    /* Relays first, since the others draw on them. */
+    /* Flows from the hub advance first, since they supply the relayed ones. */
     for (int relayed = 0; elapsed > 0 && relayed <= 1; relayed++) {
         for (host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++) {
             transfer *t = &h->transfer;
@@ -136,7 +136,7 @@ static void note_live_flows(world *w) {
             yielding_on_live_sent(&w->wan.yielding, w->now);
 }
 
-/* The trickle that a cold relay still gets is too little to count. */
+/* Whether the flow pauses for the live delta. A cold relay's trickle is too small to model. */
 static bool yields(const world *w, const host *h) {
     return !h->transfer.relay && !is_live(w, h) && w->now < yielding_ends_at(&w->wan.yielding);
 }
@@ -163,7 +163,7 @@ static void set_rates(world *w, bool relayed) {
     }
 }
 
-/* Until a flow ends, catches up with its source, stops yielding or leaves its relay. */
+/* The time until a flow ends, catches up with its source, stops yielding or leaves its relay. */
 static int64_t next_change_ms(const world *w) {
     double soonest = INFINITY;
     for (const host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++) {

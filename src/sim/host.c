@@ -132,7 +132,7 @@ static void stage(world *w, void *owner) {
 
 static void beat(world *w, void *owner) {
     host *h = owner;
-    /* On a WAN an idle spell can last for days, so there only work keeps the beat going. */
+    /* On a WAN a host can idle for days, so host_work() sets heartbeats only while it has jobs. */
     if (!h->place)
         wake_after(w, &h->heartbeat, w->scenario->heartbeat_ms);
     if (!is_running(h))

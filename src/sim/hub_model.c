@@ -1,8 +1,8 @@
 /* The hub: it drives the ledger, commits rows in groups, and only then sends messages. */
 #include "sim/world.h"
 
-/* Each pass of the scheduler looks at every actor. So that planning a large fleet takes seconds,
- * its hub acts only so many times in a step, or up to twice as many. */
+/* Each scheduling pass visits every actor. To plan a large fleet in seconds, its hub acts in turns:
+ * between TURNS_A_STEP and twice that many in each training step. */
 #define LARGE_FLEET 256
 #define TURNS_A_STEP 250
 

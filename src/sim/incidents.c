@@ -1,4 +1,4 @@
-/* Faults, as they begin and end. Those that overlap last until the last has ended. */
+/* Begins and ends faults. Overlapping faults of one kind last until the last of them ends. */
 #include "sim/world.h"
 
 #include <stdlib.h>

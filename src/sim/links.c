@@ -19,7 +19,7 @@ double link_stream_limit(const wan_region *region) {
     /* A window with a loss in it holds the buffer for a second round trip. */
     double spoiled = 1 - pow(1 - region->loss, WINDOW_BYTES / SEGMENT_BYTES);
     double window = WINDOW_BYTES / (1 + spoiled);
-    /* Mathis's law. BBR does not take loss for congestion. */
+    /* The Mathis formula. It is only for CUBIC, as BBR does not treat loss as congestion. */
     if (region->cubic && region->loss > 0)
         window = fmin(window, SEGMENT_BYTES * sqrt(1.5 / region->loss));
     return fmin(WAN_UNLIMITED, 1000 * window / region->round_trip_ms);
@@ -30,12 +30,12 @@ double link_restart_ms(const wan_region *region, uint32_t streams) {
         return 0;
     double rate = fmin(link_goodput(region->bandwidth) / streams, link_stream_limit(region));
     double doublings = log2(rate * region->round_trip_ms / 1000 / FIRST_WINDOW_BYTES);
-    /* Together they carry as much as one round trip at the full rate. */
+    /* The rounds of slow start together carry as much as one round trip at the full rate. */
     return fmax(0, doublings - 1) * region->round_trip_ms;
 }
 
 double link_fair_level(const double *demands, size_t count, double capacity) {
-    /* Each round gives the others what those below the level leave over. */
+    /* Each round shares what the flows below the level leave unused among the other flows. */
     double level = 0;
     for (size_t above = SIZE_MAX;;) {
         size_t hungry = 0;

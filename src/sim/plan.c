@@ -1,4 +1,4 @@
-/* Runs each system of a scenario, and finds what holds it back and what link it needs. */
+/* Simulates each system of a scenario, and finds its bottleneck and the bandwidth it needs. */
 #include "sim/plan.h"
 
 #include "base/pool.h"
@@ -10,17 +10,16 @@
 #define COMMIT_MS 2
 #define BUSY_TRAINER 0.99
 #define SEARCH_STRIDE 16
-/* A search ends when its bounds are this close. Each try is a whole run, so large ones end early.
- */
+/* A search ends when its bounds are within this ratio. Large batches are slow, so get COARSE. */
 #define FINE_SEARCH 1.01
 #define COARSE_SEARCH 1.1
 #define LARGE_BATCH 1024
 
-/* For a run's links, where a rate may stand. */
+/* Special values that may be passed in place of a link rate. */
 #define LINKS_AS_GIVEN 0.0
 #define LINKS_IDEAL INFINITY
 
-/* A run's inputs. It points into itself. */
+/* A run's inputs. The members point at each other, so do not copy it. */
 typedef struct {
     sim_scenario sim;
     wan_scenario wan;
@@ -28,7 +27,7 @@ typedef struct {
     sim_host hosts[LEDGER_MAX_ACTORS];
 } trial;
 
-/* Real actors renew their leases twice a second. Twice a job has the same effect for less work. */
+/* Real actors renew leases twice a second. Twice per job is equivalent, and cheaper to simulate. */
 static void set_leases(const plan_scenario *p, sim_scenario *sim) {
     double jobs = ceil((double)p->work.groups / (double)p->host_count), job_seconds = 0;
     for (const sim_host *h = p->hosts; h < p->hosts + p->host_count; h++) {
@@ -61,7 +60,7 @@ static void lay_links(const plan_scenario *p, double mbit_per_second, trial *t) 
     t->wan.uplink = mbit_per_second == LINKS_AS_GIVEN ? p->uplink : WAN_UNLIMITED;
 }
 
-/* A run that stalls has taken no time and made no tokens. */
+/* A run that stalls is reported with zero time and zero tokens. */
 static spw_status simulate(const plan_scenario *p, const plan_system *system,
                            double mbit_per_second, wan_result *out, spw_error *err) {
     trial *t = malloc(sizeof *t);
@@ -87,7 +86,7 @@ static spw_status simulate(const plan_scenario *p, const plan_system *system,
                             .hosts = t->hosts,
                             .host_count = p->host_count,
                             .wan = &t->wan};
-    /* The last measured batch has later ones to compete with, as all the others had. */
+    /* Extra steps give the last measured batch later ones to compete with, like the others. */
     t->sim.work.steps += t->wan.warm_up_steps + p->lag + 1;
     set_leases(p, &t->sim);
     lay_links(p, mbit_per_second, t);
@@ -122,7 +121,7 @@ static void summarise(const plan_scenario *p, plan_outcome *o, bool pays_egress)
     o->tokens_per_usd = usd > 0 ? (double)run->tokens / usd : NAN;
 }
 
-/* One system's work. */
+/* The inputs for analysing one system. */
 typedef struct {
     const plan_scenario *scenario;
     const plan_system *system;

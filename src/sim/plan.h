@@ -68,7 +68,7 @@ typedef enum {
 
 typedef struct {
     double parameters, bytes, share_changed;
-    double adaptive_bits; /* a change, in a real delta; or 0 */
+    double adaptive_bits; /* bits per change, measured from a real delta; or 0 */
 } plan_model;
 
 typedef struct {

@@ -16,7 +16,7 @@ static inline uint64_t random_u64(rng *r) {
     return z ^ (z >> 31);
 }
 
-/* An independent stream for each key, so that one thing's draws do not shift another's. */
+/* An independent stream for each key, so that draws from one do not shift those of another. */
 static inline rng random_fork(rng from, uint64_t key) {
     rng mixed = {random_u64(&from) ^ key};
     return (rng){random_u64(&mixed)};
@@ -27,7 +27,7 @@ static inline uint32_t random_between(rng *r, uint32_t low, uint32_t high) {
     return low + (uint32_t)(random_u64(r) % ((uint64_t)high - low + 1));
 }
 
-/* Neither 0 nor 1. */
+/* Uniform between 0 and 1, both excluded. */
 static inline double random_unit(rng *r) {
     return ((double)(random_u64(r) >> 12) + 0.5) * 0x1p-52;
 }

@@ -25,7 +25,7 @@
 /* Assumptions, for what a scenario does not give. */
 #define COPY_BYTES_PER_S 25e9 /* one PCIe 4 link */
 #define PAUSE_S 1
-#define PAPER_BYTES_PER_S (16.38e9 / 5) /* its 5 s for an 8B model */
+#define PAPER_BYTES_PER_S (16.38e9 / 5) /* the paper reports 5 s for an 8B model */
 
 typedef struct {
     plan_scenario *plan;
@@ -45,7 +45,7 @@ static double read_price(const fields *f, const char *name) {
     return field_number(f, name, 0, MOST_PRICE, 0);
 }
 
-/* For the times that are never zero. */
+/* Reads a time that must be positive. If it is absent, the default is noted as an assumption. */
 static double read_or_assume(const reading *r, const fields *f, const char *name, double usual) {
     double seconds = field_number(f, name, LEAST_S, MOST_S, fmax(LEAST_S, usual));
     if (!field_is_given(f, name))
@@ -92,7 +92,7 @@ static plan_model read_model(const fields *root, const char *scenario_path) {
     plan_model m = {.parameters = 1, .bytes = 2};
     if (has_delta)
         read_delta(&f, scenario_path, &m);
-    /* A count in billions is the likeliest slip, so the least is above any of those. */
+    /* The minimum of 10,000 catches the likeliest mistake, a count given in billions. */
     double parameters = field_number(&f, "parameters", 1e4, MOST_PARAMETERS,
                                      has_delta ? m.parameters : FIELD_REQUIRED);
     if (!has_delta)
@@ -165,7 +165,7 @@ static void read_actors(const reading *r, const fields *f) {
 static void read_region(const reading *r, const fields *f) {
     plan_scenario *p = r->plan;
     wan_region *region = &p->regions[p->region_count];
-    field_text(f, "name", PLAN_NAME_BYTES, ""); /* it is for the file's reader */
+    field_text(f, "name", PLAN_NAME_BYTES, ""); /* validated, but only a label for people */
     region->bandwidth = read_rate(f, "mbit_per_second", FIELD_REQUIRED);
     region->round_trip_ms = field_number(f, "round_trip_ms", 0, 2000, FIELD_REQUIRED);
     region->loss = field_number(f, "loss", 0, 0.05, 0);
@@ -235,7 +235,7 @@ static void read_system(const reading *r, const fields *f) {
 }
 
 static void read_scenario(reading *r, json_t *json, const char *path, spw_error *err) {
-    /* First, since another format may have other fields. */
+    /* The format is checked first, since another format may have other fields. */
     fields root = {.object = json, .err = err};
     if (json_is_object(json) && !json_is_number(json_object_get(json, "format")))
         field_fail(&root, "format", "is missing, or no number: write \"format\": %d", PLAN_FORMAT);

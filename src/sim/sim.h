@@ -1,8 +1,7 @@
-/* A whole run in virtual time: a trainer, a hub, actors and their engines. The hub's ledger,
- * catalog and rules of delivery are the real ones.
+/* Simulates a whole run in virtual time: a trainer, a hub, actors and their engines. The hub's
+ * ledger, catalog and delivery rules are the real code.
  *
- * A scenario and its seed decide everything. Every run checks the ledger's promises from outside.
- */
+ * The scenario and its seed determine the run. Every run checks the ledger's invariants. */
 #pragma once
 
 #include "ledger/ledger.h"
@@ -21,11 +20,11 @@ typedef struct {
 } sim_host;
 
 typedef enum {
-    SIM_CRASH,     /* the actor dies without a word; a new one starts after the duration */
-    SIM_PREEMPT,   /* the same, but it has notice and leaves */
-    SIM_DRAIN,     /* the same, but it first finishes what it has started */
+    SIM_CRASH,     /* the actor dies without notice; a new one starts after the duration */
+    SIM_PREEMPT,   /* like a crash, but the actor first tells the hub that it is leaving */
+    SIM_DRAIN,     /* like a preemption, but the actor first finishes its running jobs */
     SIM_PAUSE,     /* the process is stopped, with its connection open */
-    SIM_PARTITION, /* it works on, and messages are lost */
+    SIM_PARTITION, /* the actor keeps working, but its messages are lost */
     SIM_SLOW,      /* its engine is `factor` times slower */
     SIM_BREAK,     /* its engine fails every job */
     SIM_CORRUPT,   /* its engine has damaged weights, which only its results show */
@@ -63,21 +62,21 @@ typedef struct {
     ledger_options options;
     uint32_t lag;
     uint32_t checkpoint_steps; /* 0: only the start is saved */
-    int64_t train_ms;          /* from a whole batch to the next version's commit */
+    int64_t train_ms;          /* from a finished batch to the next version's commit */
     int64_t activation_ms;     /* the engine's pause */
     int64_t heartbeat_ms;
     int64_t commit_ms; /* how long the hub gathers rows before it writes them */
     int64_t stall_ms;  /* the run has failed if the trainer waits longer for a batch */
     uint64_t delta_bytes, anchor_bytes;
-    uint64_t dense_bytes; /* of the weights; taken as an anchor's size if it is less */
+    uint64_t dense_bytes; /* of the weights; raised to `anchor_bytes` if it is less */
     double repeat_share;  /* of messages that arrive again, late */
 
     const sim_host *hosts; /* each starts with version 0 active */
     size_t host_count;
     const sim_incident *incidents;
     size_t incident_count;
-    /* NULL gives each host a link of its own, and versions take no time to encode. Otherwise there
-     * are no incidents, a region's hosts are adjacent, and the run ends with its measured steps. */
+    /* If NULL, each host has its own link and encoding takes no time. Otherwise there are no
+     * incidents, a region's hosts are adjacent, and the run ends after its measured steps. */
     const wan_scenario *wan;
 
     /* May be NULL. `actor` is the id of the process on the incident's host. */
@@ -87,17 +86,17 @@ typedef struct {
 
 typedef struct {
     int64_t elapsed_ms; /* until the trainer takes the last batch */
-    /* No scheduler beats either: all the work at the fleet's whole speed, and the chain that the
-     * lag makes of training, transfer and each batch's longest rollout on the fastest engine. */
+    /* Lower bounds for any scheduler: all the work done at the fleet's total speed, and the
+     * critical path through training, transfer and each batch's longest rollout. */
     double work_bound_ms, chain_bound_ms;
     /* Shares of what the engines could have generated. */
     double idle_share, draining_share, wasted_share;
     uint64_t tokens, dropped_jobs;
     uint64_t verdicts[LEDGER_VERDICT_COUNT], lost_leases[LEDGER_CAUSE_COUNT];
-    double *mean_lengths; /* set by the caller: NULL, or room for one a step */
+    double *mean_lengths; /* set by the caller: NULL, or room for one per step */
     wan_result *wan;      /* set by the caller, if the scenario has one */
 } sim_result;
 
-/* SPW_MISMATCH means that a promise was broken, and the message says which. SPW_TIMEOUT means
- * that a run over a WAN has stalled, which its scenario alone can cause. */
+/* SPW_MISMATCH means that an invariant was broken, and the message says which. SPW_TIMEOUT means
+ * that a run over a WAN stalled, which a scenario can cause without any bug. */
 spw_status sim_run(const sim_scenario *scenario, sim_result *result, spw_error *err);

@@ -26,7 +26,7 @@ void store_model_commit(world *w, uint64_t number) {
     catalog *c = &w->hub.catalog;
     const spw_version v = version_of(w, (int64_t)number);
     const uint64_t bytes = number ? s->delta_bytes : s->anchor_bytes;
-    /* Where a real hub would ask for a larger disk, this one has it. */
+    /* A real hub would fail if there is no room. The simulated disk just grows. */
     make_room(w, bytes, true);
     if (!world_allocated(w, catalog_add(c, &(catalog_entry){.version = v}, NULL) == SPW_OK &&
                                 catalog_add_file(c, key_of_step(&v), bytes, NULL) == SPW_OK))
@@ -44,7 +44,7 @@ file_key store_model_next_file(const world *w, const host *h, uint64_t held) {
     const spw_version head = version_of(w, (int64_t)w->hub.head),
                       own = version_of(w, is_empty ? SPW_NO_VERSION : (int64_t)held),
                       coming = version_of(w, head.number + 1);
-    /* A baseline whose versions stand alone has no deltas to route through. */
+    /* A baseline that sends whole models has no chain of deltas, so it fetches the newest. */
     if (wan && wan->sync.whole && own.number < head.number)
         return is_empty ? key_of_anchor(&head) : key_of_step(&head);
     const int64_t decode_ms = wan ? wan->sync.decode_ms : 0;
@@ -57,7 +57,7 @@ file_key store_model_next_file(const world *w, const host *h, uint64_t held) {
             decode_ms ? (uint64_t)(1000 * (double)head.dense_bytes / (double)decode_ms) : 0,
         .round_trip_us = (uint32_t)(2000 * h->spec->latency_ms)};
     file_key next;
-    /* One that has the newest version is offered the upload that is under way. */
+    /* A host that has the newest version is offered the upload that is under way. */
     return route_find(&w->hub.catalog, &request, &next) == ROUTE_FETCH ? next
                                                                        : key_of_step(&coming);
 }

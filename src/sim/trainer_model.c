@@ -99,7 +99,7 @@ void trainer_model_poll(world *w) {
     train_if_whole(w);
 }
 
-/* It cannot know which of its requests the hub had stored, so it repeats them all. */
+/* The trainer cannot know which requests the hub had stored, so it repeats them all. */
 void trainer_model_reconnect(world *w) {
     trainer_model *t = &w->trainer;
     if (!t->id || !w->hub.ledger)
@@ -151,7 +151,7 @@ void trainer_model_start(world *w) {
                          .must_publish = resumes,
                          .trained = {.ring = connect_first, .owner = t},
                          .patience = {.ring = give_up, .owner = t}};
-    /* It lets the actors that started with it join first. */
+    /* The trainer connects late enough for the actors that started with it to join first. */
     int64_t farthest = 0;
     for (size_t i = 0; i < w->scenario->host_count; i++)
         if (w->scenario->hosts[i].latency_ms > farthest)
@@ -164,7 +164,7 @@ void trainer_model_stop(world *w) {
     trainer_model *t = &w->trainer;
     t->id = 0;
     wake_cancel(w, &t->trained);
-    /* What it learned since its checkpoint is gone with it. */
+    /* Steps since the last checkpoint are lost, so their prompts will be consumed again. */
     for (uint32_t step = t->saved_step; step < t->step; step++) {
         for (size_t i = 0; i < wanted_jobs(w, step); i++)
             w->steps[step].prompts[i].consumed--;

@@ -54,7 +54,7 @@ static void take_offer(const world *w, host *h) {
     t->file = store_model_next_file(w, h, t->held);
     t->version = (uint64_t)t->file.to.number;
     t->size = (double)store_model_bytes(w, &t->file);
-    /* One that has fallen behind stages nothing until it has what was then the newest. */
+    /* A host that is behind stages nothing until it has the version that was newest at first. */
     t->goal = t->goal ? t->goal : w->hub.head;
     t->bypassing &= !relay_is_worth_asking((int64_t)t->held, (int64_t)w->hub.head);
     memmove(t->recent + 1, t->recent, sizeof t->recent - sizeof *t->recent);
@@ -70,7 +70,7 @@ void transfer_begin(world *w, host *h) {
     t->state = TRANSFER_ASKING;
     t->done = t->rate = 0;
     t->limit = WAN_ROUND_TRIPS;
-    /* OFFER, then WANT. One that was waiting for this version has already sent its NEED. */
+    /* NEED, OFFER and WANT each cross the link. A host that was waiting has already sent NEED. */
     int64_t crossings = t->version == w->wan.newest && w->now == w->wan.began_at ? 2 : 3;
     int64_t delay = crossings * h->spec->latency_ms +
                     llround(link_restart_ms(region_of(w, h), w->scenario->wan->sync.streams));

@@ -4,7 +4,7 @@
 
 #include "base/bytes.h"
 
-/* No limit, as a number that sums and products leave finite. */
+/* Stands for no limit, but stays finite in sums and products. */
 #define WAN_UNLIMITED 1e18
 
 typedef struct {
@@ -14,7 +14,7 @@ typedef struct {
     bool cubic;
 } wan_region;
 
-/* What goes with each sim_host. */
+/* A sim_host's region, and its pause and preemption settings. */
 typedef struct {
     uint32_t region;
     int64_t pause_ms, replace_ms;
@@ -25,10 +25,10 @@ typedef struct {
 typedef struct {
     uint32_t streams;
     bool relays;
-    bool whole;         /* each version stands alone, so a follower may skip some */
-    int64_t extract_ms; /* the trainer waits, and the bytes come evenly */
-    int64_t decode_ms;  /* the hub's and each follower's, while the bytes arrive */
-    int64_t stage_ms;   /* after both */
+    bool whole;         /* every version is a whole model, so a follower may skip some */
+    int64_t extract_ms; /* the trainer is paused this long, and the bytes come out evenly */
+    int64_t decode_ms;  /* at the hub and at each follower, overlapping the transfer */
+    int64_t stage_ms;   /* after the transfer and the decoding */
     int64_t anchor_decode_ms;
 } wan_sync;
 
@@ -54,7 +54,7 @@ typedef enum {
     WAN_LIMIT_COUNT
 } wan_limit;
 
-/* The first two are the trainer's, and the others the first host's. */
+/* The first two are phases of the trainer. The rest are recorded for the first host only. */
 typedef enum {
     WAN_TRAIN,
     WAN_EXTRACT,
@@ -90,7 +90,7 @@ typedef struct {
 double link_goodput(double bandwidth);
 /* The most payload that one stream carries to a region. */
 double link_stream_limit(const wan_region *region);
-/* What a transfer loses while its idle streams regain their windows. */
+/* The time that a transfer loses to slow start after its streams have been idle. */
 double link_restart_ms(const wan_region *region, uint32_t streams);
-/* The largest rate such that flows, each held to it and to its own demand, fit the capacity. */
+/* The max-min fair rate: the highest cap per flow at which the demands fit the capacity. */
 double link_fair_level(const double *demands, size_t count, double capacity);

@@ -6,11 +6,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* A ledger that asks for tick after tick without letting time pass would hang the run. */
+/* Catches a ledger that keeps asking for ticks without letting time pass. */
 #define MOST_WAKEUPS_AT_ONCE 10000000
-/* A fleet that is preempted faster than it works would keep a run busy until its stall limit. */
+/* Limits events, or a fleet preempted faster than it works would run until the stall limit. */
 #define SPARE_WAKEUPS 2000000
-#define WAKEUPS_EACH 200 /* for a job, or an actor, in a step */
+#define WAKEUPS_EACH 200 /* per job or actor, per step */
 
 void world_fail(world *w, spw_status status, const char *format, ...) {
     if (w->error.status != SPW_OK)

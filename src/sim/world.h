@@ -13,7 +13,7 @@
 typedef struct world world;
 
 typedef struct {
-    timer timer; /* first, so that it leads back here */
+    timer timer; /* first, so that a timer can be cast to its wakeup */
     void (*ring)(world *w, void *owner);
     void *owner;
 } wakeup;
@@ -37,7 +37,7 @@ typedef struct {
     task_state state;
     bool endless;
     double began;  /* the engine's position at its start */
-    uint32_t live; /* sequences not yet ended: the first ones, as lengths fall */
+    uint32_t live; /* unfinished sequences: the first ones, as `lengths` is in falling order */
     uint32_t lengths[SIM_MAX_GROUP];
     rollout output;
 } task;
@@ -58,22 +58,22 @@ typedef struct {
     file_key file;
     file_key recent[RELAY_KEPT_FILES]; /* what it can serve as a relay, newest first */
     bool bypassing;                    /* its relay lacked a file, so the hub serves it for now */
-    int64_t missing_at;                /* when a relay that lacks the file says so */
+    int64_t missing_at;                /* when a relay that lacks the file reports that */
     double done, size, rate;           /* bytes, and bytes a millisecond */
     wan_limit limit;
     const host *assigned_relay;
     const host *relay; /* that it is fetching from, or NULL for the hub */
-    bool relay_has_it; /* it then keeps the file open, however many others it is offered */
+    bool relay_has_it; /* the relay has opened the file, so newer files cannot evict it */
     int64_t began_at;
-    uint64_t bandwidth; /* of the last one */
+    uint64_t bandwidth; /* measured on the last transfer */
 } transfer;
 
 struct host {
     const sim_host *spec;
     uint64_t id;         /* of its process, or 0 while there is none */
-    uint64_t connection; /* 0 while it has none */
+    uint64_t connection; /* 0 while it is disconnected */
     bool draining, activating;
-    uint32_t suffering[SIM_INCIDENT_KINDS]; /* how many of each are under way */
+    uint32_t suffering[SIM_INCIDENT_KINDS]; /* incidents of each kind under way */
     double slowdown;
     uint64_t active, staged, incoming;
 
@@ -120,7 +120,7 @@ typedef struct {
 typedef struct {
     ledger_job_row row;
     rollout output;
-    uint64_t acknowledged; /* the lease whose result an actor was told is safe */
+    uint64_t acknowledged; /* the lease whose result the hub acknowledged as stored */
     uint32_t starts, consumed;
 } prompt;
 
@@ -128,7 +128,7 @@ typedef struct {
     bool stored, begun, extended;
     ledger_batch_row row;
     uint32_t job_count; /* stored */
-    prompt *prompts;    /* the groups, and one replacement */
+    prompt *prompts;    /* one per group, plus one for a replacement */
     uint64_t tokens, sequences;
     uint32_t longest;
     int64_t trained_at;
@@ -137,7 +137,7 @@ typedef struct {
 /* An action that waits for the hub's next commit. */
 typedef struct {
     ledger_action action;
-    bool is_answer; /* to the result under action.job.lease, and not from the ledger */
+    bool is_answer; /* true for the reply to a result, which is not a ledger action */
     ledger_verdict verdict;
     host *host;
     uint64_t connection;
@@ -172,12 +172,12 @@ typedef struct {
     uint64_t newest; /* the hub's head, or the version after it while that is being published */
     int64_t began_at, extracted_at;
     yielding yielding;
-    bool sources_are_assigned; /* since the last host came or went */
-    recipient **recipients;    /* room for one a host */
+    bool sources_are_assigned; /* cleared when a host joins or leaves */
+    recipient **recipients;    /* room for one per host */
     bool trainer_waits;
     wakeup extracted, committed, rebalance;
     int64_t advanced_at;
-    double *demands;                                      /* room for one a host */
+    double *demands;                                      /* room for one per host */
     double uplink_free_at, link_free_at[WAN_MAX_REGIONS]; /* towards the hub */
 } wan_model;
 
@@ -262,7 +262,7 @@ uint64_t store_model_bytes(const world *w, const file_key *key);
 
 /* flows.c */
 void flows_advance(world *w);
-/* Call this before changing a transfer. Rates are set again once this instant's changes are in. */
+/* Call before changing a transfer. Rates are recomputed after all changes at this instant. */
 void flows_change(world *w);
 /* How long a host's next message waits for the link, if it is a result of so many tokens. */
 int64_t flows_upstream_ms(world *w, host *h, uint64_t tokens);
@@ -281,7 +281,7 @@ void hub_model_stop(world *w);
 /* Adds the counters of this hub process to the result. */
 void hub_model_tally(const world *w);
 spw_status hub_model_step(world *w, const ledger_event *event, const rollout *output);
-/* When the hub attends to what is due at a time. */
+/* When the hub handles something due at `due`: later, in a large fleet, where work is batched. */
 int64_t hub_model_turn(const world *w, int64_t due);
 void hub_model_receive(world *w, message *m);
 void hub_model_publish(world *w);
@@ -299,7 +299,7 @@ void host_connect(world *w, host *h);
 void host_fetch(world *w, host *h);
 void host_stage(world *w, host *h, uint64_t version);
 void host_receive(world *w, const message *m);
-/* Does whatever has become possible. Call engine_advance() before changing a host, this after. */
+/* Starts whatever the host can now do. Call engine_advance() before a change, and this after. */
 void host_work(world *w, host *h);
 
 /* engine.c */
