@@ -79,7 +79,7 @@ static bool takes(const command *c, flag f) {
     return (c->required | c->optional | FLAG(LOG)) >> f & 1;
 }
 
-/* A decimal number, with an optional suffix from `suffixes` that each multiply by 1000. */
+/* Parses a decimal number with an optional suffix. The nth of `suffixes` multiplies by 1000^n. */
 static bool parse_scaled(const char *text, double unit, const char *suffixes, uint64_t *value) {
     size_t digits = strspn(text, "0123456789.");
     char *end;
@@ -149,7 +149,7 @@ static spw_status refuse_flag(const command *c, const char *word, size_t length,
                 (int)length, word, c->name);
 }
 
-/* getopt_long() gives a long flag as this plus its `flag`, which no letter is. */
+/* getopt_long() returns this plus the `flag` for a long flag, clear of any short flag's letter. */
 #define LONG_FLAG 256
 
 static void list_long_flags(const command *c, struct option *options) {
@@ -160,7 +160,7 @@ static void list_long_flags(const command *c, struct option *options) {
     *options = (struct option){0};
 }
 
-/* Takes what getopt_long() has found in `word`. */
+/* Checks and stores the flag that getopt_long() found in `word`. */
 static spw_status take_flag(const command *c, const char *word, int found, arguments *out,
                             spw_error *err) {
     const int code = found == '?' || found == ':' ? optopt : found;
@@ -197,7 +197,7 @@ spw_status args_parse(const command *c, int argc, char **argv, arguments *out, s
     struct option options[FLAG_COUNT + 1];
     list_long_flags(c, options);
     *out = (arguments){.operands = argv + 1};
-    /* "-" gives each operand in its turn, as 1, and ":" leaves the messages to us. */
+    /* "-" makes getopt_long() return operands in order, as code 1. ":" silences its messages. */
     for (int at = 1, found; (found = getopt_long(argc, argv, "-:o:", options, NULL)) != -1;
          at = optind) {
         if (found == 1)
@@ -216,7 +216,7 @@ spw_status args_parse(const command *c, int argc, char **argv, arguments *out, s
     return check_companions(c, out, err);
 }
 
-/* Laid out as argparse lays out that of the Python commands. */
+/* The layout matches argparse's, which the Python commands use. */
 void args_print_help(const command *c) {
     printf("usage: sparrow %s %s%s[OPTIONS]\n\n%s.\n\noptions:\n", c->name, c->synopsis,
            *c->synopsis ? " " : "", c->summary);

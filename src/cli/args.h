@@ -30,7 +30,7 @@ typedef enum {
     FLAG_TIMEOUT,
     FLAG_WATCH,
     FLAG_JSON,
-    FLAG_LOG, /* every command has it */
+    FLAG_LOG, /* every command accepts this flag */
     FLAG_COUNT
 } flag;
 

@@ -18,5 +18,5 @@ spw_status run_status(const arguments *args, spw_error *err);
 
 spw_status run_plan(const arguments *args, spw_error *err);
 
-/* Becomes `python -m sparrowrl` with these arguments, so it returns only on failure. */
+/* Executes `python -m sparrowrl` with these arguments. Returns only on failure. */
 spw_status hand_to_python(int argc, char **argv, spw_error *err);

@@ -80,7 +80,7 @@ static time_text utc_now(void) {
     return out;
 }
 
-/* One write, which a pipe with any room takes whole. */
+/* Writes at most PIPE_BUF bytes at once, so a pipe that polls as writable does not block. */
 static void write_line(const char *message, bool is_failure) {
     char line[PIPE_BUF];
     size_t length;
@@ -104,7 +104,7 @@ static bool log_has_room(int wait_ms) {
     return poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, wait_ms) != 0;
 }
 
-/* A hub logs from its loop, so a reader that has stopped must not stop the run. */
+/* Drops lines when stderr is full. A hub logs from its loop, and must not block on a reader. */
 static void write_event(const char *message, bool is_failure) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static uint64_t dropped;

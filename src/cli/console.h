@@ -19,9 +19,9 @@ void console_release_signals(void);
 
 /* An spw_log_fn: one line for the event, with its time. */
 void console_log(void *unused, const char *line);
-/* A command's last words. */
+/* Prints the error that ends a command. */
 void console_fail(const char *why);
-/* From here on both write JSON, which names this command. Call it before any thread starts. */
+/* Makes both calls above write JSON that names this command. Call it before any thread starts. */
 void console_log_as_json(const char *name);
 
 /* Options whose progress shows on a terminal, and that stop at Ctrl-C. */

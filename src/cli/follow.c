@@ -4,7 +4,7 @@
 #include "cli/model_folder.h"
 #include "client/follower.h"
 
-/* With --until and --timeout, a hub that is there but has nothing new is a failure too. */
+/* With --until and --timeout, a reachable hub that sends nothing new also times out. */
 static spw_status await_update(spw_follower *f, const arguments *args, const spw_update **update,
                                spw_error *err) {
     int64_t patience = args->text[FLAG_UNTIL] ? (int64_t)args->number[FLAG_TIMEOUT] : 0;
@@ -48,7 +48,7 @@ static spw_status follow(spw_follower *f, model_folder *folder, const arguments 
         status = announce(folder, args, &v, err);
         if (args->text[FLAG_UNTIL] && v.number >= (int64_t)args->number[FLAG_UNTIL])
             return status;
-        /* An engine that missed one version may well take the next. */
+        /* A failed --exec is only logged, since it may well succeed for the next version. */
         if (status != SPW_OK)
             console_log(NULL, err->message);
         TRY(console_check_interrupt(err));

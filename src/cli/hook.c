@@ -63,7 +63,7 @@ spw_status hook_run(const char *script, const char *model_path, const spw_versio
     snprintf(own[0], sizeof own[0], "SPARROW_MODEL=%s", model_path);
     snprintf(own[1], sizeof own[1], "SPARROW_VERSION=%" PRId64, version->number);
     snprintf(own[2], sizeof own[2], "SPARROW_DIGEST=%s", digest_hex(&version->digest).text);
-    /* The environment is copied, since other threads read it. In sh the last of a name counts. */
+    /* Other threads read the environment, so extend a copy. In sh, the last duplicate wins. */
     size_t count = 0;
     while (environ[count])
         count++;

@@ -5,7 +5,7 @@
 
 #define HOOK_LIMIT_MS 1800000
 
-/* Runs `script` in sh and waits for it. What it needs comes in its environment, never in its
- * text. At Ctrl-C or the limit, it is ended with all that it started. */
+/* Runs `script` in sh and waits for it. Values are passed in the environment, never pasted into the
+ * script. On Ctrl-C or after HOOK_LIMIT_MS, its whole process group is killed. */
 spw_status hook_run(const char *script, const char *model_path, const spw_version *version,
                     spw_error *err);

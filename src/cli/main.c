@@ -41,7 +41,7 @@ static const command commands[] = {
      "actor --dir run/", 1, 1, FLAG(DIR), 0, run_rotate},
     {"plan", "SCENARIO", "Simulate a run on your links and machines, before renting them",
      "examples/scenarios/paper-8b.jsonc", 1, 1, 0, FLAG(JSON), run_plan},
-    /* Those with nothing to run belong to the Python package. */
+    /* Commands with no `run` function are implemented by the Python package. */
     {.name = "train", .summary = "Train a model on the rollouts of a hub's actors"},
     {.name = "actor", .summary = "Generate rollouts for a hub, with transformers or vLLM"},
     {.name = "demo", .summary = "Train a small model with a hub and two actors on this machine"},
@@ -84,7 +84,7 @@ static spw_status run(const command *c, int argc, char **argv, spw_error *err) {
 }
 
 static spw_status refuse_command(const char *word, spw_error *err) {
-    /* What follows these could be a URL's token. */
+    /* The word is cut at '=' or ':', since the rest could be a URL's token. */
     suggestion meant = {.typed = word, .length = strcspn(word, "=:")};
     for (size_t i = 0; i < COUNT_OF(commands); i++)
         suggestion_consider(&meant, commands[i].name);
@@ -110,7 +110,7 @@ static spw_status dispatch(int argc, char **argv, spw_error *err) {
     return SPW_OK;
 }
 
-/* Looked for ahead of parsing, so that wrong usage is told in that format too. */
+/* Checked before parsing, so that usage errors are also written as JSON. */
 static bool wants_json_log(int argc, char **argv) {
     for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++)
         if (strcmp(argv[i], "--log=json") == 0 ||
@@ -137,7 +137,7 @@ int main(int argc, char **argv) {
     if (status == SPW_OK)
         return EXIT_SUCCESS;
     console_fail(err.message);
-    /* Dying of the signal tells a calling shell to stop its loop too. */
+    /* Dying from the signal, rather than exiting, makes a calling shell stop its loop too. */
     if (console_interrupted())
         raise(console_interrupted());
     return status == WRONG_USAGE ? EXIT_USAGE : EXIT_FAILURE;

@@ -16,14 +16,14 @@ static bool has_package(const char *python) {
     int outcome = 0;
     if (posix_spawnp(&child, python, NULL, NULL, (char *const *)line, environ) != 0)
         return false;
-    /* If SIGCHLD is ignored there is no outcome, and Python itself will say what is missing. */
+    /* If SIGCHLD is ignored there is no exit status. Assume success, and let Python complain. */
     while (waitpid(child, &outcome, 0) < 0 && errno == EINTR)
         continue;
     return outcome == 0;
 }
 
-/* The first that has the package: the Python that this program was installed with, that of its
- * checkout, or that on PATH. */
+/* Returns the first Python that has the package: the one installed beside this program, the
+ * checkout's .venv, or the one on PATH. */
 static const char *find_python(char found[PATH_MAX]) {
     static const char *const candidates[] = {"python3", "../.venv/bin/python"};
     char folder[PATH_MAX] = {0};

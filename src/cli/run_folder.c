@@ -39,7 +39,7 @@ spw_status run_backup(const arguments *args, spw_error *err) {
 }
 
 static spw_status rotate_status_token(const char *run, spw_error *err) {
-    /* Only a run's folder has these. */
+    /* Loading the tokens checks that this is a run's folder. */
     TRY(identity_load_tokens(run, &(role_tokens){0}, err));
     TRY(identity_renew_status_token(run, err));
     puts("the new token is in " STATUS_TOKEN_FILE);

@@ -10,11 +10,11 @@
 #include <unistd.h>
 
 #define WATCH_EVERY_SECONDS 1
-/* A watcher soon says that the hub is away, and waits for it as long as other clients do. */
+/* --watch reports an unreachable hub within seconds, but keeps trying as long as other clients. */
 #define WATCH_ATTEMPT_MS 3000
 #define WATCH_PATIENCE_MS 3600000
 
-/* Draws over the last one, and leaves off the lines that would scroll its top away. */
+/* Redraws the screen, leaving out the lines that would scroll the top out of view. */
 static spw_status redraw(const json_t *status, const struct winsize *screen, spw_error *err) {
     char *text;
     size_t size;
@@ -25,7 +25,7 @@ static spw_status redraw(const json_t *status, const struct winsize *screen, spw
     if (fclose(memory) != 0)
         return FAIL_MEMORY(err);
     fputs("\033[H\033[J", stdout);
-    size_t rows = 2; /* the cursor's, and that of the last note */
+    size_t rows = 2; /* reserved for the cursor and the "more does not fit" note */
     for (const char *line = text; *line;) {
         const size_t length = strcspn(line, "\n");
         rows += 1 + (screen->ws_col && length ? (length - 1) / screen->ws_col : 0);

@@ -17,7 +17,7 @@ static double number_of(const json_t *object, const char *key) {
     return json_number_value(json_object_get(object, key));
 }
 
-/* Text from the hub is other people's, and must not drive the terminal. */
+/* Text from the hub is untrusted, so it must not reach the terminal with control characters. */
 static cell printable(const char *text) {
     cell out;
     snprintf(out.text, sizeof out.text, "%s", text && *text ? text : "-");
@@ -146,7 +146,7 @@ static const struct {
     {"release", "release", NULL, 0},
 };
 
-/* With no follower, the title. */
+/* A NULL follower gives the column's title. */
 static cell table_cell(const json_t *follower, size_t column) {
     const char *key = columns[column].key;
     if (!follower)
@@ -188,7 +188,7 @@ static void write_fleet(const json_t *followers, FILE *to) {
     /* Names are UTF-8 whatever the user's locale, and some characters take two columns. */
     setlocale(LC_CTYPE, "C.UTF-8");
     size_t widths[COUNT_OF(columns)] = {0};
-    /* One past the last follower is NULL, which measures the titles. */
+    /* The index after the last follower gives NULL, so the titles are measured too. */
     for (size_t i = 0; i <= json_array_size(followers); i++) {
         for (size_t column = 0; column < COUNT_OF(columns); column++) {
             const cell c = table_cell(json_array_get(followers, i), column);

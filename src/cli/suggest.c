@@ -6,7 +6,7 @@
 
 #define LONGEST_WORD 32
 
-/* Counts the letters to add, drop, replace or swap with a neighbour. */
+/* The edit distance: letters to insert, delete, replace or swap with a neighbour. */
 static size_t edits_between(const char *typed, size_t length, const char *name) {
     size_t edits[LONGEST_WORD + 1][LONGEST_WORD + 1], name_length = strlen(name);
     if (length > LONGEST_WORD || name_length > LONGEST_WORD)

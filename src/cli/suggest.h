@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-/* Set `typed` and `length`, consider each name, and read `name`: it is NULL if none is close. */
+/* Set `typed` and `length`, pass in each candidate, then read `name`: NULL if none is close. */
 typedef struct {
     const char *typed;
     size_t length;
