@@ -36,7 +36,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
 
 def main() -> int:
     words = sys.argv[1:]
-    # Looked for ahead of parsing, so that wrong usage is told in that format too.
+    # Checked before parsing, so that usage errors are also written as JSON.
     as_json = "--log=json" in words or ("--log", "json") in itertools.pairwise(words)
     log = Log(words[0] if words else "", as_json=as_json)
     log.install()

@@ -16,7 +16,7 @@ _was_enabled = False
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """The setting is the whole process's, so the last thread to leave puts it back."""
+    """The setting is process-wide, so the last thread to leave restores it."""
     global _blocks_open, _was_enabled
     with _lock:
         if not _blocks_open:

@@ -2,7 +2,7 @@
 
 
 class SparrowError(Exception):
-    """The base of them all. Its message is one line that names the cause."""
+    """The base of all Sparrow's errors. Its message is one line that names the cause."""
 
 
 class InvalidError(SparrowError, ValueError):

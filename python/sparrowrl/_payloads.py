@@ -39,7 +39,7 @@ def rollouts_to_bytes(rollouts: Sequence[Rollout]) -> bytes:
         | {name: len(getattr(each, name)) for name in _TOKEN_FIELDS}
         for each in rollouts
     ]
-    # The prompts are side by side, so that their repeats cost next to nothing.
+    # The prompts are stored next to each other, so that their repeats compress well.
     tokens = tuple(chain(*(getattr(each, name) for name in _TOKEN_FIELDS for each in rollouts)))
     logprobs = tuple(chain(*(each.logprobs for each in rollouts)))
     width = 4 if _fits_fp32(logprobs) else 8

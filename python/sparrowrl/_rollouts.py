@@ -125,7 +125,7 @@ def _checked_prompt(prompt: Any) -> Prompt:  # noqa: ANN401
 
 def _checked_tokens(name: str, tokens: Sequence[int]) -> tuple[int, ...]:
     _require(_is_list(tokens) and len(tokens) > 0, name, "a non-empty list", tokens)
-    # A batch has millions, so they are looked at one by one only to name a bad one.
+    # A batch has millions of tokens, so loop over them only to name a bad one.
     if set(map(type, tokens)) != {int} or min(tokens) < 0 or max(tokens) > _MAX_INT32:
         for token in tokens:
             _require_integer("a token", token, 0, _MAX_INT32)

@@ -42,7 +42,7 @@ def side_files(
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         if bare.can_generate():
-            # Its save_pretrained refuses settings that published models have and that load well.
+            # Avoid its save_pretrained(), which refuses valid settings of published models.
             bare.generation_config.to_json_file(Path(folder, "generation_config.json"))
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
@@ -51,6 +51,6 @@ def side_files(
 
 
 def _has_own_head(model: Any) -> bool:  # noqa: ANN401
-    """A head can be trained apart from the embedding that the config ties it to."""
+    """Whether the head is a separate tensor, as it can be even if the config ties it."""
     head = getattr(model.get_output_embeddings(), "weight", None)
     return head is not None and head is not getattr(model.get_input_embeddings(), "weight", None)

@@ -23,11 +23,11 @@ _MAX_FAILURES_IN_A_ROW = 3
 
 
 class _Terminated(BaseException):
-    """Not an Exception, so that no engine takes it for a failure of its own."""
+    """Not an Exception, so that an engine's `except Exception` does not catch it."""
 
 
 class _NeedsEngine(Exception):
-    """Ends an update unapplied, so that the next has whole tensors for a new engine."""
+    """Leaves an update unapplied, so that the next one has whole tensors for a new engine."""
 
     def __init__(self, update: Update) -> None:
         self.layout, self.version = layout_of(update), update.version.number
@@ -108,7 +108,7 @@ class _Actor:
             self._leave()
 
     def _advance(self) -> None:
-        """Waits one slice for whichever comes next: a version to stage, or the turn to activate."""
+        """Waits briefly for the next event: a version to stage, or the time to activate one."""
         engine, patience = self._engine, SLICE_MS / 1000
         if engine is not None:
             engine.require_alive()
@@ -169,7 +169,8 @@ class _Actor:
     def _leave(self) -> None:
         try:
             self._jobs.stop()
-            # First, so that the jobs go back at no cost. If the hub is gone, their leases run out.
+            # Leave before closing the engine, so that the jobs go back without using up an attempt.
+            # If the hub is gone, their leases expire.
             with suppress(SparrowError):
                 self._follower.leave()
         finally:
@@ -178,7 +179,7 @@ class _Actor:
 
 @contextmanager
 def _raising_on_sigterm() -> Iterator[None]:
-    """Raises, where a flag would wait for a load that may outlast the sender's patience."""
+    """Raises on SIGTERM. A flag would go unseen during a long load, and SIGKILL may follow."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

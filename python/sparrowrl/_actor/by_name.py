@@ -25,7 +25,7 @@ def run_named_actor(
     rollout: str | None,
     follower_options: Mapping[str, Any],
 ) -> None:
-    """Loads and checks all that it can first: the engine is built only after a long download."""
+    """Checks all that it can up front, since the engine is built only after a long download."""
     require_packages("an actor", "torch", extra="train")
     function = None if rollout is None else load_function(rollout)
     if function is not None:
@@ -71,7 +71,7 @@ def _require_accepts(
 
 
 def _share_logging() -> None:
-    """transformers would write to standard error in a format of its own."""
+    """Routes transformers' log through ours. It would write to stderr in its own format."""
     if (its := sys.modules.get("transformers.utils.logging")) is not None:
         its.disable_default_handler()
         its.enable_propagation()

@@ -27,10 +27,10 @@ class Engine(Protocol):
     """Whether activate() is safe during generate(). It is called then only if the run opts in."""
 
     def stage(self, update: Update) -> None:
-        """Does what it can ahead of the pause, while generate() goes on with the active weights.
+        """Prepares an update ahead of the pause, while generate() goes on with the active weights.
 
-        A newer update may be staged before this one is activated. It too leads from the active
-        weights, so it replaces this one.
+        A newer update may be staged before this one is activated. The newer one also starts from
+        the active weights, so it replaces this one.
         """
         return None
 
@@ -40,7 +40,7 @@ class Engine(Protocol):
     def generate(self, job: Job) -> Sequence[Rollout]:
         """Returns the job's samples. Raising fails the job; EngineLostError also ends the engine.
 
-        Where a rollout has no spans, its tokens count as the version's that was active at the call.
+        A rollout with no spans is attributed to the version that was active when the call began.
         """
 
     def close(self) -> None:

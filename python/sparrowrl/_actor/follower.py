@@ -38,8 +38,8 @@ _Self = TypeVar("_Self", bound="Follower")
 class Patch:
     """New values for some elements of a tensor. Indices are int32, flat and ascending.
 
-    `whole` is the tensor with them in place. It is None while the next version is being decoded
-    over it, which is never so in Engine.stage().
+    `whole` is the full tensor with the patch applied. It is None while the next version is being
+    decoded over it, which never happens in Engine.stage().
     """
 
     shape: tuple[int, ...]
@@ -66,8 +66,8 @@ class Update:
 class SharedUpdate(Update):
     """An update whose whole tensors an engine's other processes can map, with no copy.
 
-    `places` leads from a whole tensor's address to the descriptor of its memory file and its offset
-    there. After a call of `require_whole`, the update that is activated has `whole` in every patch.
+    `places` maps a whole tensor's address to its memory file's descriptor and its offset there.
+    Call `require_whole` to make the update that is activated have `whole` in every patch.
     """
 
     places: Mapping[int, tuple[int, int]]
@@ -189,7 +189,7 @@ class Follower:
 
 
 class SharingFollower(Follower):
-    """Its updates are SharedUpdates."""
+    """A follower whose updates are SharedUpdates."""
 
     _shares_weights = True
 

@@ -35,7 +35,7 @@ RolloutFunction = Callable[[Job, Sampler], Sequence[Rollout]]
 _CHECK_LEASES_SECONDS = 1.0
 _RETRY_SECONDS = 0.005
 _THREADS_END_SECONDS = 2.0
-# An engine that is still on a job this long after its lease has gone is taken to hang.
+# An engine still running a job this long after the lease ended is considered hung.
 _HUNG_SECONDS = 600.0
 
 
@@ -94,7 +94,7 @@ class JobRunner:
         try:
             self._handle.call("take_job", SLICE_MS, lease)
         except WaitTimeoutError:
-            # It does not wait while an update is ready.
+            # take_job returns at once while an update is ready, so avoid a busy loop.
             self._stopping.wait(_RETRY_SECONDS)
             return
         with self._lock:
@@ -120,7 +120,7 @@ class JobRunner:
 
 
 class _RunningJob:
-    """Holds its lease for as long as it is inside the engine, since that is what draining sees."""
+    """Keeps its lease while it is inside the engine, since draining waits only for leases."""
 
     def __init__(self, handle: Handle, lease: _Lease, engine: ManagedEngine) -> None:
         self._handle, self._engine = handle, engine
@@ -163,7 +163,7 @@ class _RunningJob:
         return lease is not None
 
     def check_lease(self) -> None:
-        """Gives up a job that the hub has taken back, which would hold up every later version."""
+        """Gives up the job if the hub has revoked it. Otherwise it would delay later versions."""
         with self._changed:
             if self._lease is None:
                 return
@@ -194,13 +194,13 @@ class _RunningJob:
         return rollouts
 
     def _leave_engine(self) -> None:
-        """A rollout function may have left threads of its own in the engine."""
+        """Waits for any generate() calls that the rollout function's threads left running."""
         with self._changed:
             self._may_generate = False
             self._changed.wait_for(lambda: self._calls == 0)
 
     def _await_withdrawal(self) -> None:
-        """Until the hub knows that an engine is lost, it would send a failed job straight back."""
+        """Delays failing a lost engine's job, or the hub would send it straight back here."""
         if self._engine.is_lost:
             with self._changed:
                 self._changed.wait_for(lambda: self._lease is None, _HUNG_SECONDS)

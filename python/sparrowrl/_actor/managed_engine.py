@@ -1,4 +1,4 @@
-"""One engine from its building to its closing, with the promises that Engine makes to it."""
+"""Wraps one engine from construction to close, and keeps the rules that Engine documents."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from sparrowrl._rollouts import Job, Rollout, Span
 
 
 class EngineFailure(Exception):
-    """Tells an engine's failure from the follower's own."""
+    """Distinguishes a failure of the engine from one of the follower."""
 
 
 class Layout(NamedTuple):
@@ -80,7 +80,7 @@ class ManagedEngine:
 
     def generate(self, job: Job) -> list[Rollout]:
         with self._turn:
-            # Read before the call and set after activation, so it is never newer than the weights.
+            # `active` is read before the call and set after activation, so it is never too new.
             version = self.active
             if self._lost is not None or version is None:
                 raise EngineLostError(self._lost or "the engine holds no weights")
@@ -113,7 +113,7 @@ class ManagedEngine:
             self._engine.close()
         except Exception as error:
             logger.warning("the engine failed to close: %s", describe(error))
-        # Threads that are stuck may hold this object for good, but need not hold the model.
+        # A stuck thread may keep this object alive for ever, so release the model now.
         del self._engine
 
 

@@ -67,7 +67,7 @@ class Handle:
             call(f"spw_{self._kind}_{verb}", pointer, *arguments)
 
     def close(self) -> None:
-        """Waits on other threads end with InvalidError, and the last of them does the freeing."""
+        """Other threads' calls end with InvalidError, and the last to return frees the object."""
         self._closed = True
         # A forked child has none of the threads that closing would join.
         if self._process == os.getpid():
@@ -95,7 +95,7 @@ class Handle:
         self.close()
 
     def _close_collected(self) -> None:
-        # The collector can run inside the log callback, on a thread that closing has to join.
+        # The garbage collector may run in the log callback, on a thread that close() joins.
         if not self.closed:
             _thread.start_new_thread(self._close_forgotten, ())
 

@@ -11,7 +11,7 @@ from sparrowrl._binding.library import SLICE_MS
 def run_interruptibly(
     work: Callable[[], None], options: abi.spw_file_options | abi.spw_publish_options
 ) -> None:
-    """Works on another thread: ctypes would swallow a KeyboardInterrupt raised in a callback."""
+    """Runs `work` on a thread, as ctypes would swallow a KeyboardInterrupt in a callback."""
     cancelled = Event()
     options.progress = abi.progress_fn(lambda _user, _done, _total: cancelled.is_set())
     with ThreadPoolExecutor(1, "sparrow-file") as worker:

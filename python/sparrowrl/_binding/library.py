@@ -47,7 +47,7 @@ def _library() -> ctypes.CDLL:
 
 
 def call(name: str, *arguments: object) -> None:
-    """Calls a function of the header, and raises its failure."""
+    """Calls a function of sparrow.h, and raises an exception if it fails."""
     function = getattr(_library(), name)
     if name in abi.INFALLIBLE:
         function(*arguments)
@@ -77,7 +77,7 @@ def log_line(_user: int | None, line: bytes) -> None:
 
 
 def sized(kind: type[_Struct], **fields: object) -> _Struct:
-    """One of the structs that carry their own size."""
+    """Builds a C struct with its `size` field set."""
     return kind(size=ctypes.sizeof(kind), **fields)
 
 
@@ -85,7 +85,7 @@ def to_text(text: StrPath | None) -> bytes | None:
     if text is None:
         return None
     encoded = os.fsencode(text)
-    # C would silently stop reading there. The text is not repeated, as it may hold a token.
+    # C would silently stop at a NUL. The error omits the text, which may hold a token.
     if b"\0" in encoded:
         raise InvalidError("a name, path or URL has a NUL character in it")
     return encoded

@@ -51,5 +51,5 @@ def view_memory(address: int | None, shape: tuple[int, ...], dtype_name: str) ->
     if not size or address is None:
         return torch.empty(shape, dtype=dtype, device="cpu")
     memory = (ctypes.c_char * size).from_address(address)
-    # Not a view of the flat tensor, which would stay reachable after this one is emptied.
+    # `.data` drops the link to the flat tensor, which would stay reachable once this is emptied.
     return torch.frombuffer(memory, dtype=dtype).view(shape).data

@@ -15,7 +15,7 @@ from sparrowrl._binding.library import logger
 from sparrowrl._commands.console import positive_number, whole_number
 
 _FOLLOWER_FLAGS = ("name", "seed", "region", "relay", "advertise", "threads", "streams")
-# As text, "False" would count as true.
+# These are not JSON, and the string "False" would count as true.
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _EXIT_SECONDS = 10
 
@@ -109,7 +109,7 @@ def _run(arguments: argparse.Namespace) -> None:
 
 
 def _exit_soon(status: int) -> None:
-    """Python waits without limit for any thread that a rollout function has left stuck."""
+    """Forces an exit, as Python would wait for ever on a thread that a rollout left stuck."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     timer = threading.Timer(_EXIT_SECONDS, os._exit, [status])
     timer.daemon = True

@@ -77,7 +77,7 @@ def advice(typed: str, names: Iterable[str], command: str = "") -> str:
 
 
 class Log(logging.Formatter):
-    """One line an event, on standard error, for every logger of the process."""
+    """Writes one line per event to standard error, for every logger of the process."""
 
     def __init__(self, command: str, *, as_json: bool) -> None:
         super().__init__()
@@ -104,7 +104,7 @@ class Log(logging.Formatter):
         )
 
     def fail(self, message: str) -> None:
-        """A command's last words."""
+        """Prints the error that ends a command."""
         record = logging.LogRecord("sparrowrl", logging.ERROR, "", 0, message, None, None)
         line = self.format(record) if self._as_json else f"sparrow: {_one_line(message)}"
         print(line, file=sys.stderr)

@@ -13,7 +13,7 @@ Steps = Generator[tuple[Batch, Position], None, None]
 
 
 def tell_to_keep_waiting(ranks: Ranks) -> None:
-    """Keeps the others from timing out, and lets them handle signals."""
+    """Keeps the other ranks from timing out, and lets them handle signals."""
     ranks.broadcast(b"")
 
 

@@ -94,7 +94,7 @@ def _filled_in(rollout: Rollout, job: Job, versions: Sequence[int]) -> Rollout:
 
 
 def batch_to_json(batch: Batch) -> dict[str, Any]:
-    """For the other ranks of the same trainer, so it is neither versioned nor checked."""
+    """Only other ranks of the same trainer read this, so it is neither versioned nor checked."""
 
     def plain(group: Group) -> dict[str, Any]:
         return vars(group) | {"rollouts": [vars(each) for each in group.rollouts]}

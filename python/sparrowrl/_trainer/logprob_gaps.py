@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     Scored = tuple[Group, Rollout, Sequence[float] | torch.Tensor]
 
-# In nats a token. Healthy runs in bf16, with one step of lag, mostly give 0.02 to 0.06.
+# In nats per token. Healthy runs in bf16, with one step of lag, mostly give 0.02 to 0.06.
 _HARMLESS_GAP = 0.1
 _GAP_OF_ANOTHER_MODEL = 0.5
 _TIMES_THE_OTHERS = 3

@@ -1,4 +1,4 @@
-"""Keeps batches in the making within the lag bound, rewards them, and replaces rejected groups."""
+"""Submits batches ahead within the lag bound, rewards them, and replaces rejected groups."""
 
 import math
 import threading
@@ -13,7 +13,7 @@ from sparrowrl._trainer.groups import Batch, Dropped, Group
 from sparrowrl._trainer.prompt_feed import Feed
 from sparrowrl._trainer.submissions import Submission, Submissions
 
-# A batch gives up on replacements after this many times its size.
+# A batch stops replacing rejected groups once it has used this many times its size in prompts.
 _MOST_PROMPTS_PER_PLACE = 16
 
 
@@ -63,7 +63,7 @@ class Pipeline:
         self.while_waiting()
 
     def _enough_for(self, places: int) -> int:
-        """One standard deviation more than is likely needed, as a second round costs a rollout."""
+        """Prompts to submit to fill `places`, plus one standard deviation, as retries are slow."""
         spare = math.sqrt(places * (1 - self._share_kept))
         likely = (places + spare) / max(self._share_kept, 1 / _MOST_PROMPTS_PER_PLACE)
         return min(math.ceil(likely), _MOST_PROMPTS_PER_PLACE * self.size)
@@ -76,7 +76,7 @@ class Pipeline:
         while submission.awaited:
             jobs = submission.awaited
             for index, outcome in self._collect(submission, oldest).items():
-                # Spares go back unjudged, so that which groups are kept stays unbiased.
+                # Surplus prompts go back unjudged, so that the choice of groups stays unbiased.
                 if len(groups) == self.size:
                     self.feed.put_back({index: jobs[index]})
                 elif isinstance(outcome, Dropped):

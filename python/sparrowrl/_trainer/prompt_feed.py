@@ -14,7 +14,7 @@ Row = Prompt | Mapping[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Position:
-    """Where a pass stands. Prompts are read ahead, so `unconsumed` lists those to give again."""
+    """How far a pass has read. `unconsumed` lists prompts read ahead, which a resume repeats."""
 
     pass_number: int
     read: int = 0
@@ -23,7 +23,7 @@ class Position:
 
 
 class Feed:
-    """Makes jobs like `template`, whose seed is the run's. Jobs go by their prompts' positions."""
+    """Makes jobs from `template`, whose seed is the run's. Jobs are keyed by prompt position."""
 
     def __init__(self, rows: Iterable[Row], template: Job, start: Position) -> None:
         self._rows, self._template, self._pass_number = iter(rows), template, start.pass_number

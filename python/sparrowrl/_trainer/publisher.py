@@ -56,7 +56,7 @@ class PublisherBase:
         # The library lets one thread at a time make versions.
         self._lock = threading.RLock()
         self._sending = False
-        # Of the newest version, counting one that is still being sent.
+        # The newest version's number, counting one that is still being sent.
         self._number = abi.NO_VERSION
         self._scratch = scratch
         self._reader: Reader | None = None
@@ -89,7 +89,7 @@ class PublisherBase:
     def wait(self, *, timeout: float | None = None) -> Version | None:
         """Returns the newest version once the hub holds it durably, or None if there is none.
 
-        RefusedError means that the last publish() changed nothing, and can be repeated.
+        RefusedError means that the last publish() was not committed, and can be repeated.
         """
         newest = sized(abi.spw_version)
         with self._lock:
@@ -170,7 +170,7 @@ class PublisherBase:
         from sparrowrl._binding.tensors import describe
         from sparrowrl._weights import Reader
 
-        # What a reader remembers decides when it reads, so after a failure all ranks start afresh.
+        # A reader's state decides when it runs collectives, so all ranks drop it after a failure.
         reader, self._reader = self._reader or Reader(self._scratch), None
         opening = reader.open(weights, dtype, leader=self._ranks.leader, may_differ=may_differ)
         try:
@@ -179,7 +179,7 @@ class PublisherBase:
                 with self._ranks.together():
                     read = reading.enter_context(opening)
                     table, options = describe(read.table), prepare()
-                # An iterator is drained before a failure is told: others may be waiting inside it.
+                # Drain an iterator before reporting a failure: other ranks may be waiting in it.
                 with self._ranks.together(), reading.pop_all():
                     self._handle.call("begin", table, len(table), options)
                     for name, offset, values in read.pieces():
@@ -197,7 +197,7 @@ class PublisherBase:
             with self._ranks.together():
                 self._handle.call("end")
         except RefusedError:
-            # A rank that ended just in time would otherwise raise this refusal again later.
+            # Consume the refusal, or a rank whose end succeeded would raise it again later.
             with suppress(SparrowError):
                 self.wait()
             raise
@@ -277,7 +277,7 @@ def _publish_options(
         files=table,
         file_count=len(table),
     )
-    # The table has only their addresses.
+    # The table holds only addresses, so keep the contents alive with it.
     options.kept_alive = contents
     return options
 

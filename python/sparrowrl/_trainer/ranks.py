@@ -1,4 +1,4 @@
-"""The processes of a distributed trainer, and the few bytes that they trade."""
+"""The processes of a distributed trainer, and the small messages that they exchange."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 _LONGEST_TIMEOUT = 30 * 86400.0
-# So that a rank whose own wait has run out can still tell the others why.
+# Extra time, so that a rank whose own wait has run out can still tell the others why.
 _TIMEOUT_MARGIN = 30.0
 
 
@@ -23,7 +23,7 @@ class Ranks:
 
     def __init__(self, group: torch.distributed.ProcessGroup | None, timeout: float) -> None:
         self.rank, self.size = 0, 1
-        # Rank 0's number in the world, if there are others.
+        # The global rank of this group's rank 0, or None if there is only one rank.
         self.leader: int | None = None
         self._group: torch.distributed.ProcessGroup | None = None
         if group is None:
@@ -47,7 +47,7 @@ class Ranks:
             )
 
     def close(self) -> None:
-        """Does not wait for the others."""
+        """Does not wait for the other ranks."""
         group, self._group = self._group, None
         if group is not None:
             from torch import distributed
@@ -106,7 +106,7 @@ class Ranks:
 
 
 def group_of(weights: object) -> torch.distributed.ProcessGroup | None:
-    """The ranks that hold these weights between them. An iterator cannot be asked."""
+    """The group that shares these weights, or None. An iterator cannot be inspected."""
     import torch
 
     from sparrowrl._weights.shards import is_distributed

@@ -17,7 +17,7 @@ class Progress:
     seed: int
     step: int
     passes: int = 0
-    position: Position | None = None  # of the pass that a resume continues
+    position: Position | None = None  # in the pass that a resume continues
 
     def to_dict(self) -> dict[str, Any]:
         """The keys are always the same, since torch's checkpoints load only keys that exist."""

@@ -33,7 +33,7 @@ class Submissions:
     def __init__(self, handle: Handle, timeout: float | None) -> None:
         self._handle = handle
         if timeout is None:
-            # Anything shorter would let one job that hangs end the run before the hub drops it.
+            # A shorter timeout would let one hung job end the run before the hub drops that job.
             state = self._state()
             timeout = DEFAULT_TIMEOUT + state.max_attempts * state.job_deadline_ms / 1000
         self._timeout = timeout

@@ -67,14 +67,14 @@ class Trainer(PublisherBase):
         connect_timeout: float | None = None,
         timeout: float | None = None,
     ) -> None:
-        # First, since connecting locks out the trainer before this one.
+        # Check the arguments first, since connecting locks out the previous trainer.
         if files is None:
             files = _engine_files(model, tokenizer, dtype)
         elif tokenizer is not None:
             raise InvalidError("give a tokenizer or files, not both")
         self._model, self._dtype = model, dtype
         self._progress = Progress(seed=to_unsigned("seed", seed, bits=63, least=0), step=step)
-        # After load_state_dict(): until the next version, and until the next pass.
+        # Set by load_state_dict(), and cleared by the next publish and the next pass.
         self._must_publish = self._must_resume = False
         self._in_a_pass = False
         super().__init__(
@@ -99,10 +99,10 @@ class Trainer(PublisherBase):
             raise
 
     def publish(self, weights: Tensors | None = None, *, step: int | None = None) -> int:
-        """Reads the model as the next version, and returns its number. Sending goes on behind.
+        """Publishes the model and returns the version's number. Sending goes on in the background.
 
-        `step` is the version's label, by default one more than the last. `weights` stand for the
-        model from now on: an iterator of named tensors can be read only once.
+        `step` is the version's label, by default one more than the last. `weights` replace the
+        model from now on. An iterator can be read only once, so pass a new one each time.
         """
         self._model = self._model if weights is None else weights
         step = self._progress.step + 1 if step is None else step
@@ -193,8 +193,8 @@ class Trainer(PublisherBase):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next batches() continue the saved one. Give it the same prompts, all of them.
 
-        It first publishes the model again, so only the weights of that moment make rollouts.
-        Loading them before the Trainer is opened spares sending others.
+        That call first publishes the model again, so rollouts come only from the restored weights.
+        Restore them before opening the Trainer, to avoid sending other weights first.
         """
         self._progress = progress_from_dict(state)
         self._must_publish = self._must_resume = True

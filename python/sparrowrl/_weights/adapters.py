@@ -1,7 +1,7 @@
 """Merges peft adapters into copies of their weights, a layer at a time.
 
 peft's own merge does the arithmetic, on a weight of the full shape even where a rank holds only
-some rows. A matrix product's rounding can depend on its shape, and the digest must not.
+some rows. A matrix product's rounding can depend on its shape, and sharding must not alter digests.
 """
 
 from collections import Counter
@@ -17,7 +17,7 @@ from sparrowrl._weights.wrappers import Stripped, children_of, is_a, stand_in, u
 
 
 class Merger:
-    """Making one gathers the adapters, though not the weights, so every rank must make it."""
+    """The constructor gathers the adapters, though not the weights, so all ranks must call it."""
 
     def __init__(self, stripped: Stripped, shards: dict[Tensor, Shard]) -> None:
         self._shards = shards

@@ -1,4 +1,4 @@
-"""A module, or one named tensor, as the parts that this rank has of a checkpoint's tensors."""
+"""Maps a module or a named tensor to this rank's parts of the checkpoint's tensors."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from sparrowrl._weights.names import Region, saved_regions, saved_state
 from sparrowrl._weights.shards import Shard, crop, local_shard
 from sparrowrl._weights.wrappers import reshard, strip_wrappers
 
-# Tracing the names of a model with many experts takes longer than a step should wait.
+# A cache, since tracing the names of a model with many experts is too slow for every step.
 _traced: WeakKeyDictionary[nn.Module, tuple[object, dict[str, list[Region]]]] = WeakKeyDictionary()
 
 
@@ -45,7 +45,7 @@ class ServingTensor(NamedTuple):
 
 
 class ModelParts:
-    """Whatever is wrong with a model's layout is raised here, on every rank alike."""
+    """This rank's parts of a model. The constructor raises layout errors, on every rank alike."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, leader: int | None) -> None:
         reshard(model)
@@ -98,7 +98,7 @@ def serving_tensors(
 def serving_dtypes(
     model: nn.Module, dtype: torch.dtype = torch.bfloat16
 ) -> dict[Tensor, torch.dtype]:
-    """By parameter or buffer. An adapter's own parameters are not served, and so are absent."""
+    """The dtype that each parameter or buffer is served in. Adapter parameters are absent."""
     reshard(model)
     bare = strip_wrappers(model).model
     return _serving_dtypes(bare, saved_state(bare), dtype)
@@ -123,7 +123,7 @@ def _serving_dtypes(
 
 
 def _require_consecutive(region: Region, shard: Shard) -> None:
-    """A shard of columns would be a run for each row, far too short to code well."""
+    """Refuses column shards. They would give one range per row, far too short to code well."""
     if not shard.cut:
         return
     inner = [dim for dim in region.order if len(region.box[dim]) > 1][1:]

@@ -1,7 +1,7 @@
 """Where each tensor of a saved checkpoint lies in the model's memory.
 
-transformers renames tensors as it loads them and fuses some, such as a layer's experts, and undoes
-that as it saves. Running its own undoing on tensors without contents shows what goes where.
+transformers renames tensors as it loads them and fuses some, such as a layer's experts, and
+reverses that as it saves. Running that reversal on meta tensors shows what goes where.
 """
 
 import math
@@ -66,7 +66,7 @@ def saved_regions(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, li
 
 
 class _KeepViews(TorchFunctionMode):
-    """A copy would lose the offset and strides that tell where a slice came from."""
+    """Skips copies, which would lose the offset and strides that show where a slice came from."""
 
     def __torch_function__(
         self,

@@ -1,4 +1,4 @@
-"""Any weights as a table of tensors, followed by this rank's pieces of them."""
+"""Reads any kind of weights as a table of tensors, followed by this rank's pieces of them."""
 
 import ctypes
 import tempfile
@@ -22,7 +22,7 @@ _MAX_NAMES_LISTED = 10
 
 
 class Weights(NamedTuple):
-    """`table` is the same on every rank. Call `pieces` once; each is valid until the next."""
+    """`table` is the same on all ranks. Call `pieces` once; a piece is valid until the next."""
 
     table: list[Entry]
     pieces: Callable[[], Iterator[Piece]]
@@ -31,8 +31,8 @@ class Weights(NamedTuple):
 class Reader:
     """Reads one publisher's weights, version after version.
 
-    A version's table must be known before its contents, and an iterator can be read only once. So
-    the first one waits in a file under `scratch`, and later ones are taken to have the same table.
+    A version's table is needed before its contents, but an iterator can be read only once. So the
+    first iterator is spooled to a file in `scratch`, and later ones must have the same table.
     """
 
     def __init__(self, scratch: StrPath | None = None) -> None:
@@ -48,9 +48,9 @@ class Reader:
         leader: int | None = None,
         may_differ: bool = False,
     ) -> Iterator[Weights]:
-        """`leader` is the global rank that sends what is not sharded; None if no others publish.
+        """`leader` is the global rank that sends unsharded tensors; None if there is one rank.
 
-        With `may_differ`, an iterator need not have the last one's table.
+        With `may_differ`, an iterator's table may differ from that of the previous version.
         """
         expected, self._streamed = None if may_differ else self._streamed, None
         if isinstance(weights, nn.Module):
@@ -147,7 +147,7 @@ def _following(table: list[Entry], named: _Named) -> Weights:
 
 @contextmanager
 def _drained(stream: Iterator[object]) -> Iterator[Iterator[object]]:
-    """Each item may be a collective, in which other ranks would wait for this one for good."""
+    """Exhausts the iterator on exit. Each item may be a collective that other ranks wait in."""
     try:
         yield stream
     except Exception:

@@ -14,7 +14,7 @@ Box = tuple[range, ...]
 
 
 class Shard(NamedTuple):
-    """`values` fill `box` of the whole tensor. `cut` has the dimensions that ranks share out."""
+    """`values` fill `box` of the whole tensor. `cut` lists the dimensions that are sharded."""
 
     values: Tensor
     box: Box
@@ -35,7 +35,7 @@ def crop(tensor: Tensor, box: Box) -> Tensor:
 
 
 def local_shard(name: str, tensor: Tensor, leader: int | None) -> Shard:
-    """Asks no other rank. Of all the ranks that hold an element, exactly one sends it."""
+    """Needs no communication. Of all the ranks that hold an element, exactly one sends it."""
     if is_distributed(tensor):
         return _distributed_shard(name, tensor.detach(), leader)
     _require_values(name, tensor)
@@ -71,7 +71,7 @@ def _distributed_shard(name: str, tensor: Any, leader: int | None) -> Shard:  # 
         )
     if leader is None and cuts:
         raise InvalidError(f"{name} is sharded over several ranks, which must all publish")
-    # A mesh that spans only some ranks has twins on the others, which hold the same values.
+    # If a mesh spans only some ranks, others hold replicas. Only the leader's mesh sends.
     sends = leader is None or (
         bool((mesh.mesh == leader).any())
         and not any(index for axis, index in enumerate(coordinate) if axis not in cuts)
@@ -80,7 +80,7 @@ def _distributed_shard(name: str, tensor: Any, leader: int | None) -> Shard:  # 
 
 
 def _cuts(name: str, tensor: Any) -> dict[int, int]:  # noqa: ANN401
-    """The dimension that each axis of the mesh cuts, in the order in which they cut."""
+    """Maps each sharding axis of the mesh to the dimension it splits, in order of splitting."""
     mesh = tensor.device_mesh
     plain: dict[int, int] = {}
     strided: dict[int, int] = {}
@@ -93,7 +93,7 @@ def _cuts(name: str, tensor: Any) -> dict[int, int]:  # noqa: ANN401
             plain[axis] = placement.dim % tensor.ndim
             continue
         if kind == "_StridedShard":
-            # It stands for a cut made after those of the later axes, as FSDP2's is.
+            # It describes a split made after those of the later axes, as FSDP2's is.
             dim = placement.dim % tensor.ndim
             later = [mesh.size(each) for each, cut in (plain | strided).items() if cut == dim]
             if placement.split_factor == math.prod(later):

@@ -1,4 +1,4 @@
-"""The other way: where a checkpoint's tensors go in a transformers model that serves them."""
+"""Finds where a checkpoint's tensors go in a transformers model that serves them."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple

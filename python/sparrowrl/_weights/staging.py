@@ -11,7 +11,7 @@ from sparrowrl._weights.models import Part
 
 # A whole number of the codec's blocks, and enough of them to occupy its threads.
 PIECE_ELEMENTS = 1 << 22
-# One is being encoded while the others fill.
+# One buffer is being encoded while the others fill.
 BUFFERS = 3
 
 
@@ -35,7 +35,7 @@ class CudaCopier:
         self._settled: set[torch.device] = set()
 
     def settle(self, tensor: Tensor) -> bool:
-        """Whether the tensor is on a GPU. If so, earlier work on any of its streams has ended."""
+        """Whether the tensor is on a GPU. The first call for a GPU waits for all its streams."""
         if tensor.is_cuda and tensor.device not in self._settled:
             torch.cuda.synchronize(tensor.device)
             self._settled.add(tensor.device)
@@ -49,7 +49,7 @@ class CudaCopier:
         """Casts and copies. Returns a call that waits for that."""
         stream = torch.cuda.current_stream(source.device)
         target.copy_(_flatten(source, target.dtype), non_blocking=True)
-        # An iterator may have allocated it on another stream, and may free it before it is read.
+        # An iterator may have allocated `source` on another stream, and may free it early.
         source.record_stream(stream)
         # A blocking event sleeps, where the default would spin on a core that the codec can use.
         copied = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
@@ -96,7 +96,7 @@ def _split(tensor: Tensor, offset: int) -> Iterator[tuple[int, Tensor]]:
     if tensor.is_contiguous():
         flat, done = tensor.view(-1), 0
         while done < len(flat):
-            # Cut on the whole tensor's grid, so that only a shard's ends divide a block.
+            # Cut at multiples of the piece size, so that only a shard's ends split a block.
             length = PIECE_ELEMENTS - (offset + done) % PIECE_ELEMENTS
             yield offset + done, flat[done : done + length]
             done += length

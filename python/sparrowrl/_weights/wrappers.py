@@ -37,9 +37,9 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def reshard(model: nn.Module) -> None:
-    """A forward pass with no backward leaves gathered copies in place of FSDP2's parameters.
+    """Restores FSDP2's shards, which a forward pass with no backward leaves gathered.
 
-    It sends nothing, but every rank must do it: one that did it alone would next gather alone.
+    It sends nothing, but every rank must call it, or some would enter the next all-gather alone.
     """
     for module in model.modules():
         if is_fully_sharded(module):
@@ -78,7 +78,7 @@ def _grandchildren(module: nn.Module) -> set[nn.Module]:
 
 
 def is_a(value: object, module: str, name: str) -> bool:
-    """isinstance() without the import: no instance exists of a class that was never imported."""
+    """isinstance() without importing the module. If it was never imported, no instance exists."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 

@@ -129,7 +129,7 @@ class TransformersEngine:
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
-        """A lock alone is unfair: generate() would take it again at once, token after token."""
+        """A fair lock. With a plain one, generate() would retake it at once after every token."""
         with self._next_in_line:
             self._in_use.acquire()
         try:
@@ -155,7 +155,7 @@ class TransformersEngine:
 
     def _slot(self, name: str) -> Slot:
         if (slot := self._slots.find(name)) is None:
-            # Seeing both spellings is what exposes a wrapper's prefix.
+            # Listing the expected names beside this one reveals a wrapper's prefix.
             unwritten = self._list_unwritten()
             hint = f"; it still needs {unwritten}" if unwritten else ""
             raise ValueError(f"{type(self._model).__name__} has no tensor named {name}{hint}")
@@ -237,7 +237,7 @@ class TransformersEngine:
 
 
 def _spans(versions: list[int | None]) -> list[Span]:
-    """From each token's version. Weights that were only written, never activated, have none."""
+    """Groups the tokens' versions into spans. Empty if any token came before an activation."""
     spans: list[Span] = []
     for version, run in groupby(versions):
         if version is None:
@@ -248,7 +248,7 @@ def _spans(versions: list[int | None]) -> list[Span]:
 
 
 def _draw(logprobs: Tensor, uniforms: Tensor) -> list[tuple[int, float]]:
-    """Inverts each row's CDF: one random number a row, where multinomial needs one a token."""
+    """Samples by inverting each row's CDF. multinomial would draw a number for every token."""
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
     totals = cumulative[:, -1:]
     if not totals.isfinite().all():
@@ -258,7 +258,7 @@ def _draw(logprobs: Tensor, uniforms: Tensor) -> list[tuple[int, float]]:
 
 
 def _narrow_exactly(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Undoes widening. Rounding here would hide the very damage that a reader looks for."""
+    """Casts back to `dtype`, and fails rather than rounds, since rounding would hide damage."""
     if weight.dtype == dtype:
         return weight.clone()
     bits = weight.view(torch.int32)

@@ -26,7 +26,7 @@ from sparrowrl.engines._vllm.updater import Updater
 
 __all__ = ["VllmEngine"]
 
-# vLLM would quietly raise a lower one to this.
+# vLLM would silently raise a lower temperature to this.
 _MIN_TEMPERATURE = 0.01
 _USUAL_GROUP = 8
 _CLOSE_SECONDS = 10
@@ -76,7 +76,7 @@ class VllmEngine(Engine):
         self._thread = threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True)
         self._thread.start()
         self._updater = Updater(self._client, self._loop)
-        # Fast tokenizers are not thread-safe, and no job may slip in behind an outage.
+        # Guards the tokenizer, which is not thread-safe, and keeps jobs from racing an outage.
         self._lock = threading.Lock()
         self._outage: str | None = "vLLM has no weights yet"
         self._running: set[Future[list[CompletionOutput]]] = set()
@@ -122,7 +122,7 @@ class VllmEngine(Engine):
         finally:
             with self._lock:
                 self._running.discard(future)
-        # Cut short by this GPU's memory, it would be trained on as if the model had run too long.
+        # A sample cut short by GPU memory must not be trained on as if it had run too long.
         if sampling.max_tokens < wanted and any(o.finish_reason == "length" for o in outputs):
             raise SparrowError(
                 f"a sample outgrew the {config.max_model_len} tokens that this GPU has room for: "
@@ -136,7 +136,7 @@ class VllmEngine(Engine):
             return
         self._leave_service("vLLM was closed")
         self._updater.discard()
-        # First, or vLLM's own tasks would report the shutdown as a crash.
+        # End vLLM's own tasks first, or they would report the shutdown as a crash.
         asyncio.run_coroutine_threadsafe(_end_tasks(), self._loop).result()
         self._client.shutdown()
         self._loop.call_soon_threadsafe(self._loop.stop)

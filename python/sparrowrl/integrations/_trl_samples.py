@@ -26,7 +26,7 @@ def samples_of(
     version: int,
     loop: asyncio.AbstractEventLoop,
 ) -> tuple[list[object], dict[str, object]]:
-    """The samples, none if all rewards are equal, and metrics as (numerator, denominator)."""
+    """Returns the samples (none if all rewards are equal), and metrics as (sum, count)."""
     completions = [_completion(row["prompt"], each) for each in group.rollouts]
     columns = [_call(function, group, row, completions, loop) for function in reward_funcs]
     columns.append([each.reward for each in group.rollouts])

@@ -1,7 +1,7 @@
-"""Lets TRL's main process wait for longer than a collective may take.
+"""Lets TRL's main process wait for longer than a collective's timeout.
 
-The process group gets its timeout when the user's config is made, or earlier still. So the other
-processes are not left in one long collective: they get a short one every second.
+That timeout is fixed when the user's config is made, or earlier. So instead of leaving the other
+processes in one long collective, the main process sends them a short one every second.
 """
 
 import threading
@@ -26,7 +26,7 @@ class _News(IntEnum):
 
 @contextmanager
 def waiting_together(device: torch.device) -> Iterator[None]:
-    """No process goes on until the main one has left the block, which may hold no collective."""
+    """All processes wait until the main one leaves the block, which must run no collective."""
     if not distributed.is_initialized():
         yield
     elif distributed.get_rank() == 0:
@@ -60,7 +60,7 @@ def _telling_the_others(device: torch.device) -> Iterator[None]:
 
 
 def _broadcast(news: _News, device: torch.device) -> _News:
-    """Returns the main process's."""
+    """Returns the main process's news."""
     told = torch.tensor([int(news)], device=device)
     distributed.broadcast(told, 0)
     return _News(int(told))

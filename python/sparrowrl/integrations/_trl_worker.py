@@ -62,13 +62,13 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
         self._dtypes = {name: dtypes[tensor] for name, tensor in state.items()}
 
     def pause(self) -> None:
-        """Each actor pauses by itself, once it has staged a version."""
+        """Does nothing: each actor pauses by itself, once it has staged a version."""
 
     def resume(self) -> None:
         """Nothing was paused."""
 
     def wait_for_hub(self) -> None:
-        """Until it holds the last version, if this process has sent one."""
+        """Waits until the hub holds the last version, if this process has sent one."""
         if self._run is not None:
             self._run.wait()
 
@@ -121,10 +121,10 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
 
     def _produce(self, run: Trainer, trl_version: int) -> None:
         try:
-            # Not in start(), during which TRL's other processes are left in a collective.
+            # Wait here rather than in start(), during which TRL's other processes are blocked.
             first = run.wait()
             assert first is not None
-            # One loop for all calls: an async reward's client belongs to the first that it ran on.
+            # Use one loop for all calls, since an async reward's client is bound to its first.
             with closing(asyncio.new_event_loop()) as loop:
                 self._fill_buffer(run, trl_version - first.number, loop)
         # TRL would wait for good if sys.exit() in a reward ended this thread alone.

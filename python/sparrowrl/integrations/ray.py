@@ -23,7 +23,7 @@ __all__ = ["Fleet"]
 
 _MAX_SIZE = 4096
 _FOLLOWER_OPTIONS = ("seed", "region", "threads", "streams", "scratch", "connect_timeout")
-# A replacement downloads the whole model, so one that keeps failing must not be tried often.
+# A replacement downloads the whole model, so back off when an actor keeps failing.
 _FIRST_REST_SECONDS = 1.0
 _LONGEST_REST_SECONDS = 600.0
 _LEAVE_SECONDS = 30.0
@@ -32,7 +32,7 @@ _MAX_REFUSALS = 3
 
 @dataclass
 class _Place:
-    """One of the fleet's places, which actors of one name hold in turn."""
+    """A position in the fleet, held by one actor after another under the same name."""
 
     name: str
     task: Any = None
@@ -122,7 +122,7 @@ class Fleet:
     def _fill_places(self) -> None:
         for place in self._places:
             if place.task is None and time.monotonic() >= place.start_at:
-                # Read again for the token that is current. The last one may do if that fails.
+                # Read the URL again, as its token may have rotated. On failure, use the last one.
                 with suppress(InvalidError):
                     self._url = _read_url(self._hub)
                 options = self._follower_options | {"name": place.name}
@@ -140,7 +140,7 @@ class Fleet:
         place.task = None
         if time.monotonic() - place.start_at > _LONGEST_REST_SECONDS:
             place.rest, place.refusals = _FIRST_REST_SECONDS, 0
-        # Not at the first: the token may have been rotated, or one node may lack a module.
+        # Allow a few refusals: the token may have been rotated, or one node may lack a module.
         place.refusals = place.refusals + 1 if isinstance(error, DeniedError | InvalidError) else 0
         if error and all(each.refusals >= _MAX_REFUSALS and not each.task for each in self._places):
             raise error

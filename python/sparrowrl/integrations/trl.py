@@ -14,7 +14,7 @@ from sparrowrl.integrations._trl_worker import RemoteActors
 
 __all__ = ["RemoteGRPOTrainer"]
 
-# Jobs carry a temperature and no other sampling option, and rollouts no rival tokens' logprobs.
+# Jobs have no sampling option but temperature, and rollouts only the sampled tokens' logprobs.
 _REQUIRED_SETTINGS = {
     "score_centering": (False,),
     "top_p": (1.0,),
@@ -54,7 +54,7 @@ class RemoteGRPOTrainer(AsyncGRPOTrainer):  # type: ignore[misc]
             self.args.token_budget = self.model.config.get_text_config().max_position_embeddings
 
     def get_train_dataloader(self) -> Any:  # noqa: ANN401
-        """Its fetch would broadcast on the other processes while the main one awaits actors."""
+        """Keeps the other processes out of the loader's broadcast until the main one has data."""
         loader = super().get_train_dataloader()
         # accelerate has no public hook between fetching a batch and broadcasting it.
         fetch = loader._fetch_batches  # noqa: SLF001
@@ -69,7 +69,7 @@ class RemoteGRPOTrainer(AsyncGRPOTrainer):  # type: ignore[misc]
         return loader
 
     def _sync_weight(self) -> None:
-        """Publishing would wait for the version before, with the others in a collective."""
+        """Waits for the previous version first, or the others would time out in a collective."""
         with waiting_together(self.accelerator.device):
             self._remote.wait_for_hub()
         super()._sync_weight()
@@ -91,7 +91,7 @@ def _require_supported(given: Mapping[str, Any]) -> None:
 
 @contextmanager
 def _standing_in(remote: RemoteActors, *classes: str) -> Iterator[None]:
-    """From 1.20, TRL builds both halves itself, and one of them refuses to exist without vLLM."""
+    """From 1.20, TRL builds these classes itself, and one needs vLLM. So substitute `remote`."""
     names = vars(sys.modules[AsyncGRPOTrainer.__module__])
     originals = {name: names[name] for name in classes}
     names.update(dict.fromkeys(classes, lambda *_, **__: remote))

@@ -26,7 +26,7 @@ def serve(parent: Parent, hub: str, name: str, weights_file: str) -> None:
         return engine
 
     def save_on_cue() -> None:
-        """The cue comes after the last job and the last update, so the engine is at rest."""
+        """The cue comes after the last job and the last update, so the engine is idle."""
         parent.await_cue()
         try:
             assert engine is not None

@@ -1,4 +1,4 @@
-"""What the demo's trainer and actors share: their line to the demo, and their way of failing."""
+"""What the demo's trainer and actors share: a pipe to the parent, and error reporting."""
 
 import json
 import logging
@@ -24,7 +24,7 @@ class Parent:
         print(json.dumps(message), file=self._output, flush=True)
 
     def await_cue(self) -> None:
-        # Unbuffered: a daemon thread inside sys.stdin would abort the interpreter at exit.
+        # Unbuffered, since a daemon thread blocked in sys.stdin aborts the interpreter at exit.
         if not os.read(sys.stdin.fileno(), 1):
             os._exit(1)
 

@@ -75,7 +75,7 @@ def _run(arguments: argparse.Namespace) -> None:
             )
     except _Stopped as stopped:
         print("sparrow: the demo was interrupted", file=sys.stderr)
-        # Dying of the signal tells a calling shell to stop its loop too.
+        # Dying from the signal, rather than exiting, makes a calling shell stop its loop too.
         signal.signal(stopped.number, signal.SIG_DFL)
         signal.raise_signal(stopped.number)
 

@@ -16,7 +16,7 @@ class _Stored(NamedTuple):
 
 
 def differing_tensors(expected: Iterable[Path], found: Iterable[Path]) -> list[str]:
-    """Names the tensors that two sets of safetensors files do not both hold, or hold unalike."""
+    """Names the tensors that differ between two sets of safetensors files, or are in only one."""
     left, right = _read(expected), _read(found)
     return sorted(name for name in left | right if not _same(left.get(name), right.get(name)))
 

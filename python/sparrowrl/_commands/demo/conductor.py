@@ -1,4 +1,4 @@
-"""The course of the demo: start, a row a step, an actor replaced, and the final comparison."""
+"""Runs the demo: starts it, prints each step, replaces an actor, and compares the weights."""
 
 import json
 import time
@@ -14,7 +14,7 @@ from sparrowrl._commands.demo.table import HEADING, format_row
 from sparrowrl._errors import MismatchError
 
 _SURVIVOR, _VICTIM, _REPLACEMENT = "A", "B", "C"
-# The last two batches are submitted after this many steps before the end.
+# The replacement must be ready this many steps before the end, to get the last two batches.
 _STEPS_LEFT_FOR_REPLACEMENT = 3
 
 _Status = dict[str, Any]
@@ -92,7 +92,7 @@ class Conductor:
             serving = list(self._actors)
             status = self._await_status(number, "active", serving)
         else:
-            # An actor that is still loading is catching up, which is not a step's sync.
+            # Leave out actors that are still loading: their time is catch-up, not this step's sync.
             known = _followers(self._status())
             serving = [name for name in self._actors if _reached(known, name, "active", 0)]
             status = self._await_status(number, "staged", serving)

@@ -1,4 +1,4 @@
-"""Starts the demo's processes, hears from them, and makes sure that none outlives it."""
+"""Starts the demo's processes, reads their messages, and makes sure that none outlives it."""
 
 import ctypes
 import json
@@ -40,7 +40,7 @@ class Child:
         self._partial = b""
 
     def cue(self) -> None:
-        # If it has died, the next wait says why.
+        # If the child has died, the next wait reports why.
         with suppress(BrokenPipeError):
             self.input.write(b"\n")
 
@@ -65,7 +65,7 @@ class Children:
         self._logs = logs
         self._running: list[Child] = []
         self._sparrow = _find_sparrow()
-        # A killed child cannot remove its temporary files, so they go where the demo can.
+        # A killed child cannot remove its temporary files, so put them where the demo will.
         self._environment = {
             **os.environ,
             "TMPDIR": str(scratch.resolve()),
@@ -135,7 +135,7 @@ class Children:
     def _start(self, title: str, name: str, line: Sequence[StrPath]) -> Child:
         log = self._logs / f"{name}.log"
         with log.open("wb") as errors:
-            # A session of its own keeps Ctrl-C from it, so that the demo stops things in order.
+            # In its own session the child gets no Ctrl-C, so the demo can stop things in order.
             process = subprocess.Popen(
                 line,
                 bufsize=0,

@@ -36,7 +36,7 @@ def train(parent: Parent, hub: str, steps: int, weights_file: str, model: str | 
             for dropped in batch.dropped:
                 parent.tell(note=f"dropped prompt {dropped.index}: {dropped.reason}")
             reward = _learn(policy, batch)
-            # The hub's status describes only the newest version, so its row must be out first.
+            # The hub's status shows only the newest version, so wait until its row is printed.
             parent.await_cue()
             parent.tell(
                 version=run.publish(),

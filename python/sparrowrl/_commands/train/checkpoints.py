@@ -1,6 +1,6 @@
-"""A trainer's checkpoints: whole or absent, and readable by any number of ranks.
+"""A trainer's checkpoints. They are saved atomically, and any number of ranks can load them.
 
-Each rank writes its rows of every tensor, flat, so a tensor is its pieces in the ranks' order.
+Each rank writes its rows of every tensor, flattened. A tensor is those pieces in rank order.
 """
 
 import json
@@ -22,7 +22,7 @@ from sparrowrl._commands.train import world
 from sparrowrl._commands.train.policy import Policy
 
 _FORMAT = 1
-# Whatever is being written or deleted has this name, so no checkpoint is ever seen in part.
+# A checkpoint has this name while it is written or deleted, so a partial one is never seen.
 UNFINISHED = ".checkpoint.unfinished"
 
 
@@ -87,13 +87,13 @@ def load(run: Path, policy: Policy, *, prompts: str) -> Progress | None:
 
 
 def existing(run: Path) -> list[Path]:
-    """Oldest first."""
+    """The run's checkpoints, oldest first."""
     found = [each for each in run.iterdir() if re.fullmatch(r"checkpoint-[0-9]+", each.name)]
     return sorted(found, key=lambda each: int(each.name.partition("-")[2]))
 
 
 def tensor_bytes(policy: Policy) -> int:
-    """Of one checkpoint, from all ranks together. Its headers and JSON are small beside them."""
+    """The size of one checkpoint's tensors over all ranks. Headers and JSON add little."""
     own = sum(each.nbytes for kind in policy.state().values() for each in kind.values())
     return int(world.add_up(torch.tensor(own)))
 

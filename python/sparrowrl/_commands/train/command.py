@@ -103,7 +103,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def _run(flags: argparse.Namespace) -> None:
-    # A checkpoint is whole or absent, so stopping at any moment needs no clean-up.
+    # Checkpoints are saved atomically, so stopping at any moment needs no clean-up.
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     require_packages("training", *_NEEDED, extra="train")

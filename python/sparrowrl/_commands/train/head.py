@@ -1,8 +1,8 @@
-"""A model's logprobs of given tokens, with the logits of only a few positions alive at a time.
+"""A model's logprobs of given tokens, with the logits of only a few positions in memory at once.
 
-Families do different things around their head: a bias, a scale, a soft cap, another layer. So the
-model's own forward makes each piece of the logits, while its body answers with states that it has
-already computed.
+Model families differ around their head: a bias, a scale, a soft cap, another layer. So each piece
+of the logits comes from the model's own forward(), with its body replaced by a stub that returns
+hidden states computed earlier.
 """
 
 import dataclasses
@@ -31,7 +31,7 @@ class _Body(NamedTuple):
 def logprobs_of(
     targets: Tensor, model: nn.Module, inputs: Mapping[str, Tensor], *, temperature: float
 ) -> Tensor:
-    """`targets` follow the last columns of `inputs`. The result is flat, less negative ones."""
+    """`targets` go with the last columns of `inputs`. The flat result omits negative targets."""
     real = targets >= 0
 
     def score(_: nn.Module, __: object, output: Any) -> Tensor:  # noqa: ANN401
@@ -55,14 +55,14 @@ def logprobs_of(
         for part in _parts_without_head(model):
             noting = part.register_forward_hook(lambda m, _, out: finished.append(_Body(m, out)))
             hooks.enter_context(noting)
-        # Ahead of FSDP2's hook, all pieces belong to one pass, and need no collective of their own.
+        # Scoring ahead of FSDP2's hook keeps all pieces in one pass, with no extra collectives.
         hooks.enter_context(model.register_forward_hook(score, prepend=True))
         logprobs: Tensor = model(**inputs, logits_to_keep=1, use_cache=False)
     return logprobs
 
 
 def _parts_without_head(model: Any) -> list[nn.Module]:  # noqa: ANN401
-    """Of those that run, the outermost ends last. `base_model` is not that one in every family."""
+    """Candidates for the body, which is the last to finish. It is not always `base_model`."""
     head = model.get_output_embeddings()
     parts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
     return [each for each in parts if head not in each.modules()]
@@ -73,7 +73,7 @@ def _score_piece(
 ) -> Tensor:
     first_field = dataclasses.fields(body.output)[0].name
     with _answering(body.module, dataclasses.replace(body.output, **{first_field: states[None]})):
-        # Not model(), whose hooks would start another of FSDP2's passes.
+        # Call forward() directly, since model()'s hooks would start another FSDP2 pass.
         logits = model.forward(input_ids=targets[None], use_cache=False).logits.squeeze(0)
     logits = logits.float() / temperature
     return -nn.functional.cross_entropy(logits, targets, reduction="none")

@@ -108,7 +108,7 @@ class _Steps:
     log: Callable[[Mapping[str, object]], None]
     done: int
     saved: int
-    # A step's line waits for its version's size, and training must not wait for the hub.
+    # A step's log line needs its version's size, so it is kept while training goes on.
     unlogged: dict[str, Any] | None = None
 
     def take(
@@ -131,13 +131,13 @@ class _Steps:
                     self._write_line()
             if due:
                 self._save()
-            # The signal may have come to one machine alone.
+            # The signal may have reached only one rank.
             if world.add_up(torch.tensor(int(stop.is_set()))):
                 stop.set()
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
-        """Around what leaves the weights whole, and fails on every rank alike."""
+        """Saves on an error. Only for code that keeps the weights valid and fails on all ranks."""
         try:
             yield
         except SparrowError:

@@ -20,7 +20,7 @@ _CLIP = 0.2
 
 class LossReport(NamedTuple):
     loss: float
-    # Of the rollouts that this rank ran, by the position of the group and the position in it.
+    # For the rollouts that this rank ran, keyed by (group index, rollout index).
     logprobs: dict[tuple[int, int], Tensor]
 
 
@@ -31,20 +31,20 @@ class _Sample(NamedTuple):
 
 
 def _grpo(rewards: Sequence[float], lengths: Sequence[int]) -> list[float]:
-    """In standard deviations from the group's mean."""
+    """Each reward's distance from the group's mean, in standard deviations."""
     mean = statistics.mean(rewards)
     deviation = max(statistics.pstdev(rewards), _MIN_DEVIATION)
     return [(reward - mean) / deviation for reward in rewards]
 
 
 def _rloo(rewards: Sequence[float], lengths: Sequence[int]) -> list[float]:
-    """Against the mean of the other samples."""
+    """Each reward minus the mean of the other samples."""
     others = max(len(rewards) - 1, 1)
     return [sum(own - other for other in rewards) / others for own in rewards]
 
 
 def _opo(rewards: Sequence[float], lengths: Sequence[int]) -> list[float]:
-    """Against the group's mean, with each sample weighted by its length."""
+    """Each reward minus the group's mean, with samples weighted by their length."""
     pairs = list(zip(rewards, lengths, strict=True))
     total = max(sum(lengths), 1)
     return [sum(length * (own - other) for other, length in pairs) / total for own in rewards]
@@ -58,7 +58,7 @@ _ADVANTAGES: dict[str, Callable[[Sequence[float], Sequence[int]], list[float]]] 
 
 
 def advantages(algorithm: str, rewards: Sequence[float], lengths: Sequence[int]) -> list[float]:
-    """Of one group. Equal rewards give exact zeros: Adam would blow up any rounding error."""
+    """One group's advantages. Equal rewards give exact zeros, as Adam would amplify any error."""
     if not all(math.isfinite(reward) for reward in rewards):
         raise InvalidError(f"rewards must be finite, not {list(rewards)}")
     return _ADVANTAGES[algorithm](rewards, lengths)
@@ -70,7 +70,7 @@ def clipped_loss(logprobs: Tensor, actor_logprobs: Tensor, advantage: Tensor) ->
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - _CLIP, 1 + _CLIP) * advantage)
 
 
-# Around the backward passes too, in which a layer may be computed again.
+# This covers the backward passes too, since they may recompute a layer.
 @without_cudnn_attention()
 def accumulate_gradients(
     model: nn.Module,
@@ -95,7 +95,7 @@ def accumulate_gradients(
     total = torch.zeros(1)
     scored: dict[tuple[int, int], Tensor] = {}
     for batch in _micro_batches(samples, micro_batch_tokens):
-        # FSDP2's ranks must all run as many passes. One with nothing left runs a blank.
+        # FSDP2 needs as many passes on every rank, so one with no work runs a dummy sample.
         running = batch or [samples[0]._replace(advantage=0.0)]
         rollouts = [each.rollout for each in running]
         logprobs = completion_logprobs(model, rollouts, temperature=temperature)
@@ -135,7 +135,7 @@ def _mask(rollout: Rollout) -> Sequence[int]:
 
 
 def _micro_batches(samples: Sequence[_Sample], tokens: int) -> list[list[_Sample]]:
-    """This rank's, then empty ones up to the count of the rank that has most."""
+    """This rank's micro-batches, padded with empty ones so that all ranks have as many."""
     # Neighbours of like length need less padding.
     ordered = sorted(samples, key=_lengths)
     plans = [_pack(ordered[rank :: world.size()], tokens) for rank in range(world.size())]
@@ -144,7 +144,7 @@ def _micro_batches(samples: Sequence[_Sample], tokens: int) -> list[list[_Sample
 
 
 def _pack(samples: Sequence[_Sample], tokens: int) -> list[list[_Sample]]:
-    """Padding counts. A sample that is longer than `tokens` goes alone."""
+    """Packs batches of at most `tokens`, padding included. A longer sample goes alone."""
     batches: list[list[_Sample]] = []
     widths = (0, 0)
     for sample in samples:
@@ -173,6 +173,6 @@ def _require_known_tokens(model: nn.Module, rollouts: Sequence[Rollout]) -> None
 
 
 def _pad(rows: Sequence[Sequence[int]], side: str) -> Tensor:
-    """Pads with -1, which no token is."""
+    """Pads with -1, which is never a token."""
     tensors = [torch.tensor(row) for row in rows]
     return pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side=side)

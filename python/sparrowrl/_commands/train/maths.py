@@ -10,7 +10,7 @@ from math_verify import parse, verify
 
 from sparrowrl import Group, Rollout
 
-# As Python or a spreadsheet writes one. LaTeX would read the e of 1e3 as Euler's number.
+# A number as Python or a spreadsheet writes it. LaTeX would read 1e3's e as Euler's number.
 _NUMBER = re.compile(r"-?\d+( \d{3})*(\.\d+)?([eE][-+]?\d{1,3})?")
 
 
@@ -29,7 +29,7 @@ def _parse_answer(answer: str | float) -> Any:  # noqa: ANN401
     # GSM8K puts its working first, and MATH boxes the result within it.
     text = str(answer).rpartition("####")[2].strip()
     number = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
-    # NFKC also makes 2 squared into 22, so it is used only on what was plain digits.
+    # NFKC turns a superscript 2 into a plain 2, so skip text that has such digits.
     if _NUMBER.fullmatch(number) and not any(c.isdigit() != c.isdecimal() for c in text):
         text = f"{Decimal(number.replace(' ', '')):f}"
     return parse(text if "\\boxed" in text else f"\\boxed{{{text}}}")

@@ -97,7 +97,7 @@ class Policy:
         return norm.item()
 
     def state(self) -> dict[str, dict[str, Tensor]]:
-        """This rank's masters and moments, by kind and name: flat, and in their own memory."""
+        """This rank's masters and moments, by kind and name, as flat views rather than copies."""
         masters = dict(zip(self._dtypes, self.masters, strict=True))
         state = {"masters": {name: master.view(-1) for name, master in masters.items()}}
         for kind in _MOMENTS:
@@ -105,13 +105,13 @@ class Policy:
         return state
 
     def start_optimizer(self, *, steps: int) -> None:
-        """Zeroes the moments, as if after so many steps."""
+        """Zeroes the moments, and sets AdamW's step count to `steps`."""
         for master in self.masters:
             self.optimizer.state[master] = {kind: torch.zeros_like(master) for kind in _MOMENTS}
             self.optimizer.state[master]["step"] = master.new_tensor(steps)
 
     def write_model(self) -> None:
-        """Makes the model follow the masters."""
+        """Copies the masters into the model's parameters, unless they share memory."""
         for master, parameter, dtype in zip(
             self.masters, self._parameters, self._dtypes.values(), strict=True
         ):
@@ -119,7 +119,7 @@ class Policy:
                 held.copy_(master if self._bf16 else master.to(dtype))
 
     def _place(self, device: str, recompute: bool) -> None:
-        """Widens and shards one layer at a time."""
+        """Moves the model to the device in fp32 and shards it, one layer at a time."""
         layer_names = getattr(self.model, "_no_split_modules", None) or ()
         layers = [each for each in self.model.modules() if type(each).__name__ in layer_names]
         precision = MixedPrecisionPolicy(torch.bfloat16 if self._bf16 else None, torch.float32)
@@ -134,7 +134,7 @@ class Policy:
             logger.info("sharded with FSDP2 over %s, world size %d", backend, world.size())
         else:
             self.model.to(device)
-        # Not transformers' own switch, which works only with dropout on.
+        # transformers' own gradient checkpointing works only in training mode, with dropout on.
         for layer in layers if recompute else ():
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
         if self._bf16:
@@ -149,7 +149,7 @@ class Policy:
                 continue
             bits = master.view(torch.int32)
             offsets = torch.empty_like(bits).random_(-0x7FFF, 0x8000, generator=generator)
-            # The bits just below those of zero are a NaN.
+            # Leave zeros alone: a negative offset would wrap their bits into a NaN.
             bits.add_(offsets * (master != 0))
 
 
@@ -158,7 +158,7 @@ def _load(source: str) -> tuple[nn.Module, Any]:
         # In the checkpoint's own dtype, so that no rank ever holds the whole model in fp32.
         model = AutoModelForCausalLM.from_pretrained(source, dtype="auto", trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        # For a folder without its files, transformers makes up an empty one.
+        # For a folder with no tokenizer files, transformers makes up an empty tokenizer.
         if not tokenizer("1", add_special_tokens=False)["input_ids"]:
             raise ValueError("it has no tokenizer files")
         return model, tokenizer

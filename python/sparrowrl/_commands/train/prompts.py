@@ -18,7 +18,7 @@ from sparrowrl._commands.train.tables import Row, Table, fold, read_table
 PROMPT_COLUMNS = ("prompt", "question", "problem")
 # How a spreadsheet's cell holds chat messages: as JSON, or as pandas prints them.
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
-# A decimal comma or a list? An accountant's negative number or a bracket?
+# Ambiguous answers: "1,5" may be a decimal or a list, and "(5)" or "5-" a negative number.
 _AMBIGUOUS_NUMBER = re.compile(r"-?[\d.]+,(\d{1,2}|\d{4,})|\([\d.]+\)|[\d.]+-")
 
 logger = logging.getLogger("sparrowrl.train")
@@ -76,7 +76,7 @@ class Prompts:
         return map(self._as_chat, rows) if has_chat_template and not self._raw else rows
 
     def _shuffled(self, epoch: int) -> list[Row]:
-        # Not shuffle(), whose order may change with Python's release while random() may not.
+        # Python keeps random() stable between releases, but not the order from shuffle().
         generator = random.Random(f"{self._seed} {epoch}")
         return sorted(self.rows, key=lambda _: generator.random())
 

@@ -14,7 +14,7 @@ from sparrowrl._commands.train.policy import Policy
 def require_room(
     run: Path, policy: Policy, *, done: int, last: int, save_every: int, keep: int
 ) -> None:
-    """For the steps after `done`. Rank 0 looks, and every rank raises the same error."""
+    """Checks room for the saves after step `done`. Rank 0 measures, and all ranks raise."""
     if done >= last:
         return
     saves = (last - 1) // save_every - done // save_every + 1
@@ -41,7 +41,7 @@ def require_room(
 
 def _peak(held: Sequence[int], size: int, saves: int, keep: int) -> int:
     """The most that the folder grows by. A checkpoint is written before older ones are removed."""
-    # Each later save takes the room of one of the run's own.
+    # After keep + 1 saves, each new checkpoint replaces one of the same size.
     written = min(saves, keep + 1)
     removed = max(len(held) + written - 1 - keep, 0)
     return max(size, written * size - sum(held[:removed]))
@@ -56,7 +56,7 @@ def _free_bytes(folder: Path) -> int | None:
 
 
 def _bytes_held(folder: Path) -> int:
-    """What removing it frees: nothing of a file that has another link."""
+    """The bytes that removing the folder frees. Files with another hard link do not count."""
     files = [each.lstat() for each in folder.glob("*")]
     return sum(each.st_size for each in files if each.st_nlink == 1)
 

@@ -22,7 +22,7 @@ from sparrowrl import InvalidError
 from sparrowrl._loading import require_packages
 
 Row = dict[str, Any]
-# By each row's place, as an error would name it.
+# Rows keyed by their place as errors name it, such as "line 3".
 Table = dict[str, Row]
 
 _MAX_TEXT_BYTES = 1 << 31
@@ -31,7 +31,7 @@ _MAX_LINES_ABOVE_HEADER = 20
 _FILE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz"}
 # Windows-1252 is what Excel calls CSV, in the Americas and western Europe.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-# At the library's own 0.2, it takes the symbols of arithmetic for damage.
+# At charset-normalizer's default of 0.2, arithmetic symbols look like a wrong encoding.
 _MOST_CHAOS = 0.5
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
 _NO_DELIMITER = "\x1f"
@@ -42,7 +42,7 @@ logger = logging.getLogger("sparrowrl.train")
 def read_table(
     source: str, wanted: Sequence[str], *, subset: str | None = None, split: str | None = None
 ) -> Table:
-    """`wanted` has the names that the prompts' column may have, by which a header is found."""
+    """`wanted` lists the possible names of the prompt column, which identify the header."""
     path = Path(source)
     try:
         if path.is_dir() or not (path.exists() or path.suffix.lower() in _FILE_SUFFIXES):
@@ -86,7 +86,7 @@ def _decode(data: bytearray, source: str) -> str:
     require_packages("text", "charset_normalizer", extra="train")
     from charset_normalizer import from_bytes
 
-    # A prompt may quote another file's declaration of its encoding, so none is looked for.
+    # Ignore encoding declarations in the text, since a prompt may merely quote one.
     found = from_bytes(
         data, cp_isolation=_ENCODINGS, threshold=_MOST_CHAOS, preemptive_behaviour=False
     ).best()
@@ -114,7 +114,7 @@ def _read_json(text: str, wanted: Sequence[str]) -> Table:
 
 
 def _json_values(text: str) -> Iterator[tuple[str, Any]]:
-    """One after another, so that a row may also be spread over several lines."""
+    """Yields consecutive JSON values with their line numbers. A value may span lines."""
     decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         line += text.count("\n", start, gap.end())
@@ -213,7 +213,7 @@ def _read_parquet(path: Path) -> Table:
 
 
 def _read_data_set(name: str, subset: str | None, split: str) -> Table:
-    # A slip in a file's name leads here too.
+    # A mistyped file name also ends up here, so errors mention both possibilities.
     what = "" if Path(name).exists() else "no such file, and as a Hugging Face data set: "
     require_packages(f"{what}loading it", "datasets", extra="train")
     import datasets
@@ -228,7 +228,7 @@ def _read_data_set(name: str, subset: str | None, split: str) -> Table:
             found = found[split] if isinstance(found, dict) else found
         else:
             found = datasets.load_dataset(name, subset, split=split)
-    except Exception as error:  # it has no common base for what it raises
+    except Exception as error:  # `datasets` has no common base class for its errors
         raise ValueError(what + " ".join(str(error.__cause__ or error).split())) from error
     return _numbered(iter(found), len(found))
 
@@ -240,7 +240,7 @@ def _numbered(rows: Iterator[Row], count: int) -> Table:
 
 
 def _plain(value: Any) -> Any:  # noqa: ANN401
-    """As JSON data, where that loses nothing."""
+    """Converts a value to JSON data, where that loses nothing."""
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""The processes that torchrun started. Without it, a world of one."""
+"""The processes that torchrun started. Without torchrun, there is a single rank."""
 
 import os
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 @contextmanager
 def joined(timeout: float) -> Iterator[None]:
-    # Some schedulers set WORLD_SIZE=1, and none of what a process group needs.
+    # Some schedulers set WORLD_SIZE=1 without the other variables that a process group needs.
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not distributed.is_torchelastic_launched():
         yield
         return
@@ -22,7 +22,7 @@ def joined(timeout: float) -> Iterator[None]:
         backend = "cpu:gloo,cuda:nccl"
     distributed.init_process_group(backend, timeout=timedelta(seconds=timeout))
     yield
-    # Not after an error, when it could wait on the ranks that torchrun is about to stop.
+    # Skipped after an error, when it could wait on ranks that torchrun is about to stop.
     distributed.destroy_process_group()
 
 
@@ -46,6 +46,6 @@ def barrier() -> None:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's rows, in the tensor's own memory."""
+    """This rank's rows of the tensor, as a view rather than a copy."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor

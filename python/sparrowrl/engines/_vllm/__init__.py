@@ -4,7 +4,7 @@ The process that holds the follower runs an Updater, and each worker runs a Rece
 """
 
 PLUGIN = "sparrow"
-# Two names for one receiver, so that it can tell when a server has nobody to update it.
+# Two names for one receiver, so that it can detect a server that lacks the updating plugin.
 SERVER_BACKEND = "sparrow"
 ACTOR_BACKEND = "sparrow-actor"
 

@@ -75,7 +75,7 @@ def map_tensors(address: Address, table: Table) -> dict[str, Tensor]:
 
 
 def append_message(address: Address, message: object) -> None:
-    # In one write, so that those of several processes do not mix.
+    # A single write, so that messages from several processes do not interleave.
     with _find(address).open("ab", buffering=0) as file:
         file.write(json.dumps(message).encode() + b"\n")
 

@@ -18,7 +18,7 @@ from vllm.usage.usage_lib import UsageContext
 from sparrowrl._errors import InvalidError, SparrowError
 from sparrowrl.engines._vllm import ACTOR_BACKEND, PLUGIN
 
-# Sparrow supplies the weights, runs no code that it is sent, and reports what was sampled from.
+# Sparrow supplies the weights, runs no remote code, and needs the logprobs used for sampling.
 _FIXED = {
     "load_format": "dummy",
     "trust_remote_code": False,
@@ -41,7 +41,7 @@ _SHARED_MEMORY_BYTES = 256 << 20
 
 
 def check_options(options: Mapping[str, Any]) -> None:
-    """Finds what is wrong without the model, which an actor has only after a long download."""
+    """Checks what it can without the model, which an actor has only after a long download."""
     if fixed := options.keys() & {"model", *_FIXED}:
         raise InvalidError(f"Sparrow sets vLLM's {', '.join(sorted(fixed))} itself")
     for name in sorted(options.keys() - _KNOWN - {"capacity"}):
@@ -79,7 +79,7 @@ def make_config(folder: str | os.PathLike[str], options: Mapping[str, Any]) -> V
     elif current_platform.is_cpu():
         # Packing a matrix replaces its parameter, which vLLM's direct reload refuses.
         os.environ.setdefault("VLLM_RELOAD_MODE", "layerwise")
-    # With no context, vLLM would run 128 sequences at once on any GPU.
+    # Without a usage context, vLLM would run 128 sequences at once on any GPU.
     config = AsyncEngineArgs(**given).create_engine_config(UsageContext.LLM_CLASS)
     require_supported(config)
     return config

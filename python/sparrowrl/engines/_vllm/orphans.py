@@ -16,15 +16,15 @@ def own_later_processes() -> None:
 
 
 def end_with_parent() -> None:
-    """Does nothing in the owner itself, nor in a vLLM that has none."""
+    """Does nothing in the actor's own process, or in a vLLM that no actor started."""
     parent = multiprocessing.parent_process()
     if parent is not None and os.environ.get(_OWNER) not in (None, str(os.getpid())):
         threading.Thread(target=_watch, args=(parent, os.getppid()), daemon=True).start()
 
 
 def _watch(parent: BaseProcess, parent_id: int) -> None:
-    # Not PR_SET_PDEATHSIG, which fires when the thread that built the engine ends. is_alive() sees
-    # a death before this call, and the id one that a fork of the parent would hide.
+    # PR_SET_PDEATHSIG would fire when the thread that built the engine ends, so poll. is_alive()
+    # catches a death before this call, and getppid() one that a fork of the parent hides from it.
     while parent.is_alive() and os.getppid() == parent_id:
         time.sleep(_POLL_SECONDS)
     os.kill(os.getpid(), signal.SIGKILL)

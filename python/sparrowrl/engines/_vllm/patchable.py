@@ -10,9 +10,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from sparrowrl.engines._vllm.placement import NotPatchableError
 
 _UNQUANTIZED = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod, UnquantizedFusedMoEMethod)
-# Those that compute from the parameters themselves.
+# MoE backends that compute directly from the parameters.
 _IN_PLACE_EXPERT_BACKENDS = ("TRITON", "BATCHED_TRITON", "CPU")
-# They derive nothing but attention sinks and fused gates, which are looked for apart.
+# These hooks derive only attention sinks and fused gates, which are checked separately.
 _HARMLESS_HOOKS = [
     getattr(kind, "process_weights_after_loading", None)
     for kind in (nn.Module, Attention, MoERunner)

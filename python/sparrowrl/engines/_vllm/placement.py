@@ -1,6 +1,6 @@
 """Learns where a model's own loader puts each element of a checkpoint, by watching it run.
 
-Fusing and sharding are then the loader's business, and a patch costs only as much as it changes.
+Sparrow then needs no rules for fusing or sharding, and a patch writes only the changed elements.
 """
 
 import hashlib
@@ -59,7 +59,7 @@ class Placement(NamedTuple):
         weight.data.as_strided(self.shape, self.target_strides, self.target_offset).copy_(source)
 
 
-# By the checkpoint's names. A tensor that only other workers hold is absent.
+# Keyed by checkpoint name. A tensor that only other workers hold is absent.
 Layout = Mapping[str, Sequence[Placement]]
 
 
@@ -127,7 +127,7 @@ class _Tracer(TorchDispatchMode):
         if func is torch.ops.aten.copy_.default:
             self._record(args[0], args[1])
             return args[0]
-        # Padding. Were it anything else, the comparison of a block would fail.
+        # Skip fills, which are padding. Any other fill would fail the comparison in _record().
         if func.overloadpacket in (torch.ops.aten.fill_, torch.ops.aten.zero_):
             return args[0]
         if not func.is_view:
@@ -187,7 +187,7 @@ def _axes(
 
 
 def _is_block(view: Tensor) -> bool:
-    """Whether each stride steps over all the smaller ones, so that dividing finds a position."""
+    """Whether each stride exceeds the span of the smaller ones, as locate() relies on."""
     reach = 0
     for stride, size, _ in reversed(_axes(view.shape, view.stride(), view.stride())):
         if stride <= reach:

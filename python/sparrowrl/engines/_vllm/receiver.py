@@ -58,8 +58,8 @@ class Receiver(WeightTransferEngine):  # type: ignore[misc]
         self._in_use: list[Tensor] = []
 
     def receive_weights(self, order: Order) -> None:
-        # vLLM returns nothing from this call, and falls out of step with its other workers if it
-        # raises. So the outcome goes back another way.
+        # vLLM returns nothing from this call, and its workers fall out of step if one raises. So
+        # the outcome is appended to the order's `replies` file.
         held, self._digest = self._digest, None
         try:
             tensors: dict[str, Tensor] = {}

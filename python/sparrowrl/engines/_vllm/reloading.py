@@ -25,12 +25,12 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from sparrowrl._weights.reader import list_names
 from sparrowrl.engines._vllm.patchable import expert_backend, fuses_gates
 
-# From 0.34, these two calls pick the way, and end with every module's own post-load step.
+# From 0.34, start_reload() and finish_reload() choose the way, and run all post-load steps.
 _HAS_LIFECYCLE = hasattr(reload, "start_reload")
 
 
 def require_reloadable(model: nn.Module) -> None:
-    """Refuses the models of which an older vLLM's reload may leave a part stale."""
+    """Refuses a model that an older vLLM's reload may leave partly stale."""
     if _HAS_LIFECYCLE:
         return
     if hasattr(model, "process_weights_after_loading"):
@@ -54,7 +54,7 @@ def reload_model(
 
     with (
         torch.no_grad(),
-        # As in a cold start: some kernels take their output's dtype from it.
+        # As in a cold start, since some kernels take their output's dtype from the default.
         set_default_torch_dtype(config.dtype),
         nn.modules.module.register_module_parameter_registration_hook(keep_scale),
     ):
@@ -92,7 +92,7 @@ def _reload(
 
 
 def _is_loadable(model: nn.Module, name: str) -> bool:
-    """Not so a parameter that is derived after loading, such as latent attention's W_UV."""
+    """False for a parameter that is derived after loading, such as latent attention's W_UV."""
     layer, _, own_name = name.rpartition(".")
     as_built, _ = get_layerwise_info(model.get_submodule(layer)).restore_metadata
     return own_name in as_built or own_name in SKIP_TENSORS
@@ -120,11 +120,11 @@ class _CopyCounter(TorchDispatchMode):
 def _find_missing(
     model: nn.Module, parameters: list[str], loaded: set[str] | None, *, quantized: bool
 ) -> list[str]:
-    """vLLM would leave these as they were, or fill them with whatever was in memory."""
+    """Parameters that got no tensor. vLLM would leave them stale or uninitialised."""
     missing = [] if loaded is None else [name for name in parameters if name not in loaded]
     if not quantized:
         return missing
-    # Scales may be computed, or have defaults: ask only for something of each layer.
+    # Scales may be computed or have defaults, so require only one loaded tensor per layer.
     touched = {name.rpartition(".")[0] for name in loaded or ()}
     return [
         name
@@ -164,7 +164,7 @@ def _restore_layers(model: nn.Module, config: ModelConfig) -> None:
 
 
 def _repack_tied(model: nn.Module) -> None:
-    """vLLM processes a tied weight for one of its layers, which leaves a packed head stale."""
+    """vLLM post-processes a tied weight for only one layer, which leaves a packed head stale."""
     seen = set()
     for module in model.modules():
         method = getattr(module, "quant_method", None)

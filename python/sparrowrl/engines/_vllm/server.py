@@ -51,7 +51,7 @@ class _Turnstile:
                 self._empty.set()
 
     async def close(self) -> None:
-        """Gives those that were let in the time to reach the engine, which then waits for them."""
+        """Gives admitted requests time to reach the engine, whose pause then waits for them."""
         self._open.clear()
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._empty.wait(), _ENTRY_SECONDS)
@@ -96,7 +96,7 @@ class ServerPlugin:
         self._thread.start()
 
     def _gate(self, app: _App) -> _App:
-        """vLLM itself would serve the weights that it started on, and call itself healthy."""
+        """Answers 503 during an outage. vLLM would serve its initial weights and look healthy."""
 
         async def gated(scope: dict[str, Any], receive: object, send: object) -> None:
             if scope["type"] == "lifespan":
@@ -134,7 +134,7 @@ class ServerPlugin:
                 except Exception as error:
                     self._outage = "an update failed; the server's log says why"
                     _logger.error("Out of service until the model is reloaded: %s", error)
-                    # Or those that came in during the pause would wait for as long.
+                    # Release the requests held during the pause, or they wait out the outage.
                     with suppress(Exception):
                         updater.call(self._turnstile.open())
                         updater.call(client.pause_generation(mode="abort"))

@@ -38,7 +38,7 @@ _POLL_SECONDS = 0.5
 
 
 class NeedsWholeTensorsError(SparrowError):
-    """The update came with patches alone, and they will not do. The engine is untouched."""
+    """The update has only patches, and whole tensors are needed. The engine is untouched."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Updater:
     def __init__(self, client: EngineClient, loop: asyncio.AbstractEventLoop) -> None:
         self._client, self._loop = client, loop
         self._staged: _Staged | None = None
-        # What the workers hold, and what they said of it at the last reload.
+        # What the workers hold, and what they reported at the last reload.
         self._digest: str | None = None
         self._kinds: dict[str, tuple[str, tuple[int, ...]]] = {}
         self._layouts: dict[str, Layout] = {}
@@ -222,7 +222,7 @@ def _whole(tensor: Tensor | None) -> Tensor:
 def _place_tensors(
     file: MemoryFile, update: Update, tensors: Mapping[str, Tensor]
 ) -> dict[Address, Table]:
-    """Says where the workers can map each tensor. Only those that they could not are copied."""
+    """Returns where workers can map each tensor. Any not in shared memory is copied to `file`."""
     places = update.places if isinstance(update, SharedUpdate) else {}
     shared: dict[int, dict[str, Entry]] = {}
     private = []
