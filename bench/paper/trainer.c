@@ -13,7 +13,7 @@
 
 #define LAG 1
 #define SLICE_BYTES MIB
-#define SEGMENT_COVERS (8 * MIB)
+#define SEGMENT_WEIGHT_BYTES (8 * MIB)
 #define FOR_EVER UINT32_MAX
 
 static spw_publisher *publisher;
@@ -52,7 +52,7 @@ static void publish(slice weights, uint16_t step, double extraction_seconds) {
     put(0, &first, sizeof first);
     for (size_t at = sizeof first, end; at < weights.size; at = end) {
         end = min_u64(weights.size, at - at % SLICE_BYTES + SLICE_BYTES);
-        double due = ((double)end - SEGMENT_COVERS) / (double)weights.size;
+        double due = ((double)end - SEGMENT_WEIGHT_BYTES) / (double)weights.size;
         scaled_wait_until(began + extraction_seconds * due);
         put(at, weights.data + at, end - at);
     }

@@ -162,11 +162,11 @@ static bool index_outranks_single(const opening *o) {
 typedef struct {
     size_t indexes, shards;
     char index[NAME_MAX + 1], shard[NAME_MAX + 1], pickle[NAME_MAX + 1];
-} survey;
+} folder_contents;
 
-static spw_status survey_entry(void *context, const char *name, spw_error *err) {
+static spw_status note_entry(void *context, const char *name, spw_error *err) {
     (void)err;
-    survey *found = context;
+    folder_contents *found = context;
     if (name[0] == '.')
         return SPW_OK;
     if (text_ends_with(name, INDEX_ENDING) && !found->indexes++)
@@ -201,8 +201,8 @@ static spw_status open_weights(opening *o, spw_error *err) {
     if (indexed)
         return open_sharded(o, DEFAULT_INDEX, err);
 
-    survey found = {0};
-    TRY(folder_visit(o->folder, survey_entry, &found, err));
+    folder_contents found = {0};
+    TRY(folder_visit(o->folder, note_entry, &found, err));
     if (found.indexes == 1)
         return open_sharded(o, found.index, err);
     if (found.shards && strstr(found.shard, "-of-") && !found.indexes)
@@ -264,20 +264,20 @@ static spw_status add_side_file(opening *o, const char *name, spw_error *err) {
     return status;
 }
 
-static bool travels(const char *name) {
+static bool may_be_side_file(const char *name) {
     return name[0] != '.' && !is_weights_file_name(name);
 }
 
 static spw_status visit_template(void *context, const char *name, spw_error *err) {
     char relative[PATH_MAX];
     TRY(path_join(relative, TEMPLATE_FOLDER, name, err));
-    return travels(name) ? add_side_file(context, relative, err) : SPW_OK;
+    return may_be_side_file(name) ? add_side_file(context, relative, err) : SPW_OK;
 }
 
 static spw_status visit_side_file(void *context, const char *name, spw_error *err) {
     opening *o = context;
     if (strcmp(name, TEMPLATE_FOLDER) != 0)
-        return travels(name) ? add_side_file(o, name, err) : SPW_OK;
+        return may_be_side_file(name) ? add_side_file(o, name, err) : SPW_OK;
     char path[PATH_MAX];
     TRY(path_join(path, o->folder, name, err));
     return folder_visit(path, visit_template, o, err);

@@ -12,7 +12,7 @@ typedef struct {
 } extent;
 
 /* Recognises files that are often mistaken for safetensors, and returns a message or NULL. */
-static const char *identify_stranger(const char *start) {
+static const char *describe_wrong_format(const char *start) {
     if (text_starts_with(start, "version https://git-lfs"))
         return "this is a Git LFS pointer, not the weights: run `git lfs pull`";
     /* A header size of 640 also begins 80 02, like a pickle, but its third byte is zero. */
@@ -32,9 +32,9 @@ static spw_status read_header_size(const file *f, uint64_t *size, spw_error *err
     memcpy(size, start, sizeof *size);
     if (f->size >= 8 && *size <= MAX_SAFETENSORS_HEADER && *size <= f->size - 8)
         return SPW_OK;
-    const char *stranger = identify_stranger(start);
-    if (stranger)
-        return FAIL(err, SPW_FORMAT, "%s", stranger);
+    const char *wrong_format = describe_wrong_format(start);
+    if (wrong_format)
+        return FAIL(err, SPW_FORMAT, "%s", wrong_format);
     if (f->size < 8)
         return FAIL(err, SPW_FORMAT, "%" PRIu64 " bytes are too few for a safetensors file",
                     f->size);

@@ -6,11 +6,11 @@
 #include "codec/encodings.h"
 
 /* Edges are chosen once this many changes are known, while their tiles are still in cache. */
-#define PILOT_CHANGES 256
+#define CHANGES_TO_CHOOSE_CLASSES 256
 #define END_MARK UINT32_MAX
 
 /* Chooses the classes from the first `scanned` elements, and ranks the changes found in them. */
-static void end_pilot(conditioned_scanner *s, block_coder *coder, size_t scanned) {
+static void choose_classes_and_rank(conditioned_scanner *s, block_coder *coder, size_t scanned) {
     ranked_changes *c = &s->changes;
     const dtype *type = s->block->tensor->type;
     s->classes = classes_choose(type, c->base, c->next, scanned, coder->positions, coder->changed,
@@ -49,8 +49,8 @@ void conditioned_scan(conditioned_scanner *s, block_coder *coder, size_t at, siz
         return;
     }
     coder->changed += k->find_changes(base, next, length, width, (uint32_t)at, positions);
-    if (coder->changed >= (at + length < s->block->length ? PILOT_CHANGES : 1))
-        end_pilot(s, coder, at + length);
+    if (coder->changed >= (at + length < s->block->length ? CHANGES_TO_CHOOSE_CLASSES : 1))
+        choose_classes_and_rank(s, coder, at + length);
 }
 
 /* The Rice parameter for a class's change count, derived from the block's total. */

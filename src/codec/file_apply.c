@@ -14,7 +14,7 @@ typedef struct {
 
 static spw_status check_output(const chain *c, const char *const *deltas, size_t count,
                                const char *out, spw_error *err) {
-    TRY(file_job_spare(&c->job.base, out, err));
+    TRY(file_job_refuse_overwrite(&c->job.base, out, err));
     for (size_t i = 0; i < count; i++)
         if (path_same_file(deltas[i], out))
             return FAIL(err, SPW_INVALID, "%s is an input: choose another output", out);
@@ -27,7 +27,7 @@ static spw_status check_output(const chain *c, const char *const *deltas, size_t
     return c->to_file ? SPW_OK : folder_check_vacant(out, err);
 }
 
-static int stand_still(void *work, uint64_t done, uint64_t total) {
+static int poll_for_cancel(void *work, uint64_t done, uint64_t total) {
     (void)done, (void)total;
     return progress_add(work, 0, NULL) != SPW_OK;
 }
@@ -37,7 +37,7 @@ static spw_status check_deltas(chain *c, const char *base, const char *const *de
                                spw_digest *result, spw_error *err) {
     delta_header first = {0};
     /* The total is not known yet, so this only gives the caller a chance to cancel. */
-    progress checking = {.report = c->job.progress.report ? stand_still : NULL,
+    progress checking = {.report = c->job.progress.report ? poll_for_cancel : NULL,
                          .user = &c->job.progress};
     for (size_t i = 0; i < count; i++) {
         delta_survey survey;

@@ -19,8 +19,8 @@ static void warn_if_masters(const file_job *job, const manifest *next,
 
 static spw_status diff(file_job *job, bool has_base, const model *next, const char *out,
                        spw_delta_stats *stats, spw_error *err) {
-    TRY(file_job_spare(&job->base, out, err));
-    TRY(file_job_spare(next, out, err));
+    TRY(file_job_refuse_overwrite(&job->base, out, err));
+    TRY(file_job_refuse_overwrite(next, out, err));
     if (path_is_folder(out) || text_ends_with(out, "/"))
         return FAIL(err, SPW_INVALID, "%s is a folder, and a delta is a file", out);
     if (path_exists(out) && is_weights_file_name(out) && !text_ends_with(out, ".delta"))

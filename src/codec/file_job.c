@@ -31,7 +31,7 @@ static bool is_beside(const model *input, const char *name, const char *out) {
            path_same_file(path, out);
 }
 
-spw_status file_job_spare(const model *input, const char *out, spw_error *err) {
+spw_status file_job_refuse_overwrite(const model *input, const char *out, spw_error *err) {
     const manifest *m = &input->manifest;
     bool is_input = false;
     for (size_t i = 0; i < m->shard_count; i++)

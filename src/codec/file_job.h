@@ -22,7 +22,7 @@ spw_status file_job_open(file_job *job, const spw_file_options *options, const c
 spw_status file_job_digest_base(file_job *job, spw_error *err);
 
 /* Refuses an output that would replace a file of `input`. */
-spw_status file_job_spare(const model *input, const char *out, spw_error *err);
+spw_status file_job_refuse_overwrite(const model *input, const char *out, spw_error *err);
 
 /* Checks that `out` can be written, and begins it under a hidden name. */
 spw_status file_job_begin_output(file_job *job, const char *out, spw_error *err);

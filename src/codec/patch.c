@@ -4,7 +4,7 @@
 
 /* One tensor's changes: those that the engine had yet to write before the step, and the step's. */
 typedef struct {
-    tensor_patch *owed;
+    tensor_patch *unwritten;
     journal_entry *entries;
     size_t entry_count;
     uint64_t most;    /* an upper bound on the changes, since some may coincide */
@@ -31,8 +31,8 @@ ALWAYS_INLINE void gather(tensor_patch *out, const uint8_t *data, unsigned width
 
 /* A bitmap sorts the indices and drops repeats in one pass. */
 static size_t list_indices(const sources *from, uint64_t *bitmap, size_t words, int32_t *indices) {
-    for (size_t i = 0; i < from->owed->count; i++) {
-        uint32_t at = (uint32_t)from->owed->indices[i];
+    for (size_t i = 0; i < from->unwritten->count; i++) {
+        uint32_t at = (uint32_t)from->unwritten->indices[i];
         bitmap[at / 64] |= (uint64_t)1 << at % 64;
     }
     for (size_t entry = 0; entry < from->entry_count; entry++) {
@@ -88,8 +88,8 @@ static spw_status merge_tensor(void *context, size_t index, unsigned worker, spw
         free(out->indices);
         *out = (tensor_patch){.whole = true};
     }
-    free(from->owed->indices);
-    *from->owed = (tensor_patch){0};
+    free(from->unwritten->indices);
+    *from->unwritten = (tensor_patch){0};
     return SPW_OK;
 }
 
@@ -106,9 +106,9 @@ static void plan(patch *p, replica *r, const merging *m) {
         if (!old)
             continue;
         sources *from = &m->sources[i];
-        from->owed = &p->tensors[old - r->weights.manifest.tensors];
-        from->most = from->owed->count;
-        bool whole = from->owed->whole;
+        from->unwritten = &p->tensors[old - r->weights.manifest.tensors];
+        from->most = from->unwritten->count;
+        bool whole = from->unwritten->whole;
         for (; next_entry < undo->count && undo->entries[next_entry].tensor == tensor;
              next_entry++) {
             journal_entry *entry = &undo->entries[next_entry];

@@ -19,7 +19,7 @@ static segment_cursor cursor_after(const manifest *m, const block *b) {
 
 void segment_add(segment_writer *out, const block *b, uint64_t check) {
     buffer *record = &out->record;
-    if (out->covered == 0) {
+    if (out->weight_bytes == 0) {
         record_begin(record, RECORD_SEGMENT);
         buffer_put_u64(record, 0);
         out->cursor = (segment_cursor){0};
@@ -41,14 +41,14 @@ void segment_add(segment_writer *out, const block *b, uint64_t check) {
         buffer_put_blob(record, b->payload.data, b->payload.size);
     }
     out->cursor = cursor_after(out->manifest, b);
-    out->covered += block_bytes(b);
+    out->weight_bytes += block_bytes(b);
     out->check += check;
 }
 
 spw_status segment_flush(segment_writer *out, const record_sink *sink, spw_error *err) {
-    if (out->covered == 0)
+    if (out->weight_bytes == 0)
         return SPW_OK;
-    out->covered = 0;
+    out->weight_bytes = 0;
     TRY(buffer_status(&out->record, err));
     element_store(out->record.data + RECORD_HEAD_BYTES, 0, 8, out->check);
     TRY(record_finish(&out->record, err));

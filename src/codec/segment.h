@@ -15,7 +15,7 @@ typedef struct {
     const manifest *manifest;
     buffer record;
     segment_cursor cursor;
-    uint64_t covered; /* in the blocks so far; zero between segments */
+    uint64_t weight_bytes; /* in the blocks so far; zero between segments */
     uint64_t check;
 } segment_writer;
 
