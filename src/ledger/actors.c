@@ -83,7 +83,7 @@ spw_status actor_join(ledger *l, const ledger_event *event, spw_error *err) {
         if (j)
             j->claimed = true;
         else
-            lease_disown(l, a, event->leases[i]);
+            lease_revoke_unknown(l, a, event->leases[i]);
     }
     keep_claimed(l, &a->queued);
     keep_claimed(l, &a->running);

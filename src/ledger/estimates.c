@@ -10,7 +10,7 @@
 /* If an actor's pace changes by this factor, that is not noise and its history is discarded. */
 #define REAL_CHANGE 2.0
 /* Within this factor of the fleet's duration, only this share of an actor's difference counts. */
-#define PLAIN_DIFFERENCE 1.5
+#define CLEAR_DIFFERENCE 1.5
 #define BELIEVED_DIFFERENCE 0.25
 
 /* OVERDUE_JOB and STALE_IDLENESS are in mean job durations. LEAST_LEFT is a share of a job. */
@@ -20,7 +20,7 @@
 
 void estimate_advance(const ledger *l, actor *a) {
     if (a->running.count)
-        a->unsettled.busy_ms += (double)(l->now - a->measured_at);
+        a->recent.busy_ms += (double)(l->now - a->measured_at);
     a->measured_at = l->now;
 }
 
@@ -40,19 +40,19 @@ static void add_duration(ledger *l, int64_t duration) {
     l->median_ms = later(1, sorted[count / 2]);
 }
 
-static void settle(actor *a) {
-    const history *past = &a->past, *recent = &a->unsettled;
+static void merge_recent_into_past(actor *a) {
+    const history *past = &a->past, *recent = &a->recent;
     double kept = 0;
     if (past->tokens > 0) {
         double change = (recent->job_ms / recent->tokens) / (past->job_ms / past->tokens);
-        bool covers_its_jobs = recent->busy_ms * a->unsettled_results >= recent->job_ms;
-        if (!covers_its_jobs || (change < REAL_CHANGE && change > 1 / REAL_CHANGE))
-            kept = pow(KEPT_PER_RESULT, a->unsettled_results);
+        bool spans_whole_jobs = recent->busy_ms * a->recent_results >= recent->job_ms;
+        if (!spans_whole_jobs || (change < REAL_CHANGE && change > 1 / REAL_CHANGE))
+            kept = pow(KEPT_PER_RESULT, a->recent_results);
     }
     a->past = (history){kept * past->tokens + recent->tokens, kept * past->job_ms + recent->job_ms,
                         kept * past->busy_ms + fmax(1, recent->busy_ms)};
-    a->unsettled = (history){0};
-    a->unsettled_results = a->exclusions = 0;
+    a->recent = (history){0};
+    a->recent_results = a->exclusions = 0;
 }
 
 void estimate_result(ledger *l, const job *j, uint64_t tokens) {
@@ -65,11 +65,11 @@ void estimate_result(ledger *l, const job *j, uint64_t tokens) {
     l->job_tokens =
         l->job_tokens > 0 ? KEPT_JOB_TOKENS * l->job_tokens + (1 - KEPT_JOB_TOKENS) * size : size;
     estimate_advance(l, a);
-    a->unsettled.tokens += size;
-    a->unsettled.job_ms += (double)later(1, l->now - j->started_at);
+    a->recent.tokens += size;
+    a->recent.job_ms += (double)later(1, l->now - j->started_at);
     /* Jobs that start together finish shortest first, so a partial round would skew the speed. */
-    if (++a->unsettled_results >= 2 * a->report.capacity || a->running.count == 1)
-        settle(a);
+    if (++a->recent_results >= 2 * a->report.capacity || a->running.count == 1)
+        merge_recent_into_past(a);
 }
 
 /* The pace for a job of mean size, so that a run of short jobs is not mistaken for speed. */
@@ -123,7 +123,7 @@ static double ms_until_active(const ledger *l, const actor *a, uint64_t version,
     bool drains = !l->run.options.in_flight;
     if (drains && a->running.last) {
         /* Guess early: jobs held back for this actor can still go to others, but not vice versa. */
-        double lasts = fmin(p.duration_ms, a->crowd * p.interval_ms);
+        double lasts = fmin(p.duration_ms, a->running_at_last_start * p.interval_ms);
         return fmax(staging, ms_until(l, (double)a->running.last->started_at + lasts));
     }
     if (actor_newest(a) < version)
@@ -147,8 +147,8 @@ static double own_duration(pace p, pace fleet) {
     double by_duration = p.duration_ms / fleet.duration_ms,
            by_interval = p.interval_ms / fleet.interval_ms;
     double agreed = fmax(fmin(by_duration, by_interval), fmin(fmax(by_duration, by_interval), 1));
-    bool is_plain = agreed > PLAIN_DIFFERENCE || agreed < 1 / PLAIN_DIFFERENCE;
-    return fleet.duration_ms * (is_plain ? agreed : 1 + BELIEVED_DIFFERENCE * (agreed - 1));
+    bool is_clear = agreed > CLEAR_DIFFERENCE || agreed < 1 / CLEAR_DIFFERENCE;
+    return fleet.duration_ms * (is_clear ? agreed : 1 + BELIEVED_DIFFERENCE * (agreed - 1));
 }
 
 forecast estimate_forecast(const ledger *l, actor *a, uint64_t min_version, pace fleet) {

@@ -64,7 +64,7 @@ void lease_start(ledger *l, job *j) {
     jobs_insert(&j->holder->running, j, NULL);
     j->started = true;
     j->started_at = l->now;
-    j->holder->crowd = j->holder->running.count;
+    j->holder->running_at_last_start = j->holder->running.count;
 }
 
 static int64_t hard_deadline(const ledger *l, const job *j) {
@@ -75,7 +75,7 @@ void lease_renew(ledger *l, job *j) {
     timer_set(&l->expiries, &j->expiry, earlier(l->now + lease_length(l), hard_deadline(l, j)));
 }
 
-void lease_disown(ledger *l, const actor *a, uint64_t lease) {
+void lease_revoke_unknown(ledger *l, const actor *a, uint64_t lease) {
     if (!was_accepted(l, a, lease))
         ledger_emit(l, (ledger_action){.kind = LEDGER_REVOKE,
                                        .cause = LEDGER_CAUSE_EXPIRED,
@@ -85,7 +85,7 @@ void lease_disown(ledger *l, const actor *a, uint64_t lease) {
 void lease_progress(ledger *l, actor *a, const ledger_event *event) {
     job *j = lease_find(l, a, event->lease);
     if (!j) {
-        lease_disown(l, a, event->lease);
+        lease_revoke_unknown(l, a, event->lease);
         return;
     }
     if (!j->started)
@@ -178,7 +178,7 @@ static ledger_verdict check_versions(const ledger *l, const job *j, const ledger
     return LEDGER_ACCEPTED;
 }
 
-ledger_verdict lease_settle(ledger *l, actor *a, const ledger_event *event) {
+ledger_verdict lease_judge_result(ledger *l, actor *a, const ledger_event *event) {
     job *j = lease_find(l, a, event->lease);
     ledger_verdict verdict = j                                  ? check_versions(l, j, event)
                              : was_accepted(l, a, event->lease) ? LEDGER_REPEATED

@@ -57,8 +57,8 @@ static spw_status commit_version(ledger *l, const ledger_event *event, spw_error
     return SPW_OK;
 }
 
-static spw_status hear_actor(ledger *l, const ledger_event *event, ledger_verdict *verdict,
-                             spw_error *err) {
+static spw_status handle_actor_event(ledger *l, const ledger_event *event, ledger_verdict *verdict,
+                                     spw_error *err) {
     actor *a = map_get(&l->actors_by_id, event->actor);
     if (!a || !a->connected) {
         /* An actor's connection closes after it has left, so a late event is not an error. */
@@ -92,7 +92,7 @@ static spw_status hear_actor(ledger *l, const ledger_event *event, ledger_verdic
         return SPW_OK;
     }
     case LEDGER_RESULT:
-        *verdict = lease_settle(l, a, event);
+        *verdict = lease_judge_result(l, a, event);
         return SPW_OK;
     default:
         return FAIL(err, SPW_INVALID, "unknown kind of event");
@@ -115,7 +115,7 @@ static spw_status handle(ledger *l, const ledger_event *event, ledger_verdict *v
     case LEDGER_JOIN:
         return actor_join(l, event, err);
     default:
-        return hear_actor(l, event, verdict, err);
+        return handle_actor_event(l, event, verdict, err);
     }
 }
 

@@ -88,7 +88,7 @@ static void grant_until(ledger *l, const plan *p, double end, const batch *also)
     }
 }
 
-static void deal(ledger *l, batch *b, pace fleet, bool overlaps, const batch *newer) {
+static void schedule_batch(ledger *l, batch *b, pace fleet, bool overlaps, const batch *newer) {
     plan p = {.batch = b};
     bool has_room = false;
     for (size_t i = 0; i < l->actor_count; i++) {
@@ -190,7 +190,8 @@ void policy_schedule(ledger *l) {
     /* With more than two batches open the lag gives enough slack, so overlap is not limited. */
     for (size_t i = next_waiting(l, 0), next; i < l->batch_count; i = next) {
         next = next_waiting(l, i + 1);
-        deal(l, l->batches[i], fleet, open == 2, next < l->batch_count ? l->batches[next] : NULL);
+        schedule_batch(l, l->batches[i], fleet, open == 2,
+                       next < l->batch_count ? l->batches[next] : NULL);
     }
     move_unstarted(l, fleet);
 }

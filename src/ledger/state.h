@@ -58,11 +58,11 @@ struct actor {
     uint64_t verdicts[LEDGER_VERDICT_COUNT];
 
     history past;
-    history unsettled; /* results not yet merged into `past` */
-    uint32_t unsettled_results;
+    history recent; /* results not yet merged into `past` */
+    uint32_t recent_results;
     uint32_t exclusions; /* batches that the paper's policy left it out of since `past` changed */
     int64_t measured_at; /* when a job last started or ended */
-    uint32_t crowd;      /* jobs running just after the latest one started */
+    uint32_t running_at_last_start;
 };
 
 typedef struct {
@@ -208,11 +208,11 @@ void lease_grant(ledger *l, job *j, actor *a);
 void lease_start(ledger *l, job *j);
 void lease_renew(ledger *l, job *j);
 void lease_progress(ledger *l, actor *a, const ledger_event *event);
-ledger_verdict lease_settle(ledger *l, actor *a, const ledger_event *event);
+ledger_verdict lease_judge_result(ledger *l, actor *a, const ledger_event *event);
 /* lease_lose() requeues the job or drops it. lease_revoke() also tells the holder. */
 void lease_lose(ledger *l, job *j, ledger_cause cause);
 void lease_revoke(ledger *l, job *j, ledger_cause cause);
-void lease_disown(ledger *l, const actor *a, uint64_t lease);
+void lease_revoke_unknown(ledger *l, const actor *a, uint64_t lease);
 void leases_expire(ledger *l);
 /* For a job whose batch is going away. */
 void lease_forget(ledger *l, job *j);
