@@ -49,8 +49,8 @@ int64_t engine_wait_ms(const host *h) {
 }
 
 void engine_note_weights(const host *h, task *t) {
-    ledger_weights weights = weights_of(h->suffering[SIM_REVERT] ? 0 : h->active);
-    weights.digest.bytes[sizeof weights.digest - 1] ^= h->suffering[SIM_CORRUPT] != 0;
+    ledger_weights weights = weights_of(h->active_incidents[SIM_REVERT] ? 0 : h->active);
+    weights.digest.bytes[sizeof weights.digest - 1] ^= h->active_incidents[SIM_CORRUPT] != 0;
     t->output.used_count += t->output.used_count < KEPT_USED_VERSIONS;
     t->output.used[t->output.used_count - 1] = weights;
 }
@@ -73,7 +73,7 @@ bool engine_admit(world *w, host *h, task *t) {
     incidents_arm(w, step);
     /* Seeded by the prompt, so that every policy is given the same work. */
     rng own = random_fork((rng){w->scenario->seed}, (uint64_t)step << 32 | index);
-    if (random_chance(&own, work->poison_share) || h->suffering[SIM_BREAK])
+    if (random_chance(&own, work->poison_share) || h->active_incidents[SIM_BREAK])
         return false;
     t->endless = random_chance(&own, work->endless_share);
     draw_lengths(work, random_fork(own, w->steps[step].prompts[index].starts++), t);

@@ -200,7 +200,7 @@ static void rebalance(world *w, void *owner) {
 
 void flows_change(world *w) {
     flows_advance(w);
-    w->wan.rebalance.ring = rebalance;
+    w->wan.rebalance.callback = rebalance;
     wake_after(w, &w->wan.rebalance, 0);
 }
 

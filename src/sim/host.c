@@ -169,7 +169,7 @@ void host_receive(world *w, const message *m) {
 }
 
 void host_connect(world *w, host *h) {
-    if (h->connection || !is_running(h) || h->suffering[SIM_PARTITION] || !w->hub.ledger)
+    if (h->connection || !is_running(h) || h->active_incidents[SIM_PARTITION] || !w->hub.ledger)
         return;
     h->connection = ++w->last_id;
     send_report(w, h, LEDGER_JOIN);
@@ -185,10 +185,10 @@ void host_start(world *w, host *h, uint64_t version) {
     engine_advance(w, h);
     h->id = ++w->last_id;
     h->active = h->staged = version;
-    h->decode = (wakeup){.ring = decode, .owner = h};
-    h->activation = (wakeup){.ring = activate, .owner = h};
-    h->fetch = (wakeup){.ring = stage, .owner = h};
-    h->heartbeat = (wakeup){.ring = beat, .owner = h};
+    h->decode = (wakeup){.callback = decode, .owner = h};
+    h->activation = (wakeup){.callback = activate, .owner = h};
+    h->fetch = (wakeup){.callback = stage, .owner = h};
+    h->heartbeat = (wakeup){.callback = beat, .owner = h};
     world_allocated(w, map_put(&w->hosts_by_id, h->id, h));
     wake_after(w, &h->heartbeat, w->scenario->heartbeat_ms);
     bounds_note_speed(w);

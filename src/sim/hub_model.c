@@ -128,7 +128,7 @@ void hub_model_receive(world *w, message *m) {
         return;
     if (m->event.kind == LEDGER_DISCONNECT || m->event.kind == LEDGER_LEAVE)
         h->hub_connection = 0;
-    else if (m->connection != h->connection && h->suffering[SIM_PARTITION])
+    else if (m->connection != h->connection && h->active_incidents[SIM_PARTITION])
         return;
     hub_model_step(w, &m->event, &m->output);
 }
@@ -162,8 +162,8 @@ static spw_status restore(world *w, spw_error *err) {
 
 void hub_model_start(world *w) {
     hub_model *hub = &w->hub;
-    hub->tick = (wakeup){.ring = tick};
-    hub->commit = (wakeup){.ring = commit, .owner = hub};
+    hub->tick = (wakeup){.callback = tick};
+    hub->commit = (wakeup){.callback = commit, .owner = hub};
     spw_error err;
     spw_status status = restore(w, &err);
     if (status != SPW_OK) {

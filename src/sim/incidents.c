@@ -30,7 +30,7 @@ static void end(world *w, void *owner) {
     host *h = victim_of(w, incident);
     tell_of(w, incident, false);
     engine_advance(w, h);
-    bool is_last = --h->suffering[incident->kind] == 0;
+    bool is_last = --h->active_incidents[incident->kind] == 0;
     if (incident->kind == SIM_SLOW) {
         h->slowdown /= incident->factor;
         bounds_note_speed(w);
@@ -38,8 +38,8 @@ static void end(world *w, void *owner) {
         hub_model_start(w);
     } else if (is_last && incident->kind == SIM_TRAINER_CRASH) {
         trainer_model_start(w);
-    } else if (incident->kind <= SIM_DRAIN && !h->suffering[SIM_CRASH] &&
-               !h->suffering[SIM_PREEMPT] && !h->suffering[SIM_DRAIN]) {
+    } else if (incident->kind <= SIM_DRAIN && !h->active_incidents[SIM_CRASH] &&
+               !h->active_incidents[SIM_PREEMPT] && !h->active_incidents[SIM_DRAIN]) {
         host_stop(w, h);
         host_start(w, h, LEDGER_NO_VERSION);
     }
@@ -59,7 +59,7 @@ static void begin(world *w, void *owner) {
     host *h = victim_of(w, incident);
     tell_of(w, incident, true);
     engine_advance(w, h);
-    bool is_first = h->suffering[incident->kind]++ == 0;
+    bool is_first = h->active_incidents[incident->kind]++ == 0;
     switch (incident->kind) {
     case SIM_PREEMPT:
         take_away(w, h);
@@ -89,7 +89,7 @@ static void begin(world *w, void *owner) {
         break;
     }
     host_work(w, h);
-    run->change.ring = end;
+    run->change.callback = end;
     wake_after(w, &run->change, incident->duration_ms);
 }
 
@@ -101,7 +101,7 @@ void incidents_arm(world *w, uint32_t step) {
         const sim_incident *incident = &w->scenario->incidents[i];
         incident_run *run = &w->incidents[i];
         if (incident->step == step) {
-            *run = (incident_run){{.ring = begin, .owner = run}, incident};
+            *run = (incident_run){{.callback = begin, .owner = run}, incident};
             wake_after(w, &run->change, incident->delay_ms);
         }
     }
@@ -114,14 +114,14 @@ static void replace(world *w, void *owner) {
 static void preempt(world *w, void *owner) {
     host *h = owner;
     take_away(w, h);
-    h->preemption.ring = replace;
+    h->preemption.callback = replace;
     wake_after(w, &h->preemption, h->place->replace_ms);
 }
 
 void incidents_arm_preemption(world *w, host *h) {
     if (h->place->preemptions_per_hour == 0)
         return;
-    double hours = -log(random_unit(&h->fate)) / h->place->preemptions_per_hour;
-    h->preemption = (wakeup){.ring = preempt, .owner = h};
+    double hours = -log(random_unit(&h->preemption_rng)) / h->place->preemptions_per_hour;
+    h->preemption = (wakeup){.callback = preempt, .owner = h};
     wake_after(w, &h->preemption, (int64_t)ceil(fmin(hours, LONGEST_LIFE_HOURS) * 3600 * 1000));
 }

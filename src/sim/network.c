@@ -30,7 +30,7 @@ static void post(world *w, const message *contents, int64_t delay) {
         return;
     }
     *m = *contents;
-    m->arrival = (wakeup){.ring = arrive, .owner = m};
+    m->arrival = (wakeup){.callback = arrive, .owner = m};
     for (size_t i = 0; i < held; i++)
         m->leases[i] = h->tasks[i].lease;
     m->event.leases = m->leases;
@@ -90,7 +90,7 @@ int64_t transfer_ms(const sim_host *spec, uint64_t bytes) {
 void network_free(world *w) {
     for (size_t i = 0; i < w->wakeups.count; i++) {
         wakeup *waiting = (wakeup *)w->wakeups.heap[i];
-        if (waiting->ring == arrive)
+        if (waiting->callback == arrive)
             free(waiting->owner);
     }
 }

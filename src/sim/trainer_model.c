@@ -78,7 +78,7 @@ static void train_if_whole(world *w) {
     w->finished = ++t->step == w->scenario->work.steps;
     meter_batch_taken(w, t->step - 1);
     wake_after(w, &t->trained, w->scenario->train_ms);
-    wake_after(w, &t->patience, w->scenario->train_ms + w->scenario->stall_ms);
+    wake_after(w, &t->stall_timeout, w->scenario->train_ms + w->scenario->stall_ms);
 }
 
 void trainer_model_poll(world *w) {
@@ -134,30 +134,30 @@ static void give_up(world *w, void *owner) {
 static void connect_first(world *w, void *owner) {
     trainer_model *t = owner;
     t->id = ++w->last_id;
-    t->trained.ring = finish_training;
+    t->trained.callback = finish_training;
     trainer_model_reconnect(w);
 }
 
 void trainer_model_start(world *w) {
     trainer_model *t = &w->trainer;
     /* A resumed trainer publishes its checkpoint's weights as one more version. */
-    bool resumes = t->patience.ring != NULL;
-    wake_cancel(w, &t->patience);
+    bool resumes = t->stall_timeout.callback != NULL;
+    wake_cancel(w, &t->stall_timeout);
     *t = (trainer_model){.step = t->saved_step,
                          .first_step = t->saved_step,
                          .submitted = t->saved_step,
                          .saved_step = t->saved_step,
                          .first_version = w->hub.head + resumes,
                          .must_publish = resumes,
-                         .trained = {.ring = connect_first, .owner = t},
-                         .patience = {.ring = give_up, .owner = t}};
+                         .trained = {.callback = connect_first, .owner = t},
+                         .stall_timeout = {.callback = give_up, .owner = t}};
     /* The trainer connects late enough for the actors that started with it to join first. */
     int64_t farthest = 0;
     for (size_t i = 0; i < w->scenario->host_count; i++)
         if (w->scenario->hosts[i].latency_ms > farthest)
             farthest = w->scenario->hosts[i].latency_ms;
     wake_after(w, &t->trained, farthest);
-    wake_after(w, &t->patience, w->scenario->stall_ms);
+    wake_after(w, &t->stall_timeout, w->scenario->stall_ms);
 }
 
 void trainer_model_stop(world *w) {

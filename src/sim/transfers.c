@@ -36,7 +36,7 @@ void transfer_arrived(world *w, host *h) {
     meter_waited(w, WAN_DECODING, (double)left_ms);
     meter_host_phase(w, h, WAN_FETCH, false);
     meter_host_phase(w, h, WAN_STAGE, true);
-    h->fetch.ring = finish;
+    h->fetch.callback = finish;
     wake_after(w, &h->fetch, h->spec->latency_ms + left_ms);
 }
 
@@ -76,7 +76,7 @@ void transfer_begin(world *w, host *h) {
                     llround(link_restart_ms(region_of(w, h), w->scenario->wan->sync.streams));
     meter_waited(w, WAN_ROUND_TRIPS, (double)(delay + h->spec->latency_ms));
     meter_host_phase(w, h, WAN_FETCH, true);
-    h->fetch.ring = start_flowing;
+    h->fetch.callback = start_flowing;
     wake_after(w, &h->fetch, delay);
 }
 
@@ -126,8 +126,8 @@ void transfer_publish(world *w) {
     yielding_on_upload(&m->yielding, (int64_t)m->newest, w->now);
     m->began_at = w->now;
     m->extracted_at = w->now + sync->extract_ms;
-    m->committed.ring = committed;
-    m->extracted.ring = extracted;
+    m->committed.callback = committed;
+    m->extracted.callback = extracted;
     wake_after(w, &m->committed,
                sync->extract_ms > sync->decode_ms ? sync->extract_ms : sync->decode_ms);
     wake_after(w, &m->extracted, sync->extract_ms);

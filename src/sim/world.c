@@ -80,7 +80,7 @@ static bool populate(world *w) {
         w->hosts[i] = (host){.spec = &s->hosts[i],
                              .slowdown = 1,
                              .place = s->wan ? &s->wan->places[i] : NULL,
-                             .fate = random_fork((rng){~s->seed}, i)};
+                             .preemption_rng = random_fork((rng){~s->seed}, i)};
     return true;
 }
 
@@ -126,7 +126,7 @@ static void run_clock(world *w) {
             at_once = 0;
         w->now = next->timer.at;
         wake_cancel(w, next);
-        next->ring(w, next->owner);
+        next->callback(w, next->owner);
     }
 }
 

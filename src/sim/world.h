@@ -14,7 +14,7 @@ typedef struct world world;
 
 typedef struct {
     timer timer; /* first, so that a timer can be cast to its wakeup */
-    void (*ring)(world *w, void *owner);
+    void (*callback)(world *w, void *owner);
     void *owner;
 } wakeup;
 
@@ -73,7 +73,7 @@ struct host {
     uint64_t id;         /* of its process, or 0 while there is none */
     uint64_t connection; /* 0 while it is disconnected */
     bool draining, activating;
-    uint32_t suffering[SIM_INCIDENT_KINDS]; /* incidents of each kind under way */
+    uint32_t active_incidents[SIM_INCIDENT_KINDS]; /* a count for each kind */
     double slowdown;
     uint64_t active, staged, incoming;
 
@@ -94,7 +94,7 @@ struct host {
     transfer transfer;
     double sending_until;
     int64_t heard_at; /* when its last message reaches the hub */
-    rng fate;
+    rng preemption_rng;
     wakeup preemption;
 };
 
@@ -160,7 +160,7 @@ typedef struct {
     uint32_t step, first_step, submitted, saved_step;
     uint64_t first_version;
     bool training, must_publish;
-    wakeup trained, patience;
+    wakeup trained, stall_timeout;
 } trainer_model;
 
 typedef struct {
@@ -225,7 +225,7 @@ static inline ledger_weights weights_of(uint64_t version) {
 }
 
 static inline bool is_running(const host *h) {
-    return h->id && !h->suffering[SIM_PAUSE];
+    return h->id && !h->active_incidents[SIM_PAUSE];
 }
 
 static inline const wan_region *region_of(const world *w, const host *h) {
