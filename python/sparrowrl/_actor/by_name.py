@@ -72,6 +72,6 @@ def _require_accepts(
 
 def _share_logging() -> None:
     """Routes transformers' log through ours. It would write to stderr in its own format."""
-    if (its := sys.modules.get("transformers.utils.logging")) is not None:
-        its.disable_default_handler()
-        its.enable_propagation()
+    if (hf_logging := sys.modules.get("transformers.utils.logging")) is not None:
+        hf_logging.disable_default_handler()
+        hf_logging.enable_propagation()

@@ -32,13 +32,13 @@ class CudaCopier:
     """
 
     def __init__(self) -> None:
-        self._settled: set[torch.device] = set()
+        self._synchronized: set[torch.device] = set()
 
-    def settle(self, tensor: Tensor) -> bool:
+    def synchronize_if_remote(self, tensor: Tensor) -> bool:
         """Whether the tensor is on a GPU. The first call for a GPU waits for all its streams."""
-        if tensor.is_cuda and tensor.device not in self._settled:
+        if tensor.is_cuda and tensor.device not in self._synchronized:
             torch.cuda.synchronize(tensor.device)
-            self._settled.add(tensor.device)
+            self._synchronized.add(tensor.device)
         return tensor.is_cuda
 
     def allocate(self, size: int) -> Tensor:
@@ -67,7 +67,7 @@ def stage(parts: Iterable[Part], copier: CudaCopier) -> Iterator[Piece]:
     """A piece is valid until the next is asked for. Those of different devices may interleave."""
     copies: deque[_Copy] = deque()
     for (name, dtype, _), start, values in parts:
-        remote = copier.settle(values)
+        remote = copier.synchronize_if_remote(values)
         for offset, view in _split(values, start):
             if not remote:
                 yield Piece(name, offset, _flatten(view, dtype).cpu())

@@ -82,7 +82,7 @@ class StandInCopier:
     def __init__(self, late):
         self.late, self.allocated, self.under_way = late, 0, 0
 
-    def settle(self, tensor):
+    def synchronize_if_remote(self, tensor):
         return tensor.dtype in (torch.float32, torch.int64)
 
     def allocate(self, size):

@@ -33,25 +33,25 @@ class Progress(NamedTuple):
 
 
 def save(run: Path, policy: Policy, progress: Progress, *, keep: int) -> Path:
-    draft, final = run / UNFINISHED, run / f"checkpoint-{progress.step:06}"
+    unfinished, final = run / UNFINISHED, run / f"checkpoint-{progress.step:06}"
     try:
         if world.rank() == 0:
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
+            shutil.rmtree(unfinished, ignore_errors=True)
+            unfinished.mkdir()
         world.barrier()
-        _write_own_files(draft, policy)
+        _write_own_files(unfinished, policy)
         world.barrier()
         if world.rank() == 0:
             about = {"format": _FORMAT, "ranks": world.size(), "shapes": _shapes(policy)}
-            _write_json(draft / "state.json", about | progress._asdict())
-            _flush(draft)
-            draft.rename(final)
+            _write_json(unfinished / "state.json", about | progress._asdict())
+            _flush(unfinished)
+            unfinished.rename(final)
             _flush(run)
             for old in existing(run)[:-keep]:
-                old.rename(draft)
-                shutil.rmtree(draft)
+                old.rename(unfinished)
+                shutil.rmtree(unfinished)
     except (OSError, SafetensorError) as error:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(unfinished, ignore_errors=True)
         raise FileError(f"cannot save {final}: {error}") from error
     return final
 

@@ -71,7 +71,7 @@ class ServerPlugin:
         self._thread: threading.Thread | None = None
 
     def attach_router(self, app: FastAPI) -> None:
-        app.add_middleware(self._gate)
+        app.add_middleware(self._availability_middleware)
 
     async def init_state(self, client: EngineClient | None, state: object, args: object) -> None:
         transfer = client and client.vllm_config.weight_transfer_config
@@ -95,10 +95,10 @@ class ServerPlugin:
         )
         self._thread.start()
 
-    def _gate(self, app: _App) -> _App:
+    def _availability_middleware(self, app: _App) -> _App:
         """Answers 503 during an outage. vLLM would serve its initial weights and look healthy."""
 
-        async def gated(scope: dict[str, Any], receive: object, send: object) -> None:
+        async def serve_if_available(scope: dict[str, Any], receive: object, send: object) -> None:
             if scope["type"] == "lifespan":
                 try:
                     await app(scope, receive, self._stopping_first(send))
@@ -114,7 +114,7 @@ class ServerPlugin:
                     error = {"message": outage, "type": "ServiceUnavailableError", "code": 503}
                     await JSONResponse({"error": error}, status_code=503)(scope, receive, send)
 
-        return gated
+        return serve_if_available
 
     def _stopping_first(self, send: Any) -> object:  # noqa: ANN401
         async def relay(message: dict[str, Any]) -> None:
