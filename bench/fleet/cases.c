@@ -83,11 +83,3 @@ const char *case_name(fleet_case which) {
                                                   "A quarter lost", "Preemption"};
     return names[which];
 }
-
-double case_target(fleet_case which) {
-    static const double targets[CASE_COUNT] = {[CASE_MIXED] = 0.05,
-                                               [CASE_SLOWDOWN] = 0.1,
-                                               [CASE_THIN_LINK] = 0.1,
-                                               [CASE_QUARTER_LOST] = 0.1};
-    return targets[which];
-}

@@ -32,5 +32,3 @@ typedef struct {
 void fleet_init(fleet *f, engine_kind engines, fleet_case which, uint64_t seed);
 const char *engine_name(engine_kind engines);
 const char *case_name(fleet_case which);
-/* How far above the lower bound the default policy should stay, or 0 if there is no such target. */
-double case_target(fleet_case which);

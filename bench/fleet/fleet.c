@@ -1,6 +1,5 @@
 /* Runs every policy on the same simulated workloads, and prints the tables of
- * docs/internals/scheduling.md.
- */
+ * docs/internals/scheduling.md. */
 #include "cases.h"
 
 #include <math.h>
@@ -9,7 +8,6 @@
 
 #define SEEDS 20
 #define LARGER_BATCH 4
-#define LENGTH_TARGET 0.02
 
 typedef struct {
     engine_kind engines;
@@ -75,16 +73,14 @@ static measurement print_case(setting s) {
         if (policy != LEDGER_POLICY_DEFAULT && by_policy[policy].mean_s < rival->mean_s)
             rival = &by_policy[policy];
     }
-    double target = case_target(s.which);
-    if (target > 0)
-        printf(" %.0f%%: %s |", 100 * target, over_bound(ours) <= target ? "met" : "missed");
-    else
-        printf(" |");
     measurement larger = measure(s, LEDGER_POLICY_DEFAULT, LARGER_BATCH);
-    printf(" %s | %+.0f%% | %.0f%% | %.0f%% | %+.1f%% |\n", standing(ours, rival),
+    printf(" %+.0f%% | %.0f%% | %.0f%% | %+.1f%% |\n",
            100 * (by_policy[LEDGER_POLICY_EVEN].mean_s / ours->mean_s - 1), 100 * ours->idle,
            100 * ours->draining, 100 * over_bound(&larger));
     fflush(stdout);
+    if (strcmp(standing(ours, rival), "ahead") != 0)
+        fprintf(stderr, "%s: %s against the best baseline\n", case_name(s.which),
+                standing(ours, rival));
     return *ours;
 }
 
@@ -96,9 +92,9 @@ static void print_bias(setting s, const measurement *disturbed, const measuremen
         sum += disturbed->lengths[step];
         calm_sum += calm->lengths[step];
     }
-    printf("| %s, %s | %s | %+.2f%% | %+.2f%% | %s | %.2f%% |\n", engine_name(s.engines),
+    printf("| %s, %s | %s | %+.2f%% | %+.2f%% | %.2f%% |\n", engine_name(s.engines),
            s.in_flight ? "in flight" : "draining", case_name(s.which), 100 * (sum / calm_sum - 1),
-           100 * worst, fabs(worst) <= LENGTH_TARGET ? "met" : "missed", 100 * disturbed->wasted);
+           100 * worst, 100 * disturbed->wasted);
 }
 
 int main(void) {
@@ -107,17 +103,17 @@ int main(void) {
     for (engine_kind engines = 0; engines < ENGINE_KINDS; engines++) {
         for (int in_flight = 0; in_flight < 2; in_flight++) {
             printf("\n**%s engines, %s**\n\n"
-                   "| Case | Bound a step | default | paper | paper-code | even | Target "
-                   "| Best baseline | Gain over even | Idle | Idle draining | default, 4x batch |\n"
-                   "|---|---|---|---|---|---|---|---|---|---|---|---|\n",
+                   "| Case | Bound a step | default | paper | paper-code | even "
+                   "| Gain over even | Idle | Idle draining | default, 4x batch |\n"
+                   "|---|---|---|---|---|---|---|---|---|---|\n",
                    engine_name(engines), in_flight ? "activating in flight" : "draining");
             for (fleet_case which = 0; which < CASE_COUNT; which++)
                 ours[engines][in_flight][which] = print_case((setting){engines, in_flight, which});
         }
     }
-    printf("\n**Mean length against an undisturbed run**\n\n"
-           "| Engines | Case | Overall | Worst step | Within 2%% | Fleet time wasted |\n"
-           "|---|---|---|---|---|---|\n");
+    printf("\n**Mean rollout length against an undisturbed run**\n\n"
+           "| Engines | Case | Overall | Worst step | Fleet time wasted |\n"
+           "|---|---|---|---|---|\n");
     for (engine_kind engines = 0; engines < ENGINE_KINDS; engines++)
         for (int in_flight = 0; in_flight < 2; in_flight++)
             for (fleet_case which = CASE_QUARTER_LOST; which <= CASE_PREEMPTION; which++)
