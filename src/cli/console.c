@@ -40,6 +40,8 @@ void console_catch_signals(void) {
     /* A closed pipe and a file size limit become ordinary write errors. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
+    /* If it were left ignored, a child's exit status would be lost. */
+    signal(SIGCHLD, SIG_DFL);
 }
 
 int console_interrupted(void) {

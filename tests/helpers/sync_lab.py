@@ -50,8 +50,8 @@ class Lab(contextlib.ExitStack):
             hub.publish(step)
         return hub
 
-    def follow(self, name, url, *flags):
-        return self.enter_context(Follow(self.folder / name, url, *flags))
+    def follow(self, name, url, *flags, **options):
+        return self.enter_context(Follow(self.folder / name, url, *flags, **options))
 
     def start(self, name, *arguments):
         return self.enter_context(Process(self.folder / f"{name}.log", *arguments))

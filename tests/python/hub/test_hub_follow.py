@@ -1,7 +1,9 @@
 """The folder that `follow` keeps, and its --exec."""
 
+import functools
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -92,6 +94,13 @@ def test_exec_gets_any_path_unharmed(lab, small):
     assert f"got 0 {command.digest(small[0])}" in done.stderr and "got" not in done.stdout
     assert_same(lab.folder / "copy", small[0])
     assert not (lab.folder / "injected").exists()
+
+
+def test_a_failing_exec_is_seen_when_sigchld_was_left_ignored(lab, small):
+    hub = lab.hub(steps=small[:1])
+    ignore = functools.partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN)
+    follower = lab.follow("f", hub.actor_url, "--exec", "exit 3", preexec_fn=ignore)
+    follower.wait_for_log("exited with status 3")
 
 
 def test_a_failing_exec_is_reported_and_following_goes_on(lab, small):
