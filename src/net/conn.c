@@ -20,8 +20,6 @@
 #define READ_BYTES (16 * KIB)
 /* A peer that lets more than this pile up is not reading. */
 #define MAX_BACKLOG (128 * MIB)
-/* Streams are not read while more than this waits for the disk, so that TCP slows their senders. */
-#define MAX_UNWRITTEN_BYTES (4 * MIB)
 #define KEPT_BUFFER_BYTES (128 * KIB)
 /* The kernel holds about this much of a bulk stream's future. With more, a slow stream keeps work
  * that others could do. With less it runs dry, and BBR then never finds the link's rate. */

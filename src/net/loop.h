@@ -12,6 +12,8 @@
 
 /* The longest sleep, and so the resolution of every timer. */
 #define LOOP_TICK_MS 25
+/* Streams are not read while more than this waits for the disk, so that TCP slows their senders. */
+#define MAX_UNWRITTEN_BYTES (4 * MIB)
 
 typedef struct conn conn;
 

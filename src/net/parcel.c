@@ -115,6 +115,8 @@ static void run_work(task *t) {
 }
 
 static void free_writes(parcel *p, piece_write *next) {
+    /* Streams that were paused get no new event, so the loop must look at them before it sleeps. */
+    p->loop->busy |= next && p->loop->unwritten_bytes > MAX_UNWRITTEN_BYTES;
     for (piece_write *piece; (piece = next); free(piece)) {
         next = piece->next;
         p->pieces[piece->index].pending_writes--;
@@ -157,6 +159,8 @@ static void start_work(parcel *p) {
     }
     w->first = p->scan_bytes ? p->hashed : p->checked;
     w->count = min_u64((p->scan_bytes ? scannable(p) : checkable(p)) - w->first, HASHES_A_TASK);
+    if (p->loop->stopping)
+        w->count = 0; /* Hashing the rest of a large file would delay shutdown by minutes. */
     w->end = p->scan_bytes ? p->scan_bytes : parcel_known_bytes(p);
     if (!w->open && !w->writes && !w->count)
         return;
@@ -172,6 +176,8 @@ static void on_work_done(task *t) {
     w->running = false;
     free_writes(p, w->writes);
     parcel_fail(p, &w->failure);
+    if (p->references == 1)
+        parcel_fail(p, &(spw_error){SPW_CANCELLED, "nobody needs the file any more"});
     if (!parcel_failed(p)) {
         if (w->open) {
             p->opened = true;

@@ -111,6 +111,7 @@ static void say(channel which, const message *m) {
 static void turn(loop *l) {
     loop_lock(l);
     l->now = clock_ms();
+    l->stopping = false; /* A loop that is stopping would skip some work. */
     conns_receive(l);
     loop_unlock(l);
     /* The verifier's tasks wait for the end of the input, since they would block. */

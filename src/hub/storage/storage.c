@@ -77,8 +77,11 @@ static void withdraw(storage *s, file_key key) {
         error_set(&f->parcel->failure, SPW_CANCELLED, "the hub no longer has the file");
 }
 
+/* This list has one reference, and a task that hashes the file has another. Neither is a reader. A
+ * task that opens the file does count, because it uses `f`. */
 static bool is_in_use(const open_file *f) {
-    return f->parcel->references > 1;
+    const bool hashing = f->parcel->opened && parcel_waits_for_disk(f->parcel);
+    return f->parcel->references > 1U + hashing;
 }
 
 static void close_open(storage *s, size_t index) {

@@ -33,3 +33,8 @@ void let_worker_go(void) {
         monitor_wait(&held_loop->lock);
     loop_unlock(held_loop);
 }
+
+bool run_file_tasks(loop *l) {
+    worker_run_waiting(&l->workers[WORKER_FILES]);
+    return worker_complete(&l->workers[WORKER_FILES]);
+}

@@ -1,4 +1,5 @@
 /* Addresses, URLs, and parcels that come in any order. */
+#include "held_worker.h"
 #include "net/parcel.h"
 #include "testing.h"
 
@@ -52,8 +53,13 @@ static slice piece_of(size_t index) {
                    min_u64(PIECE_BYTES, FILE_BYTES - index * PIECE_BYTES)};
 }
 
-/* The loop never starts, so stopping it has the caller do its workers' tasks. */
+/* This loop never starts, so each test decides when its worker's tasks run. */
 static loop idle;
+
+static void run_all_tasks(void) {
+    while (run_file_tasks(&idle)) {
+    }
+}
 
 static void do_nothing(void *owner) {
     (void)owner;
@@ -69,7 +75,7 @@ static parcel *open_parcel(slice leftover) {
     parcel *p;
     assert_ok(loop_open(&idle, do_nothing, NULL, &test_error));
     assert_ok(parcel_open(&idle, 1, open_leftover, &leftover, &p, &test_error));
-    loop_stop(&idle);
+    run_all_tasks();
     return p;
 }
 
@@ -83,7 +89,7 @@ static spw_status give_hashes(parcel *p, uint64_t size) {
 static void assert_whole_and_release(parcel *p) {
     static uint8_t stored[FILE_BYTES];
     assert_false(parcel_complete(p));
-    loop_stop(&idle);
+    run_all_tasks();
     assert_true(parcel_complete(p));
     assert_int_equal(parcel_ready_bytes(p), FILE_BYTES);
     assert_ok(file_read(&p->file, 0, stored, FILE_BYTES, &test_error));
@@ -102,7 +108,7 @@ static void a_piece_counts_only_once_it_matches_its_hash(void **state) {
     assert_int_equal(parcel_ready_bytes(p), 0);
     assert_fails(give_hashes(p, PIECE_BYTES), SPW_FORMAT, "malformed");
     assert_ok(give_hashes(p, FILE_BYTES));
-    loop_stop(&idle);
+    run_all_tasks();
     assert_true(p->forged);
     assert_int_equal(parcel_ready_bytes(p), PIECE_BYTES);
 
@@ -121,10 +127,35 @@ static void the_sound_pieces_of_an_earlier_attempt_are_kept(void **state) {
     contents[PIECE_BYTES] ^= 1;
     assert_ok(give_hashes(p, FILE_BYTES));
     assert_false(parcel_knows_what_it_lacks(p));
-    loop_stop(&idle);
+    run_all_tasks();
     assert_true(parcel_has(p, 0) && !parcel_has(p, 1) && parcel_has(p, 2) && !p->forged);
     parcel_take_piece(p, 1, piece_of(1));
     assert_whole_and_release(p);
+}
+
+static void a_loop_that_stops_leaves_a_large_file_unhashed(void **state) {
+    (void)state;
+    parcel *p = open_parcel(slice_of(""));
+    assert_ok(file_truncate(&p->file, 16 * MIB, &test_error));
+    parcel_scan(p, 16 * MIB, true);
+    loop_stop(&idle);
+    assert_true(parcel_ready_bytes(p) <= 2 * MIB);
+    parcel_release(&p);
+    loop_close(&idle);
+}
+
+/* Sockets are edge-triggered, so nothing else would wake the loop for the unread bytes. */
+static void the_loop_does_not_sleep_once_the_disk_has_caught_up(void **state) {
+    (void)state;
+    parcel *p = open_parcel(slice_of(""));
+    for (size_t i = 0; i < 5 * MIB / PIECE_BYTES; i++)
+        parcel_take_piece(p, i, piece_of(0));
+    run_file_tasks(&idle);
+    idle.busy = false;
+    run_file_tasks(&idle);
+    assert_true(idle.unwritten_bytes == 0 && idle.busy);
+    parcel_release(&p);
+    loop_close(&idle);
 }
 
 int main(void) {
@@ -135,6 +166,8 @@ int main(void) {
         cmocka_unit_test(a_url_survives_editors_and_no_error_repeats_its_token),
         cmocka_unit_test(a_piece_counts_only_once_it_matches_its_hash),
         cmocka_unit_test(the_sound_pieces_of_an_earlier_attempt_are_kept),
+        cmocka_unit_test(a_loop_that_stops_leaves_a_large_file_unhashed),
+        cmocka_unit_test(the_loop_does_not_sleep_once_the_disk_has_caught_up),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
