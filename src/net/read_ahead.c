@@ -1,6 +1,7 @@
 #include "net/read_ahead.h"
 
 #include <assert.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 typedef struct piece_run {
@@ -8,7 +9,8 @@ typedef struct piece_run {
     parcel *parcel;
     uint64_t first;
     size_t bytes, sent_bytes;
-    bool loaded, abandoned;
+    bool loaded;
+    atomic_bool abandoned; /* the worker reads this without the lock */
     spw_error failure;
     uint8_t data[];
 } piece_run;
@@ -20,7 +22,9 @@ static void free_run(piece_run *run) {
 
 static void load(task *t) {
     piece_run *run = (piece_run *)t;
-    file_read(&run->parcel->file, run->first * PIECE_BYTES, run->data, run->bytes, &run->failure);
+    if (!run->abandoned)
+        file_read(&run->parcel->file, run->first * PIECE_BYTES, run->data, run->bytes,
+                  &run->failure);
 }
 
 static void on_loaded(task *t) {
@@ -42,6 +46,10 @@ void read_ahead_add(read_ahead *r, parcel *p, uint64_t first, size_t count) {
     *run = (piece_run){{.run = load, .done = on_loaded}, parcel_retain(p), first, .bytes = bytes};
     r->runs[r->runs[0] != NULL] = run;
     loop_submit(p->loop, WORKER_FILES, &run->task);
+}
+
+bool read_ahead_is_loading(const read_ahead *r) {
+    return r->runs[0] && !r->runs[0]->loaded;
 }
 
 bool read_ahead_peek(const read_ahead *r, msg_piece *out) {

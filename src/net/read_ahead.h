@@ -20,6 +20,8 @@ static inline bool read_ahead_has_room(const read_ahead *r) {
 /* The pieces must be ready. If they cannot be read, the parcel fails. */
 void read_ahead_add(read_ahead *r, parcel *p, uint64_t first, size_t count);
 
+/* Whether the next piece is still being read. */
+bool read_ahead_is_loading(const read_ahead *r);
 /* False until the next piece has been read. Its data is valid until it is dropped. */
 bool read_ahead_peek(const read_ahead *r, msg_piece *out);
 void read_ahead_drop_piece(read_ahead *r);

@@ -64,14 +64,18 @@ static spw_status take_want(stream_set *set, const msg_want *want, spw_error *er
     /* The same request comes on every stream, so that no one stream can hold it up. */
     if (want->serial <= set->sending.serial)
         return SPW_OK;
-    bool repeated = want->parcel == set->sending.id;
+    set->sending.serial = want->serial;
+    const bool repeated = want->parcel == set->sending.id;
+    /* If the receiver heard nothing because the disk is slow, starting over would only put its
+     * reads at the back of the queue. It asks again for whatever it still lacks afterwards. */
+    if (repeated && want->count && read_ahead_is_loading(&set->sending.read_ahead))
+        return SPW_OK;
     stop_sending(set);
     set->sending.ranges = calloc(want->count + 1, sizeof *set->sending.ranges);
     if (!set->sending.ranges)
         return FAIL_MEMORY(err);
     for (size_t i = 0; i < want->count; i++)
         set->sending.ranges[set->sending.range_count++] = want->ranges[i];
-    set->sending.serial = want->serial;
     set->sending.id = want->parcel;
     set->sending.wanted_at = want->count ? set->loop->now : 0;
     for (stream *s = set->streams; s < set->streams + set->count; s++) {

@@ -326,6 +326,34 @@ static void a_follower_with_a_stuck_disk_stops_reading_and_keeps_its_relay(void 
     assert_follows_to(follower, &trained.weights, 0);
 }
 
+/* A follower that hears nothing asks again. If that restarted the reads, a slow disk would never
+ * finish one in time. */
+static void asking_again_does_not_restart_a_slow_read(void **state) {
+    (void)state;
+    hub *h = run.hub;
+    publish_step(0.01);
+    monitor_lock(&h->loop.lock);
+    h->serving.yielding.live_sent_at = h->serving.yielding.until = INT64_MAX;
+    monitor_unlock(&h->loop.lock);
+    follower = loopback_follower(&run);
+    const peer *p;
+    AWAIT(&h->loop, (p = peer_of(h, follower->client.link.hello.client)) &&
+                        serve_client(&h->serving, p)->delivery.announcer.finished);
+    hold_worker(&h->loop, WORKER_FILES);
+    monitor_lock(&h->loop.lock);
+    h->serving.yielding.until = 0;
+    monitor_unlock(&h->loop.lock);
+
+    const void *first, *later;
+    uint64_t serial;
+    const stream_set *set = &p->streams;
+    AWAIT(&h->loop, (first = set->sending.read_ahead.runs[0]) && (serial = set->sending.serial));
+    AWAIT(&h->loop, set->sending.serial > serial && (later = set->sending.read_ahead.runs[0]));
+    let_worker_go();
+    assert_true(later == first);
+    assert_follows_to(follower, &trained.weights, 0);
+}
+
 static void a_replaced_publisher_is_locked_out(void **state) {
     (void)state;
     publish_step(0.01);
@@ -442,6 +470,7 @@ int main(void) {
         TEST(a_seed_spares_the_download_even_before_the_first_version),
         TEST(a_stuck_disk_holds_up_only_what_needs_it),
         TEST(a_follower_with_a_stuck_disk_stops_reading_and_keeps_its_relay),
+        TEST(asking_again_does_not_restart_a_slow_read),
         TEST(a_replaced_publisher_is_locked_out),
         TEST(a_version_that_is_begun_outlasts_a_restart_of_the_hub),
         TEST(a_publisher_starts_afresh_on_a_backup_from_before_it_came),
