@@ -27,9 +27,11 @@ void worker_submit(worker *w, task *t) {
 static void run_first(worker *w) {
     task *t = w->waiting.first;
     w->waiting.first = t->next;
+    w->running_since = clock_ms();
     monitor_unlock(&w->lock);
     t->run(t);
     monitor_lock(&w->lock);
+    w->running_since = 0;
     /* The loop takes all that have finished, so only the first needs to wake it. */
     if (!w->finished.first)
         eventfd_write(w->waker, 1);
@@ -83,4 +85,11 @@ bool worker_complete(worker *w) {
         t->done(t);
     }
     return any;
+}
+
+int64_t worker_task_ms(worker *w) {
+    monitor_lock(&w->lock);
+    const int64_t since = w->running_since;
+    monitor_unlock(&w->lock);
+    return since ? clock_ms() - since : 0;
 }

@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
     monitor lock; /* guards the rest; it is never held while taking another */
     task_queue waiting, finished;
+    int64_t running_since; /* zero between tasks */
     bool stopping, started;
     pthread_t thread;
     int waker; /* an eventfd that is written when a task has finished */
@@ -36,3 +37,5 @@ void worker_submit(worker *w, task *t);
 void worker_run_waiting(worker *w);
 /* Calls `done` for each task that has finished, and returns whether there was one. */
 bool worker_complete(worker *w);
+/* How long the present task has been running, or zero if the worker is idle. */
+int64_t worker_task_ms(worker *w);

@@ -93,7 +93,3 @@ bool jobs_awaited_batch(const job_service *j, ledger_batch_view *out) {
     return j->awaited && ledger_find_batch(jobs_ledger(j), j->awaited - 1, out) &&
            out->in_state[LEDGER_JOB_WAITING] + out->in_state[LEDGER_JOB_LEASED] > 0;
 }
-
-int64_t jobs_disk_wait_ms(const job_service *j) {
-    return j->driver.committing ? j->driver.loop->now - j->driver.committing_since : 0;
-}

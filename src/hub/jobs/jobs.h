@@ -34,5 +34,3 @@ static inline const ledger *jobs_ledger(const job_service *j) {
 ledger_actor_view jobs_actor(const job_service *j, const peer *p);
 /* False unless the trainer is waiting for a batch that is not finished. */
 bool jobs_awaited_batch(const job_service *j, ledger_batch_view *out);
-/* For how long the commit that is under way has been. */
-int64_t jobs_disk_wait_ms(const job_service *j);

@@ -91,8 +91,12 @@ static bool refresh(web *w, web_snapshot *s, http_response *response) {
     return s->value != NULL;
 }
 
+/* Only the weights' worker has tasks that take long on a disk that works. */
 static json_t *describe_health(const web *w) {
-    return jobs_disk_wait_ms(w->activity->hub.jobs) < STUCK_AFTER_MS ? json_true() : NULL;
+    for (worker_kind kind = 0; kind < HUB_WORKERS; kind++)
+        if (kind != WORKER_WEIGHTS && worker_task_ms(&w->loop->workers[kind]) >= STUCK_AFTER_MS)
+            return NULL;
+    return json_true();
 }
 
 static json_t *describe_status(const web *w) {

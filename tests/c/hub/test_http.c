@@ -1,5 +1,6 @@
 /* The HTTP server under the sanitizers. test_watch_http.py has what the routes say. */
 #include "base/text.h"
+#include "held_worker.h"
 #include "hub/assembly.h"
 #include "hub/status/http.h"
 #include "job_rig.h"
@@ -108,11 +109,33 @@ static void a_hub_that_is_stuck_is_not_healthy(void **state) {
     read_answer(ask(&page, "/healthz"), "ok");
 }
 
+static bool is_unhealthy(const endpoint *page) {
+    char head[sizeof "HTTP/1.1 503"] = "";
+    const int fd = ask(page, "/healthz");
+    const bool answered = read(fd, head, sizeof head - 1) > 0;
+    close(fd);
+    return answered && strcmp(head, "HTTP/1.1 503") == 0;
+}
+
+static void a_hub_whose_disk_hangs_is_not_healthy(void **state) {
+    rig *r = *state;
+    rig_start_hub(r);
+    const endpoint page = find_page(r);
+    const worker_kind users_of_the_disk[] = {WORKER_FILES, WORKER_LOOKUPS, WORKER_LEDGER};
+    for (size_t i = 0; i < COUNT_OF(users_of_the_disk); i++) {
+        hold_worker(&r->hub->loop, users_of_the_disk[i]);
+        AWAIT(is_unhealthy(&page));
+        let_worker_go();
+        read_answer(ask(&page, "/healthz"), "ok");
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_client_that_does_not_read_holds_up_no_other),
         RIG_TEST(every_route_answers_while_actors_come_and_go),
         RIG_TEST(a_hub_that_is_stuck_is_not_healthy),
+        RIG_TEST(a_hub_whose_disk_hangs_is_not_healthy),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
