@@ -94,9 +94,7 @@ void batch_list_tick(batch_list *list, const spw_client_options *options, conn *
     }
     for (size_t i = 0; i < list->count; i++) {
         while (list->items[i].sent < list->items[i].count) {
-            if (conn_backlog(hub) > SUBMIT_BACKLOG)
-                return;
-            if (!send_jobs(options, &list->items[i], hub))
+            if (conn_backlog(hub) > SUBMIT_BACKLOG || !send_jobs(options, &list->items[i], hub))
                 return;
         }
     }

@@ -29,7 +29,4 @@ void batch_list_await(batch_list *list, uint64_t number);
 /* Fails with SPW_TIMEOUT, and a message that says what is missing, until the batch is whole. */
 spw_status batch_list_collect(batch_list *list, uint64_t number, const spw_result **results,
                               size_t *count, spw_error *err);
-static inline uint64_t batch_list_able_actors(const batch_list *list) {
-    return list->able_actors;
-}
 void batch_list_release(batch_list *list, uint64_t number);

@@ -112,9 +112,8 @@ void download_on_down(download *d) {
     transfer *t = &d->transfer;
     t->open = false;
     /* One that is here in full, and committed, needs the hub no more. */
-    if (t->parcel && !parcel_failed(t->parcel) &&
-        !(parcel_complete(t->parcel) && t->version.number != SPW_NO_VERSION))
-        error_set(&t->parcel->failure, SPW_UNREACHABLE, "the connection was lost");
+    if (t->parcel && !(parcel_complete(t->parcel) && t->version.number != SPW_NO_VERSION))
+        parcel_fail(t->parcel, &(spw_error){SPW_UNREACHABLE, "the connection was lost"});
 }
 
 void download_end(download *d, const spw_error *why) {

@@ -34,7 +34,7 @@ void spw_publisher_get_job_state(spw_publisher *p, spw_job_state *state) {
     client *c = &p->client;
     client_lock(c);
     const uint32_t attempts = c->options.max_attempts, deadline = c->options.job_deadline_ms;
-    spw_job_state now = {.ready_actors = c->link.up ? batch_list_able_actors(&p->batches) : 0,
+    spw_job_state now = {.ready_actors = c->link.up ? p->batches.able_actors : 0,
                          .max_attempts = attempts ? attempts : DEFAULT_MAX_ATTEMPTS,
                          .job_deadline_ms = deadline ? deadline : DEFAULT_JOB_DEADLINE_MS};
     client_unlock(c, SPW_OK);

@@ -14,7 +14,6 @@
 
 static void on_join(void *owner, peer *p) {
     hub *h = owner;
-    publish_on_join(&h->publishing, p);
     serve_on_join(&h->serving, p);
     activity_on_join(&h->activity, p);
 }

@@ -45,48 +45,33 @@ blob_path store_incoming_path(const blobs *b) {
 
 /* ---- Records --------------------------------------------------------------------------------- */
 
-#define RECORD_COUNTS(v)                                                                           \
-    {                                                                                              \
-        {"step", &(v)->step}, {"elements", &(v)->elements}, {"changed", &(v)->changed},            \
-            {"dense_bytes", &(v)->dense_bytes}, {                                                  \
-            "delta_bytes", &(v)->delta_bytes                                                       \
-        }                                                                                          \
-    }
-
-typedef struct {
-    const char *key;
-    uint64_t *value;
-} record_count;
+static bool read_count(const json_t *record, const char *key, uint64_t *out) {
+    const json_t *count = json_object_get(record, key);
+    *out = (uint64_t)json_integer_value(count);
+    return json_is_integer(count) && json_integer_value(count) >= 0;
+}
 
 static bool read_record(const json_t *record, catalog_entry *entry) {
     spw_version *v = &entry->version;
-    const record_count counts[] = RECORD_COUNTS(v);
-    bool sound = json_integer_value(json_object_get(record, "number")) == v->number;
-    for (size_t i = 0; i < COUNT_OF(counts); i++) {
-        const json_t *count = json_object_get(record, counts[i].key);
-        sound &= json_is_integer(count) && json_integer_value(count) >= 0;
-        *counts[i].value = (uint64_t)json_integer_value(count);
-    }
-    return sound && stored_json_hex(record, "digest", &v->digest, sizeof v->digest) &&
+    return json_integer_value(json_object_get(record, "number")) == v->number &&
+           read_count(record, "step", &v->step) && read_count(record, "elements", &v->elements) &&
+           read_count(record, "changed", &v->changed) &&
+           read_count(record, "dense_bytes", &v->dense_bytes) &&
+           read_count(record, "delta_bytes", &v->delta_bytes) &&
+           stored_json_hex(record, "digest", &v->digest, sizeof v->digest) &&
            stored_json_hex(record, "parent", &v->parent, sizeof v->parent) &&
            stored_json_hex(record, "upload", &entry->upload, sizeof entry->upload);
 }
 
-static json_t *make_record(catalog_entry entry) {
-    spw_version *v = &entry.version;
-    json_t *record = json_pack("{s:I,s:o,s:o,s:o}", "number", (json_int_t)v->number, "digest",
-                               json_hex(&v->digest, sizeof v->digest), "parent",
-                               json_hex(&v->parent, sizeof v->parent), "upload",
-                               json_hex(&entry.upload, sizeof entry.upload));
-    const record_count counts[] = RECORD_COUNTS(v);
-    for (size_t i = 0; record && i < COUNT_OF(counts); i++) {
-        if (json_object_set_new(record, counts[i].key,
-                                json_integer((json_int_t)*counts[i].value))) {
-            json_decref(record);
-            record = NULL;
-        }
-    }
-    return record;
+static json_t *make_record(const catalog_entry *entry) {
+    const spw_version *v = &entry->version;
+    return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I,s:o,s:o,s:o}", "number", (json_int_t)v->number,
+                     "step", (json_int_t)v->step, "elements", (json_int_t)v->elements, "changed",
+                     (json_int_t)v->changed, "dense_bytes", (json_int_t)v->dense_bytes,
+                     "delta_bytes", (json_int_t)v->delta_bytes, "digest",
+                     json_hex(&v->digest, sizeof v->digest), "parent",
+                     json_hex(&v->parent, sizeof v->parent), "upload",
+                     json_hex(&entry->upload, sizeof entry->upload));
 }
 
 typedef struct {
@@ -132,7 +117,7 @@ spw_status store_commit(const blobs *b, const catalog_entry *entry, spw_error *e
     /* A version whose record was lost may have left an anchor, of other weights. */
     blobs_remove(b, name_of(entry->version.number, ANCHOR_ENDING).text);
     buffer text = {0};
-    spw_status status = stored_json_write(make_record(*entry), &text, err);
+    spw_status status = stored_json_write(make_record(entry), &text, err);
     if (status == SPW_OK)
         status = blobs_put(b, step.text, store_incoming_path(b).text, err);
     if (status == SPW_OK)

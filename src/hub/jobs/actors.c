@@ -65,8 +65,8 @@ static bool fail_job(const actor_link *a, ledger_event event, const char *reason
 }
 
 static spw_status judge_result(const actor_link *a, ledger_event event, slice stored,
-                               uint64_t max_stored_bytes, spw_error *err) {
-    if (driver_stored_bytes(a->driver) + stored.size > max_stored_bytes &&
+                               spw_error *err) {
+    if (driver_stored_bytes(a->driver) + stored.size > a->max_stored_bytes &&
         fail_job(a, event, "the hub's ledger had no room for the result made")) {
         answer_ending(a, event.lease, "the ledger is full");
         return SPW_OK;
@@ -78,8 +78,7 @@ static spw_status judge_result(const actor_link *a, ledger_event event, slice st
     return SPW_OK;
 }
 
-static spw_status take_result(const actor_link *a, const msg_result *sent,
-                              uint64_t max_stored_bytes, spw_error *err) {
+static spw_status take_result(const actor_link *a, const msg_result *sent, spw_error *err) {
     stored_result result;
     memcpy(result.actor, a->peer->hello.name, sizeof a->peer->hello.name);
     result.used_count = sent->output.used_count;
@@ -93,15 +92,13 @@ static spw_status take_result(const actor_link *a, const msg_result *sent,
     event.count = result.used_count;
     buffer stored = {0};
     stored_result_write(&result, &stored);
-    spw_status status = stored.failed
-                            ? FAIL_MEMORY(err)
-                            : judge_result(a, event, buffer_slice(&stored), max_stored_bytes, err);
+    spw_status status =
+        stored.failed ? FAIL_MEMORY(err) : judge_result(a, event, buffer_slice(&stored), err);
     buffer_free(&stored);
     return status;
 }
 
-spw_status actor_on_message(const actor_link *a, const message *m, uint64_t max_stored_bytes,
-                            spw_error *err) {
+spw_status actor_on_message(const actor_link *a, const message *m, spw_error *err) {
     if (m->type == MSG_JOIN)
         return take_join(a, &m->join, err);
     if (!a->driver->is_actor[a->peer->slot])
@@ -115,7 +112,7 @@ spw_status actor_on_message(const actor_link *a, const message *m, uint64_t max_
                     lease_event(a, LEDGER_PROGRESS, m->progress.lease, m->progress.tokens));
         return SPW_OK;
     case MSG_RESULT:
-        return take_result(a, &m->result, max_stored_bytes, err);
+        return take_result(a, &m->result, err);
     case MSG_FAIL:
         fail_job(a, lease_event(a, LEDGER_FAIL, m->fail.lease, m->fail.tokens), m->fail.why);
         answer_ending(a, m->fail.lease, "");

@@ -9,9 +9,8 @@ typedef struct {
     ledger_driver *driver;
     const peer *peer;
     const served_client *state;
+    uint64_t max_stored_bytes; /* a result that would exceed this is refused */
 } actor_link;
 
-/* A result is refused if the ledger would then store more than `max_stored_bytes`. */
-spw_status actor_on_message(const actor_link *a, const message *m, uint64_t max_stored_bytes,
-                            spw_error *err);
+spw_status actor_on_message(const actor_link *a, const message *m, spw_error *err);
 void actor_on_leave(const actor_link *a);

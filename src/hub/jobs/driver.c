@@ -54,7 +54,7 @@ void driver_set_actor(ledger_driver *d, const peer *p, bool is_actor) {
 }
 
 void driver_reply(ledger_driver *d, const peer *to, const message *m) {
-    transaction_reply(&d->open, to, m);
+    transaction_reply(&d->open, to, m, JOB_NO_PART);
 }
 
 void driver_put_complaint(ledger_driver *d, const ledger_job_row *job, const char *text) {
@@ -150,7 +150,7 @@ static void add_grants(ledger_driver *d) {
         added_bytes[actor->slot] += job.size;
         const msg_grant grant = {job.lease, job.batch, job.index, unsent.min_version,
                                  .in_flight = ledger_run(d->ledger)->options.in_flight};
-        transaction_reply_with(&d->open, actor, &(message){MSG_GRANT, .grant = grant}, JOB_PAYLOAD);
+        transaction_reply(&d->open, actor, &(message){MSG_GRANT, .grant = grant}, JOB_PAYLOAD);
     }
     d->grant_count = kept;
 }
@@ -165,11 +165,8 @@ static void add_outcome(ledger_driver *d, const peer *trainer, job_key key) {
         snprintf(m.outcome.text, sizeof m.outcome.text,
                  "given up after %u attempt%s, the last of which ended as \"%s\"", job.attempts,
                  job.attempts == 1 ? "" : "s", ledger_cause_name(job.cause));
-    if (m.outcome.dropped && job.cause != LEDGER_CAUSE_FAILED)
-        transaction_reply(&d->open, trainer, &m);
-    else
-        transaction_reply_with(&d->open, trainer, &m,
-                               m.outcome.dropped ? JOB_COMPLAINT : JOB_RESULT);
+    const job_part reason = job.cause == LEDGER_CAUSE_FAILED ? JOB_COMPLAINT : JOB_NO_PART;
+    transaction_reply(&d->open, trainer, &m, m.outcome.dropped ? reason : JOB_RESULT);
 }
 
 static void add_outcomes(ledger_driver *d, const peer *trainer) {

@@ -43,13 +43,13 @@ static void discard_if_replaced(job_service *j) {
 }
 
 static actor_link link_to(job_service *j, const peer *p) {
-    return (actor_link){&j->driver, p, serve_client(j->serving, p)};
+    return (actor_link){&j->driver, p, serve_client(j->serving, p), j->max_stored_bytes};
 }
 
 spw_status jobs_on_message(job_service *j, const peer *p, const message *m, spw_error *err) {
     if (!peer_publishes(p)) {
         const actor_link actor = link_to(j, p);
-        return actor_on_message(&actor, m, j->max_stored_bytes, err);
+        return actor_on_message(&actor, m, err);
     }
     if (m->type == MSG_SUBMIT)
         return trainer_submit(&j->driver, p, &m->submit, err);

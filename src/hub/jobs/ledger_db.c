@@ -108,28 +108,26 @@ static uint64_t size_of_parts(ledger_db *db, uint64_t batch) {
     return bytes;
 }
 
-void ledger_db_save_run(ledger_db *db, const ledger_run_row *row) {
-    const ledger_options *o = &row->options;
-    change(db, bound(db, SAVE_RUN,
-                     VALUES(row->epoch, row->trainer, row->next_batch, row->lease_ceiling,
-                            o->policy, o->max_attempts, o->first_lease_ms, o->least_lease_ms,
-                            o->deadline_ms, o->in_flight)));
-}
-
-void ledger_db_add_batch(ledger_db *db, const ledger_batch_row *row) {
-    change(db, bound(db, ADD_BATCH, VALUES(row->number, row->min_version)));
-}
-
-void ledger_db_delete_batch(ledger_db *db, uint64_t number) {
-    db->stored_bytes -= size_of_parts(db, number);
-    for (statement which = DELETE_PARTS; which <= DELETE_BATCH; which++)
-        change(db, bound(db, which, VALUES(number)));
-}
-
-void ledger_db_save_job(ledger_db *db, const ledger_job_row *row) {
-    change(db, bound(db, SAVE_JOB,
-                     VALUES(row->batch, row->index, row->size, row->state, row->attempts,
-                            row->cause, row->lease, row->actor)));
+void ledger_db_write(ledger_db *db, const ledger_action *row) {
+    const ledger_run_row *run = &row->run;
+    const ledger_options *o = &run->options;
+    const ledger_job_row *job = &row->job;
+    if (row->kind == LEDGER_SAVE_RUN) {
+        change(db, bound(db, SAVE_RUN,
+                         VALUES(run->epoch, run->trainer, run->next_batch, run->lease_ceiling,
+                                o->policy, o->max_attempts, o->first_lease_ms, o->least_lease_ms,
+                                o->deadline_ms, o->in_flight)));
+    } else if (row->kind == LEDGER_ADD_BATCH) {
+        change(db, bound(db, ADD_BATCH, VALUES(row->batch.number, row->batch.min_version)));
+    } else if (row->kind == LEDGER_DELETE_BATCH) {
+        db->stored_bytes -= size_of_parts(db, row->batch.number);
+        for (statement which = DELETE_PARTS; which <= DELETE_BATCH; which++)
+            change(db, bound(db, which, VALUES(row->batch.number)));
+    } else {
+        change(db, bound(db, SAVE_JOB,
+                         VALUES(job->batch, job->index, job->size, job->state, job->attempts,
+                                job->cause, job->lease, job->actor)));
+    }
 }
 
 void ledger_db_put(ledger_db *db, uint64_t batch, uint32_t index, job_part part, slice bytes) {

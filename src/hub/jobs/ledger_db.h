@@ -15,13 +15,12 @@ spw_status ledger_db_open(const char *path, ledger *l, int64_t now, ledger_db **
                           spw_error *err);
 void ledger_db_close(ledger_db *db);
 
-void ledger_db_save_run(ledger_db *db, const ledger_run_row *row);
-void ledger_db_add_batch(ledger_db *db, const ledger_batch_row *row);
-void ledger_db_delete_batch(ledger_db *db, uint64_t number);
-void ledger_db_save_job(ledger_db *db, const ledger_job_row *row);
+/* Carries out an action of the ledger that adds, changes or deletes a row. */
+void ledger_db_write(ledger_db *db, const ledger_action *row);
 
 /* These numbers are stored. */
 typedef enum {
+    JOB_NO_PART = -1,
     JOB_PAYLOAD = 0,
     JOB_RESULT = 1,
     JOB_COMPLAINT = 2 /* what the last actor to fail the job said */

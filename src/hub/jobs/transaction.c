@@ -8,49 +8,27 @@
 /* If it is a part of `row.job`, so many bytes follow it. */
 typedef struct {
     ledger_action row;
-    bool is_part;
     job_part part;
     size_t size;
 } write_head;
 
 void transaction_write(transaction *t, const ledger_action *row) {
-    buffer_put(&t->writes, &(write_head){.row = *row}, sizeof(write_head));
+    buffer_put(&t->writes, &(write_head){*row, JOB_NO_PART, 0}, sizeof(write_head));
     t->out_of_memory |= t->writes.failed;
 }
 
 void transaction_put(transaction *t, const ledger_job_row *job, job_part part, slice bytes) {
-    buffer_put(&t->writes, &(write_head){{.job = *job}, true, part, bytes.size},
-               sizeof(write_head));
+    buffer_put(&t->writes, &(write_head){{.job = *job}, part, bytes.size}, sizeof(write_head));
     buffer_put(&t->writes, bytes.data, bytes.size);
     t->added_bytes += bytes.size;
     t->out_of_memory |= t->writes.failed;
 }
 
-static void add_reply(transaction *t, const peer *to, const message *m, bool has_part,
-                      job_part part) {
+void transaction_reply(transaction *t, const peer *to, const message *m, job_part part) {
     if (ARRAY_RESERVE(t->replies, t->reply_capacity, t->reply_count))
-        t->replies[t->reply_count++] = (reply){to->slot, to->number, *m, has_part, .part = part};
+        t->replies[t->reply_count++] = (reply){to->slot, to->number, *m, .part = part};
     else
         t->out_of_memory = true;
-}
-
-void transaction_reply(transaction *t, const peer *to, const message *m) {
-    add_reply(t, to, m, false, JOB_PAYLOAD);
-}
-
-void transaction_reply_with(transaction *t, const peer *to, const message *m, job_part part) {
-    add_reply(t, to, m, true, part);
-}
-
-static void write_row(ledger_db *db, const ledger_action *row) {
-    if (row->kind == LEDGER_SAVE_RUN)
-        ledger_db_save_run(db, &row->run);
-    else if (row->kind == LEDGER_ADD_BATCH)
-        ledger_db_add_batch(db, &row->batch);
-    else if (row->kind == LEDGER_DELETE_BATCH)
-        ledger_db_delete_batch(db, row->batch.number);
-    else
-        ledger_db_save_job(db, &row->job);
 }
 
 static void read_part(ledger_db *db, reply *r) {
@@ -67,15 +45,15 @@ spw_status transaction_commit(transaction *t, ledger_db *db, size_t result_bytes
     for (reader in = reader_of(buffer_slice(&t->writes)); in.left;) {
         write_head w;
         read_into(&in, &w, sizeof w);
-        if (w.is_part)
+        if (w.part != JOB_NO_PART)
             ledger_db_put(db, w.row.job.batch, w.row.job.index, w.part, read_slice(&in, w.size));
         else
-            write_row(db, &w.row);
+            ledger_db_write(db, &w.row);
     }
     for (size_t i = 0, bytes = 0; i < t->reply_count; i++) {
         reply *r = &t->replies[i];
         r->postponed = r->part == JOB_RESULT && bytes >= result_bytes;
-        if (r->has_part && !r->postponed)
+        if (r->part != JOB_NO_PART && !r->postponed)
             read_part(db, r);
         TRY(buffer_status(&r->bytes, err));
         bytes += r->part == JOB_RESULT ? r->bytes.size : 0;

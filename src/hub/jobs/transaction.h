@@ -10,7 +10,6 @@ typedef struct {
     size_t slot;
     uint64_t connection; /* the peer's number; a reply to an earlier connection is dropped */
     message message;
-    bool has_part;
     job_part part;
     buffer bytes;
     bool postponed; /* it is a result that was not read, as enough others were */
@@ -32,8 +31,7 @@ static inline bool transaction_is_empty(const transaction *t) {
 /* Takes one of the ledger's actions that is a row. */
 void transaction_write(transaction *t, const ledger_action *row);
 void transaction_put(transaction *t, const ledger_job_row *job, job_part part, slice bytes);
-void transaction_reply(transaction *t, const peer *to, const message *m);
-void transaction_reply_with(transaction *t, const peer *to, const message *m, job_part part);
+void transaction_reply(transaction *t, const peer *to, const message *m, job_part part);
 
 /* This is the worker's step. It postpones the results that follow the first `result_bytes`. */
 spw_status transaction_commit(transaction *t, ledger_db *db, size_t result_bytes, spw_error *err);

@@ -12,7 +12,7 @@ static void give_up(sharded_publisher *s, uint64_t round, const spw_error *why) 
         upload_cancel(s->upload, why);
 }
 
-void parts_on_join(sharded_publisher *s, const peer *p) {
+void parts_on_leave(sharded_publisher *s, const peer *p) {
     s->requests[p->slot] = (part_requests){0};
 }
 

@@ -21,7 +21,7 @@ typedef struct {
     msg_give_up given_up; /* the present publisher's last, or round 0 */
 } sharded_publisher;
 
-void parts_on_join(sharded_publisher *s, const peer *p);
+void parts_on_leave(sharded_publisher *s, const peer *p);
 void parts_on_takeover(sharded_publisher *s);
 spw_status parts_on_message(sharded_publisher *s, peer *p, const message *m, spw_error *err);
 /* Tells the parts how the upload ended. `committed` is NULL if it failed. */

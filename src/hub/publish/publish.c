@@ -21,11 +21,8 @@ static bool is_sender(const publishing *p, const peer *who) {
     return who && p->upload.parcel && who->streams.receiving.parcel == p->upload.parcel;
 }
 
-void publish_on_join(publishing *p, const peer *joined) {
-    parts_on_join(&p->parts, joined);
-}
-
 void publish_on_leave(publishing *p, const peer *gone) {
+    parts_on_leave(&p->parts, gone);
     p->has_offer &= !peer_publishes(gone) || peer_is_part(gone);
     if (is_sender(p, gone))
         upload_cancel(&p->upload, &(spw_error){SPW_CANCELLED, "the publisher was lost"});

@@ -23,7 +23,6 @@ spw_status publish_open(publishing *p, const roster *r, storage *s, const logger
                         uint32_t threads, spw_error *err);
 void publish_close(publishing *p);
 
-void publish_on_join(publishing *p, const peer *joined);
 void publish_on_leave(publishing *p, const peer *gone);
 void publish_on_takeover(publishing *p);
 /* Takes UPLOAD, HASHES, WITHDRAWN or GIVE_UP. */

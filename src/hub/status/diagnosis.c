@@ -6,7 +6,8 @@
 
 #define SILENT_AFTER_MS (2 * HEARTBEAT_MS)
 
-static double seconds_of(const span *s) {
+static double last_seconds(const lane *l) {
+    const span *s = lane_last(l);
     return s ? (double)(s->ended - s->began) / 1e3 : 0;
 }
 
@@ -22,7 +23,7 @@ static json_t *explain_transfer(const activity *a, const peer *p) {
     const peer *relay = view_relay(&a->hub, p);
     const char *reason = key_is_anchor(&d->key) ? "fetching-model" : "fetching-delta";
     const char *what = key_is_anchor(&d->key) ? "the whole model" : "the delta";
-    const double seconds = seconds_of(lane_last(&a->of_peer[p->slot]->transfer));
+    const double seconds = last_seconds(&a->of_peer[p->slot]->transfer);
     const uint64_t size = parcel_ready_bytes(d->parcel);
     const uint64_t sent = p->streams.sending.bytes - a->of_peer[p->slot]->sent_before;
     if (sent >= size && sent)
@@ -43,7 +44,7 @@ static json_t *explain_transfer(const activity *a, const peer *p) {
 
 static json_t *explain_staged(const activity *a, const peer *p, const ledger_actor_view *actor) {
     const served_client *served = serve_client(a->hub.serving, p);
-    const double seconds = seconds_of(lane_last(&a->of_peer[p->slot]->staged));
+    const double seconds = last_seconds(&a->of_peer[p->slot]->staged);
     if (actor->started)
         return behind("finishing-jobs",
                       json_sprintf("version %" PRId64 " has been staged for %.1f s, behind %u "
@@ -89,26 +90,26 @@ static json_t *explain_upload(const activity *a) {
     if (a->hub.upload->parcel)
         return json_sprintf("the trainer has been reading, encoding and sending version %" PRId64
                             " for %.1f s, and %s have come",
-                            a->hub.upload->number, seconds_of(last),
+                            a->hub.upload->number, last_seconds(&a->uploads),
                             human_bytes(parcel_ready_bytes(a->hub.upload->parcel)).text);
     if (!entry)
         return json_string("the jobs need a version that the hub does not have yet");
     return json_sprintf("version %" PRId64 " (%s) took %.1f s to read, encode, send and commit",
                         last->label, human_bytes(entry->version.delta_bytes).text,
-                        seconds_of(last));
+                        last_seconds(&a->uploads));
 }
 
 static json_t *explain_transfers(const activity *a) {
     const peer *slowest = NULL;
-    double longest = -1;
+    double fetching = -1, activating = 0;
     for (size_t i = 0; i < a->hub.roster->count; i++) {
         const peer *p = a->hub.roster->peers[i];
         if (!jobs_actor(a->hub.jobs, p).connected || !a->of_peer[p->slot])
             continue;
-        double seconds = seconds_of(lane_last(&a->of_peer[p->slot]->transfer)) +
-                         seconds_of(lane_last(&a->of_peer[p->slot]->staged));
-        if (seconds > longest) {
-            longest = seconds;
+        const track *t = a->of_peer[p->slot];
+        if (last_seconds(&t->transfer) + last_seconds(&t->staged) > fetching + activating) {
+            fetching = last_seconds(&t->transfer);
+            activating = last_seconds(&t->staged);
             slowest = p;
         }
     }
@@ -116,9 +117,7 @@ static json_t *explain_transfers(const activity *a) {
         return json_string("jobs wait for a version to reach the actors");
     return json_sprintf("jobs wait for a version to reach the actors; the slowest is %s, with "
                         "%.1f s to fetch it and %.1f s to activate it",
-                        slowest->hello.name,
-                        seconds_of(lane_last(&a->of_peer[slowest->slot]->transfer)),
-                        seconds_of(lane_last(&a->of_peer[slowest->slot]->staged)));
+                        slowest->hello.name, fetching, activating);
 }
 
 static json_t *explain_generation(const activity *a) {
