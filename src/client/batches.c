@@ -176,7 +176,7 @@ static spw_status open_batch(batch_list *list, uint64_t number, int64_t min_vers
     return SPW_OK;
 }
 
-/* The hub has the same limits, but could only answer by dropping the jobs. */
+/* The hub enforces the same limits, but can only drop the jobs, so fail early here. */
 static spw_status check_room(const batch_list *list, const spw_bytes *jobs, size_t count,
                              uint64_t *new_bytes, spw_error *err) {
     uint64_t open_jobs = 0, open_bytes = 0;

@@ -49,7 +49,7 @@ static spw_status copy_name(char out[MAX_NAME + 1], const char *name, const char
     return SPW_OK;
 }
 
-static spw_status introduce(client *c, purpose aim, spw_error *err) {
+static spw_status fill_hello(client *c, purpose aim, spw_error *err) {
     const spw_client_options *options = &c->options;
     msg_hello *h = &c->link.hello;
     if (options->streams > MAX_STREAMS)
@@ -72,8 +72,8 @@ static spw_status introduce(client *c, purpose aim, spw_error *err) {
     return relay_open(&c->relay, &c->loop, options->relay, options->advertise, &h->relay, err);
 }
 
-/* A part does not catch up: it sends whole what it has no base for, and the hub recodes that. */
-static spw_status take_part(client *c, purpose aim, spw_error *err) {
+/* A part downloads nothing. It sends whole what it has no base for, and the hub recodes it. */
+static spw_status set_up_part(client *c, purpose aim, spw_error *err) {
     const spw_client_options *options = &c->options;
     if (options->parts > MAX_PARTS || options->part >= max_u64(options->parts, 1))
         return FAIL(err, SPW_INVALID, "there is no part %u of %u: parts count from 0, up to %d",
@@ -129,11 +129,11 @@ spw_status client_open(client *c, const spw_client_options *options, const clien
     TRY(link_open(&c->link, c->options.hub, err));
     TRY(tls_open_client(&c->link.tls, err));
     TRY(source_open(&c->source, &c->link, err));
-    TRY(introduce(c, aim, err));
+    TRY(fill_hello(c, aim, err));
     TRY(replica_open(&c->weights.replica, c->options.threads, c->scratch, err));
     c->weights.replica.drafts_patches = aim == FOR_FOLLOWER && !c->options.whole_tensors;
     c->weights.replica.shared = aim == FOR_FOLLOWER && c->options.shared_weights;
-    TRY(take_part(c, aim, err));
+    TRY(set_up_part(c, aim, err));
     TRY(weights_start(&c->weights, err));
     return loop_start(&c->loop, CLIENT_WORKERS, err);
 }

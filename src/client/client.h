@@ -19,7 +19,7 @@ typedef struct {
 } client_role;
 
 typedef struct {
-    spw_client_options options; /* its strings are not kept */
+    spw_client_options options; /* its string pointers are invalid after opening */
     char *scratch, *seed, *kept, *resume_file;
     const client_role *role;
     void *owner;
@@ -46,11 +46,11 @@ spw_status client_unlock(client *c, spw_status status);
 
 /* The rest need the lock. */
 
-/* The final failure, if there has been one. */
+/* Returns the error that ended the client, or SPW_OK. */
 spw_status client_status(const client *c, spw_error *err);
 
 /* Waits for a change. False at the deadline, or once the client has failed. */
 bool client_wait(client *c, int64_t deadline);
 
-/* What a wait that ended unfulfilled returns. */
+/* Returns the error for a wait that ended early: the client's failure, or else a timeout. */
 spw_status client_timed_out(const client *c, const char *awaited, spw_error *err);

@@ -29,7 +29,7 @@ static spw_status open_parcel(download *d, const msg_offer *offer, spw_error *er
         return parcel_open(l, offer->parcel, open_scratch_file, d->scratch, out, err);
     if (d->resume_file)
         return parcel_open(l, offer->parcel, reopen, d->resume_file, out, err);
-    /* The worker keeps to its order, so it shares the file before it closes it. */
+    /* Tasks run in order, so the worker duplicates the descriptor before it closes the file. */
     const spw_status status = parcel_open(l, offer->parcel, share, d->leftover, out, err);
     parcel_release(&d->leftover);
     return status;
@@ -52,7 +52,7 @@ static spw_status take_offer(download *d, const msg_offer *offer, spw_error *err
     return SPW_OK;
 }
 
-/* The hub may go on about a parcel for a moment after this side has given it up. */
+/* Messages about a parcel may still arrive after this side has abandoned it. */
 static bool is_fetching(const transfer *t, uint64_t id) {
     return t->open && t->parcel && t->parcel->id == id;
 }
@@ -74,7 +74,7 @@ spw_status download_on_message(download *d, const message *m, spw_error *err) {
     return SPW_OK;
 }
 
-/* The hashes run far ahead of the pieces, so they tell early that a file will not fit. */
+/* Hashes arrive long before their pieces, so they show early that a file will not fit. */
 static void require_disk(parcel *p) {
     const uint64_t known = parcel_known_bytes(p);
     if (p->opened && known - min_u64(known, p->leftover_bytes) > p->room.free)
@@ -103,7 +103,7 @@ void download_tick(download *d) {
         return;
     require_disk(p);
     measure_bandwidth(d);
-    /* A relay's forgery is dealt with by changing the source, so this one is the hub's. */
+    /* A relay that sends a bad piece is dropped. A bad piece from the hub fails the parcel. */
     if (p->forged && (!d->source->relay || d->source->bypassing))
         error_set(&p->failure, SPW_FORMAT, "a piece from the hub does not match its hash");
 }
@@ -111,7 +111,7 @@ void download_tick(download *d) {
 void download_on_down(download *d) {
     transfer *t = &d->transfer;
     t->open = false;
-    /* One that is here in full, and committed, needs the hub no more. */
+    /* A parcel that is complete and committed can still be applied without the hub. */
     if (t->parcel && !(parcel_complete(t->parcel) && t->version.number != SPW_NO_VERSION))
         parcel_fail(t->parcel, &(spw_error){SPW_UNREACHABLE, "the connection was lost"});
 }

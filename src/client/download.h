@@ -1,5 +1,4 @@
-/* One request to the hub at a time, and the parcel that answers it. All calls need the loop's lock.
- */
+/* One request to the hub, and the parcel that answers it. All calls need the loop's lock. */
 #pragma once
 
 #include "client/relay.h"
@@ -9,7 +8,7 @@
 typedef struct {
     bool open;    /* the request is out, on the present connection */
     bool current; /* the answer is that there is nothing to fetch */
-    int64_t held; /* the version that it was asked from */
+    int64_t held; /* the version held when the request was sent */
     parcel *parcel;
     parcel_kind kind;
     int64_t head;        /* the hub's newest version at the time */
@@ -27,7 +26,7 @@ typedef struct {
     const char *resume_file; /* where a download outlives the process; may be NULL */
 
     transfer transfer;
-    parcel *leftover; /* one that broke off, if there is no `resume_file` */
+    parcel *leftover; /* an interrupted download, if there is no `resume_file` */
 } download;
 
 /* The link must be up. */

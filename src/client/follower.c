@@ -127,7 +127,7 @@ static bool update_is_readable(const spw_follower *f) {
         return false;
     if (f->patch_outdated || f->needs_contents || (f->uses_previews && is_new_to_preview(f)))
         return c->weights.use == WEIGHTS_IDLE;
-    /* A sparse patch stands on its own, so it can be taken while the next step is under way. */
+    /* A sparse patch does not point into the weights, so it can be read during the next step. */
     return c->weights.use == WEIGHTS_IDLE ||
            (c->weights.use == WEIGHTS_STEPPING && patch_is_sparse(&c->weights.patch));
 }

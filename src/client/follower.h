@@ -12,7 +12,7 @@ struct spw_follower {
     int64_t report_due_at;
 
     bool must_drain;
-    bool patch_outdated; /* it leads from weights that the engine has lost */
+    bool patch_outdated; /* the patch's base is weights that the engine has lost */
     bool previewing;     /* the open update is only being looked at */
     bool needs_contents; /* the engine will read whole tensors in the next update */
     bool uses_previews;

@@ -3,7 +3,7 @@
 
 static bool has_room_for_a_job(const spw_follower *f) {
     const size_t running = leases_running(&f->leases);
-    /* An idle engine waits out a preview, since a job begun now would hold the update back. */
+    /* An idle engine starts no job during a preview, since the job would delay the update. */
     return !follower_is_activating(f) && (running || !f->previewing) &&
            running < f->client.options.capacity;
 }
@@ -79,7 +79,7 @@ spw_status spw_follower_leave(spw_follower *f, uint32_t timeout_ms, spw_error *e
     leases_leave(list, c->link.up);
     /* The process may end as soon as this returns. */
     loop_wake(&c->loop);
-    while (list->farewell_due && client_wait(c, deadline)) {
+    while (list->leave_unconfirmed && client_wait(c, deadline)) {
     }
     return client_unlock(c, status);
 }

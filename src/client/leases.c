@@ -21,7 +21,7 @@ typedef struct lease {
     int64_t min_version;
     lease_stage stage;
     bool in_flight, revoked;
-    bool tainted;                 /* an update failed while it ran */
+    bool weights_unknown;         /* an update failed while it ran */
     bool start_told, ending_told; /* on the present connection */
     buffer payload;
     buffer used; /* a holding for each version that it has run on */
@@ -71,7 +71,7 @@ static void revoke_lease(lease_list *list, lease *l) {
 /* ---- On the loop's thread ---- */
 
 void leases_on_down(lease_list *list) {
-    list->joined = list->farewell_due = false;
+    list->joined = list->leave_unconfirmed = false;
     /* The hub gives jobs that were not started to others. */
     for (size_t i = list->count; i-- > 0;) {
         list->items[i]->start_told = list->items[i]->ending_told = false;
@@ -113,7 +113,7 @@ spw_status leases_on_message(lease_list *list, const message *m, const logger *l
     if (m->type == MSG_GRANT)
         return take_grant(list, &m->grant, err);
     if (m->type == MSG_LEAVE)
-        list->farewell_due = false;
+        list->leave_unconfirmed = false;
     else if (m->type == MSG_REVOKE)
         take_verdict(list, log, m->revoke, "");
     else if (m->type == MSG_VERDICT)
@@ -163,12 +163,12 @@ void leases_tick(lease_list *list, conn *hub, int64_t now) {
             tell(l, l->ending_type, hub);
             l->ending_told = true;
         } else if (renewing || !l->start_told) {
-            /* A result that waits its turn on a slow link needs its lease too. */
+            /* A result that is still queued on a slow link needs its lease renewed too. */
             tell(l, MSG_PROGRESS, hub);
             l->start_told = true;
         }
     }
-    /* After the starts, since the hub takes back whatever it believes unstarted. */
+    /* DRAIN goes after the PROGRESS messages, since the hub revokes jobs that seem unstarted. */
     if (list->draining && !list->drain_told)
         conn_send(hub, &(message){.type = MSG_DRAIN});
     list->drain_told = list->draining;
@@ -184,8 +184,8 @@ bool leases_allow_update(const lease_list *list, bool must_drain) {
 }
 
 static void note_version(lease *l, const holding *active) {
-    l->tainted |= !active->any || l->used.size == MAX_RESULT_VERSIONS * sizeof *active;
-    if (!l->tainted)
+    l->weights_unknown |= !active->any || l->used.size == MAX_RESULT_VERSIONS * sizeof *active;
+    if (!l->weights_unknown)
         buffer_put(&l->used, active, sizeof *active);
 }
 
@@ -230,7 +230,7 @@ void leases_fail(lease_list *list, const spw_job *job, const char *why) {
 }
 
 static spw_status check_versions(const lease *l, spw_error *err) {
-    if (l->tainted)
+    if (l->weights_unknown)
         return FAIL(err, SPW_MISMATCH, "the job ran on weights that are no known version");
     return buffer_status(&l->used, err);
 }
@@ -285,7 +285,7 @@ bool leases_await_verdicts(const lease_list *list) {
 void leases_leave(lease_list *list, conn *hub) {
     if (list->joined)
         conn_send(hub, &(message){.type = MSG_LEAVE});
-    list->farewell_due |= list->joined;
+    list->leave_unconfirmed |= list->joined;
     list->left = true;
     list->joined = false;
     for (size_t i = list->count; i-- > 0;)

@@ -1,5 +1,5 @@
-/* The jobs that an actor holds. It notes which versions each job ran on, so no engine can misreport
- * them, and keeps each ending until the hub has answered it. All calls need the loop's lock. */
+/* The jobs that an actor holds. It records which versions each job ran on, so no engine can
+ * misreport them, and keeps each result until the hub answers. All calls need the loop's lock. */
 #pragma once
 
 #include "base/log.h"
@@ -11,7 +11,7 @@ typedef struct {
     size_t count, capacity;
     bool joined; /* on the present connection */
     bool draining, drain_told, left;
-    bool farewell_due; /* the hub has yet to confirm that this actor has left */
+    bool leave_unconfirmed; /* the hub has yet to confirm that this actor has left */
     int64_t renewed_at;
 } lease_list;
 

@@ -62,7 +62,7 @@ static void fail_at_hub(hub_link *l, const spw_error *why, const char *what) {
 }
 
 static void retry_later(hub_link *l, const spw_error *why) {
-    /* A URL's file may be about to get a new token or address; anything else stays wrong. */
+    /* A denial is retried only if the URL is in a file, which may soon get a new token. */
     bool may_change = l->hello.returning && l->given[0] == '@';
     if (why->status == SPW_REFUSED || (why->status == SPW_DENIED && !may_change)) {
         fail_at_hub(l, why, "refused by the hub");
@@ -107,7 +107,7 @@ static spw_status on_message(void *owner, conn *c, const message *m, spw_error *
 static void on_closed(void *owner, conn *c, const spw_error *why) {
     (void)c;
     hub_link *l = owner;
-    /* Backing off starts afresh only after a connection that lasted. */
+    /* The backoff is reset only after a connection that lasted. */
     if (l->up && l->loop->now - l->retry_at > 2 * MOST_BACKOFF_MS)
         l->backoff_ms = LEAST_BACKOFF_MS;
     retry_later(l, why);
@@ -127,7 +127,7 @@ static spw_status dial(hub_link *l, spw_error *err) {
                   &control_handler, l, &l->dialled, err));
     msg_hello h = l->hello;
     h.token = l->url.token;
-    /* A relay that listens everywhere is dialled where it reaches the hub from. */
+    /* A relay on a wildcard address advertises the local address of its connection to the hub. */
     if (h.offers_relay && address_is_wildcard(&h.relay.address)) {
         endpoint local = conn_endpoint(l->dialled, true);
         h.relay.address = address_of(&local);

@@ -1,5 +1,5 @@
-/* A client's control connection to the hub, which it redials for as long as its patience lasts.
- * All calls need the loop's lock. */
+/* A client's control connection to the hub, which it redials until its timeout passes. All calls
+ * need the loop's lock. */
 #pragma once
 
 #include "base/log.h"
@@ -7,7 +7,7 @@
 #include "net/conn.h"
 
 typedef struct {
-    /* The hub has welcomed the connection. Whatever it must know has to be said again. */
+    /* The hub has welcomed a new connection, so the owner must send its state again. */
     void (*on_up)(void *owner);
     void (*on_down)(void *owner);
     spw_status (*on_message)(void *owner, const message *m, spw_error *err);
@@ -31,10 +31,10 @@ typedef struct {
     conn *up; /* the same connection once it is welcomed, otherwise NULL */
     int64_t down_since, retry_at, backoff_ms;
     spw_error last_trouble;
-    spw_error failure; /* final */
+    spw_error failure; /* once it is set, the link never redials */
 } hub_link;
 
-/* Set the first group of fields beforehand, all but `given`. A NULL `hub` means $SPARROW_HUB. This
+/* Set the first group of fields beforehand, except `given`. A NULL `hub` means $SPARROW_HUB. This
  * call can block, so it is made without the lock. */
 spw_status link_open(hub_link *l, const char *hub, spw_error *err);
 /* Call at each turn of the loop. */

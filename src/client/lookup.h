@@ -1,4 +1,4 @@
-/* Finds where to dial, on a worker. All calls need the loop's lock. */
+/* Reloads a URL and resolves its address, on a worker. All calls need the loop's lock. */
 #pragma once
 
 #include "net/endpoint.h"
@@ -15,7 +15,6 @@ typedef struct {
     spw_error failure;
 } lookup;
 
-/* Returns true once, when the result is there. Until then, it starts a look-up unless one is
- * running. `given` may be NULL, or an @FILE whose URL takes the place of `known` if it can be read.
- */
+/* Starts a look-up unless one is running, and returns true once when it has finished. `given` may
+ * be NULL, or an @FILE whose URL replaces `known` if the file can be read. */
 bool lookup_poll(lookup *l, loop *on, const url *known, const char *given);

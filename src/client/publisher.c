@@ -49,7 +49,7 @@ static const client_role role = {{on_up, on_down, on_message}, tick};
 
 /* ---- On the caller's thread ---- */
 
-/* With the lock. */
+/* Needs the lock. */
 static bool is_behind(const spw_publisher *p) {
     return p->upload.of_part ? !p->upload.knows_newest : p->client.weights.following;
 }
@@ -84,8 +84,7 @@ void spw_publisher_close(spw_publisher *p) {
  * up. */
 static void abandon(spw_publisher *p, const spw_error *why) {
     client *c = &p->client;
-    /* After a mismatch the hub could not reproduce these weights, so the copy here is not trusted.
-     */
+    /* A mismatch means that the hub got other weights, so the copy here is not trusted. */
     if (p->upload.of_part || why->status == SPW_MISMATCH)
         replica_clear(&c->weights.replica);
     replica_abort(&c->weights.replica);
@@ -151,7 +150,7 @@ static spw_status open_upload(spw_publisher *p, const spw_publish_options *optio
                               spw_error *err) {
     client *c = &p->client;
     const spw_version *held = &c->weights.held;
-    /* All parts arrive at the same id. */
+    /* All parts derive the same id from their session and round. */
     uint64_t id =
         (uint64_t)hash_bytes(&p->upload.round, sizeof p->upload.round, c->options.session);
     if (!p->upload.of_part)

@@ -17,7 +17,7 @@ typedef struct {
     size_t peer_count;
 } relay;
 
-/* Tells the URL that the hub should pass on. Call relay_close() even if this fails. */
+/* Sets `out` to the URL for its followers. Call relay_close() even if this fails. */
 spw_status relay_open(relay *r, loop *l, const char *listen, const char *advertise, url *out,
                       spw_error *err);
 /* Adds a parcel to those that it serves, in place of the oldest. */

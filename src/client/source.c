@@ -88,7 +88,7 @@ static spw_status dial_streams(source *s, size_t wanted, spw_error *err) {
                              &link->url, link->hello.client, err));
             continue;
         }
-        /* Of a name's addresses only some may work, so the streams try them all. */
+        /* Only some of a name's addresses may work, so the streams are spread over all of them. */
         const endpoint_list *choices = &s->relay_endpoints;
         TRY(streams_dial(&s->streams, link->tls, &choices->items[s->streams.count % choices->count],
                          &s->relay_url, s->alias, err));

@@ -31,7 +31,7 @@ void upload_grow(outgoing_upload *u, uint64_t bytes, bool last) {
 
 void upload_finish(outgoing_upload *u, const spw_error *why, conn *hub) {
     if (why && u->of_part) {
-        /* The other parts hear of it from the hub, which answers with its newest version. */
+        /* The hub tells the other parts, and answers this one with its newest version. */
         u->given_up = (msg_give_up){u->round, *why};
         u->told_given_up = u->knows_newest = false;
     } else if (why && hub && u->offered) {

@@ -25,20 +25,20 @@ typedef struct {
     uint64_t round;
     msg_give_up given_up;
     bool told_given_up; /* on the present connection */
-    bool knows_newest;  /* the hub has answered that, on any */
+    bool knows_newest;  /* the hub has answered the last GIVE_UP */
 } outgoing_upload;
 
 static inline bool upload_is_answered(const outgoing_upload *u) {
     return u->committed.number != SPW_NO_VERSION || parcel_failed(u->parcel);
 }
 
-/* For a part. From here on a failure spends the round, so that all parts count rounds alike. */
+/* For a part. From here on a failure uses up the round, so that all parts count rounds alike. */
 void upload_begin_round(outgoing_upload *u);
 /* Takes over the parcel, whose file has its preamble, and fills in the offer's id and round. */
 void upload_begin(outgoing_upload *u, parcel *p, msg_upload offer);
 /* The file has grown by this much. With `last`, it is whole. */
 void upload_grow(outgoing_upload *u, uint64_t bytes, bool last);
-/* Ends it. `why` is NULL if it was committed, and `hub` if there is no connection. */
+/* Ends the upload. `why` is NULL if it was committed, and `hub` is NULL while disconnected. */
 void upload_finish(outgoing_upload *u, const spw_error *why, conn *hub);
 
 void upload_on_down(outgoing_upload *u);

@@ -9,8 +9,8 @@
 
 #define MAX_FAILURES_IN_A_ROW 5
 
-/* What only the thread uses. It holds the loop's lock except while it works on the weights, and its
- * waits end when the connection does. */
+/* The catch-up thread's private state. The thread holds the loop's lock except while it works on
+ * the weights, and its waits end when the connection does. */
 typedef struct {
     client_weights *weights;
     msg_need need;
@@ -27,10 +27,9 @@ static void wait_for_change(client_weights *w) {
     monitor_wait(&w->link->loop->lock);
 }
 
-/* Waits for an open update to end, then lets go of the lock. False if the client is closing. */
+/* Waits for an open update to end, then releases the lock. False if the client is closing. */
 static bool begin_work(client_weights *w, weights_use use) {
-    /* A caller that waits for an update goes first between two steps, as there may be no other gap.
-     */
+    /* A caller that waits for an update goes before the next step, or it might never get a turn. */
     while (!w->link->loop->stopping &&
            (w->reader == READER_READING ||
             (w->use == WEIGHTS_IDLE && w->reader == READER_WAITING && w->staged && !w->taken)))
@@ -95,7 +94,7 @@ static void drop_weights(client_weights *w) {
 }
 
 /* An anchor replaces everything, so the old weights need not be kept for undoing. */
-static void make_way_for_anchor(client_weights *w) {
+static void drop_weights_for_anchor(client_weights *w) {
     if (w->replica.holds_weights && w->held.number == SPW_NO_VERSION)
         log_line(w->link->log,
                  "fetching a whole model: the weights here (digest %s) are from another run, "
@@ -140,7 +139,7 @@ static spw_status decode(catch_up *u, const parcel *p, parcel_kind kind, delta_h
     return SPW_OK;
 }
 
-/* Segments come before the hub has checked them, so they count only once it has committed. */
+/* Segments arrive before the hub has verified them, so they are kept only once it commits. */
 static spw_status await_commit(client_weights *w, spw_error *err) {
     const transfer *t = &w->download->transfer;
     while (!w->link->loop->stopping && t->version.number == SPW_NO_VERSION &&
@@ -151,14 +150,14 @@ static spw_status await_commit(client_weights *w, spw_error *err) {
     return SPW_OK;
 }
 
-static bool blames_contents(spw_status status) {
+static bool is_content_error(spw_status status) {
     return status == SPW_FORMAT || status == SPW_MISMATCH;
 }
 
-static spw_status confirm(client_weights *w, spw_status decoded, spw_error *err) {
+static spw_status check_against_commit(client_weights *w, spw_status decoded, spw_error *err) {
     const transfer *t = &w->download->transfer;
     /* If the hub refuses it too, the fault is the publisher's, and the weights here are sound. */
-    if (decoded == SPW_OK || (blames_contents(decoded) && !parcel_failed(t->parcel)))
+    if (decoded == SPW_OK || (is_content_error(decoded) && !parcel_failed(t->parcel)))
         TRY(await_commit(w, err));
     TRY(decoded);
     const spw_digest *got =
@@ -169,8 +168,8 @@ static spw_status confirm(client_weights *w, spw_status decoded, spw_error *err)
     return SPW_OK;
 }
 
-static spw_status conclude(client_weights *w, spw_status status, delta_header *layout,
-                           spw_error *err) {
+static spw_status commit_or_undo(client_weights *w, spw_status status, delta_header *layout,
+                                 spw_error *err) {
     if (status == SPW_OK && w->replica.stepping) {
         patch_add_step(&w->patch, &w->replica);
         replica_commit(&w->replica);
@@ -189,15 +188,15 @@ static spw_status apply_transfer(catch_up *u, spw_error *err) {
     const parcel *p = w->download->transfer.parcel;
     const parcel_kind kind = w->download->transfer.kind;
     if (kind == PARCEL_ANCHOR)
-        make_way_for_anchor(w);
+        drop_weights_for_anchor(w);
     if (!begin_work(w, WEIGHTS_STEPPING))
         return FAIL(err, SPW_CANCELLED, "shutting down");
     delta_header layout = {0};
     spw_status status = decode(u, p, kind, &layout, err);
     loop_lock(w->link->loop);
-    status = confirm(w, status, err);
+    status = check_against_commit(w, status, err);
     if (begin_work(w, WEIGHTS_EXCLUSIVE)) {
-        status = conclude(w, status, &layout, err);
+        status = commit_or_undo(w, status, &layout, err);
         if (status == SPW_OK && w->download->resume_file && kind != PARCEL_LAYOUT)
             path_remove(w->download->resume_file);
         end_work(w);
@@ -228,7 +227,7 @@ static void note_failure(catch_up *u, const spw_error *why) {
     client_weights *w = u->weights;
     if (why->status == SPW_CANCELLED || why->status == SPW_UNREACHABLE)
         return;
-    u->need.last_failed = blames_contents(why->status);
+    u->need.last_failed = is_content_error(why->status);
     if (u->need.last_failed && ++u->failures < MAX_FAILURES_IN_A_ROW)
         log_line(w->link->log, "fetching again, as a version did not apply: %s", why->message);
     else

@@ -34,7 +34,7 @@ typedef struct {
     patch patch; /* from what the engine has to `held` */
     weights_use use;
     spw_version held; /* it has no number if the replica is empty or holds a seed */
-    bool staged;      /* `held` is fit to be used, and is not a stop on the way to the newest */
+    bool staged;      /* `held` may go to the engine; it is not an intermediate version */
     bool taken;       /* the engine has `held` */
     reader_state reader;
 
@@ -53,5 +53,5 @@ void weights_set_taken(client_weights *w, bool taken);
 
 /* For a publisher: the replica is now at this version. */
 void weights_set_held(client_weights *w, const spw_version *v);
-/* For a publisher whose version has failed: has the thread check what the hub holds. */
+/* For a publisher whose version has failed: resumes catching up with the hub. */
 void weights_follow_again(client_weights *w);

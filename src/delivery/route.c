@@ -7,7 +7,7 @@
 #define GUESSED_DECODE_RATE 4000000000
 /* How much slower zstd is than the sparse decoder, for the same weights. */
 #define ANCHOR_SLOWDOWN 5
-#define ROUND_TRIPS_A_FILE 2
+#define ROUND_TRIPS_PER_FILE 2
 
 /* Decoding overlaps the transfer, so a file takes the longer of the two. */
 static double seconds_for(const catalog *c, const route_request *r, const catalog_file *f) {
@@ -15,7 +15,7 @@ static double seconds_for(const catalog *c, const route_request *r, const catalo
     double decode = (double)catalog_find(c, f->key.to.number)->version.dense_bytes *
                     (key_is_anchor(&f->key) ? ANCHOR_SLOWDOWN : 1) /
                     (double)(r->decode_rate ? r->decode_rate : GUESSED_DECODE_RATE);
-    return fmax(transfer, decode) + ROUND_TRIPS_A_FILE * r->round_trip_us / 1e6;
+    return fmax(transfer, decode) + ROUND_TRIPS_PER_FILE * r->round_trip_us / 1e6;
 }
 
 /* The shortest path of deltas from a version to the goal. Its time is infinite if there is none. */
@@ -47,8 +47,8 @@ static path shortest_path(const catalog *c, const route_request *r, int64_t from
     return found;
 }
 
-/* A number alone proves nothing: after a restore from backup it may mean other weights. */
-static bool holds_what_it_says(const catalog *c, const route_request *r) {
+/* The digest must match too: after a restore from backup, a number may name other weights. */
+static bool holds_known_version(const catalog *c, const route_request *r) {
     if (!r->digest || r->number == SPW_NO_VERSION)
         return false;
     const catalog_entry *own = catalog_find(c, r->number), *child = catalog_find(c, r->number + 1);
@@ -72,14 +72,14 @@ static bool anchor_is_quicker(const catalog *c, const route_request *r, const ca
 }
 
 route_verdict route_find(const catalog *c, const route_request *r, file_key *next) {
-    const bool placed = holds_what_it_says(c, r);
-    const int64_t from = placed ? r->number : newest_with_digest(c, r);
-    if (placed && from == r->goal)
+    const bool is_known = holds_known_version(c, r);
+    const int64_t from = is_known ? r->number : newest_with_digest(c, r);
+    if (is_known && from == r->goal)
         return ROUTE_ARRIVED;
     const catalog_file *anchor = catalog_anchor_for(c, r->goal);
     const path deltas = from == SPW_NO_VERSION ? (path){INFINITY, NULL} : shortest_path(c, r, from);
     if (isfinite(deltas.seconds) && !anchor_is_quicker(c, r, anchor, from, deltas.seconds))
-        *next = placed ? deltas.first->key : key_of_layout(&catalog_find(c, from)->version);
+        *next = is_known ? deltas.first->key : key_of_layout(&catalog_find(c, from)->version);
     else if (anchor)
         *next = anchor->key;
     else

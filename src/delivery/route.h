@@ -7,7 +7,7 @@ typedef struct {
     const spw_digest *digest; /* of the weights held, or NULL */
     int64_t number;           /* their version, or SPW_NO_VERSION for a seed */
     int64_t goal;
-    /* In bytes a second, of files and of weights under a delta. Zero means a guess. */
+    /* In bytes a second: of files downloaded, and of weights decoded. Zero selects a default. */
     uint64_t bandwidth, decode_rate;
     uint32_t round_trip_us;
 } route_request;

@@ -19,7 +19,7 @@ static bool avoids(const recipient *r, uint64_t relay, int64_t now) {
     return false;
 }
 
-/* The link that leads to the region's oldest relay, or the empty link at the list's end. */
+/* Returns the list's pointer to the region's oldest relay, or its final NULL pointer. */
 static recipient **find_region(recipient **regions, const char *name) {
     while (*regions && strcmp((*regions)->region, name) != 0)
         regions = &(*regions)->next_region;
@@ -43,7 +43,7 @@ static recipient *list_relays(recipient *const *oldest_first, size_t count) {
 }
 
 static uint64_t choose_relay(const recipient *r, const recipient *relay, int64_t now) {
-    /* It tries no more relays than it can remember, or it would go round them for ever. */
+    /* Trying more relays than it can remember would make a follower cycle through them. */
     for (size_t tried = 0; relay && relay != r && tried < AVOIDED_RELAYS; tried++) {
         if (!avoids(r, relay->number, now))
             return relay->number;

@@ -6,14 +6,14 @@
 
 #include "base/bytes.h"
 
-/* What a client asks for, and what the hub shares out among its followers. */
+/* How many streams a client asks for, and how many the hub shares among its followers. */
 #define DEFAULT_STREAMS 8
 #define DEFAULT_HUB_STREAMS 256
 
-/* A relay can serve only the last so many files that it was offered. */
+/* A relay keeps this many of the newest files that it was offered. */
 #define RELAY_KEPT_FILES 4
 #define AVOIDED_RELAYS 4
-/* Sources are assigned at least this often, so that a relay is tried again once it is forgiven. */
+/* Sources are reassigned at least this often, so that an avoided relay is eventually retried. */
 #define ASSIGN_EVERY_MS 10000
 
 typedef struct recipient {

@@ -4,9 +4,9 @@
 
 #include "store/catalog.h"
 
-/* All zeros holds nobody back. */
+/* With all zeros, no transfer waits. */
 typedef struct {
-    int64_t number, began_at, previous_began_at; /* of the last upload, and of the version before */
+    int64_t number, began_at, previous_began_at; /* the last upload, and the one before */
     int64_t until, live_sent_at;
 } yielding;
 
@@ -20,5 +20,5 @@ void yielding_on_live_sent(yielding *y, int64_t now);
 /* Cold transfers wait until this time, unless more of a live one is sent before it. */
 int64_t yielding_ends_at(const yielding *y);
 
-/* A cold relay still gets a little now and then, or its region would leave it as stalled. */
+/* A relay's cold transfer gets some data each second, or its followers would drop the relay. */
 bool yielding_spares_relay(int64_t last_sent_at, int64_t now);

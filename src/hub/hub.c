@@ -144,7 +144,7 @@ spw_status hub_open(const hub_options *options, hub **out, spw_error *err) {
         *out = h;
         return SPW_OK;
     }
-    /* Without the lock, it is the folder of a hub that was started at the same moment. */
+    /* If we did not get the lock, another hub that started at the same moment owns the folder. */
     if (made && h->folder_lock.path) {
         path_remove(options->folder);
         folder_remove_empty(options->folder, made);

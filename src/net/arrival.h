@@ -12,5 +12,5 @@ typedef struct {
     int64_t waited_ms;
 } arrival;
 
-/* Reads fail once the parcel has, and with SPW_CANCELLED once the loop stops. */
+/* Reads fail if the parcel fails, and with SPW_CANCELLED once the loop stops. */
 spw_status arrival_start(arrival *a, loop *l, const parcel *p, spw_error *err);

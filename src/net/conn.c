@@ -21,8 +21,8 @@
 /* A peer that lets more than this pile up is not reading. */
 #define MAX_BACKLOG (128 * MIB)
 #define KEPT_BUFFER_BYTES (128 * KIB)
-/* The kernel holds about this much of a bulk stream's future. With more, a slow stream keeps work
- * that others could do. With less it runs dry, and BBR then never finds the link's rate. */
+/* The kernel queues about this much unsent data for a bulk stream. With more, a slow stream hoards
+ * pieces that others could send. With less the queue runs dry, and BBR underestimates the link. */
 #define UNSENT_MS 25
 #define LEAST_UNSENT_BYTES (32 * KIB)
 #define MOST_UNSENT_BYTES MIB
@@ -32,11 +32,11 @@ struct conn {
     conn *next;
     int fd;
     SSL *tls;
-    const conn_handler *handler; /* NULL once the owner has let go */
+    const conn_handler *handler; /* NULL once the owner has closed it */
     void *owner;
     bool pinned, secured, bulk, awaits_hang_up;
     sha256 fingerprint;
-    unsigned senders; /* what the other end is */
+    unsigned senders; /* the other end's roles, as sender_kind flags */
     bool negotiates;  /* its HELLO had capabilities */
     feature_set features;
 
@@ -192,8 +192,8 @@ size_t conn_backlog(const conn *c) {
     return is_broken(c) ? SIZE_MAX : c->out.size - c->sent;
 }
 
-/* Takes the result of an OpenSSL call that did not succeed. */
-static void note_stop(conn *c, int result) {
+/* Records why an OpenSSL call did not succeed, unless it merely would have blocked. */
+static void note_tls_error(conn *c, int result) {
     int cause = errno, kind = SSL_get_error(c->tls, result);
     if (kind == SSL_ERROR_WANT_READ || kind == SSL_ERROR_WANT_WRITE)
         return;
@@ -248,7 +248,7 @@ void conn_flush(conn *c) {
         clear_errors();
         c->can_write = SSL_write_ex(c->tls, c->out.data + c->sent, conn_backlog(c), &written);
         if (!c->can_write) {
-            note_stop(c, 0);
+            note_tls_error(c, 0);
             break;
         }
         c->sent += written;
@@ -265,7 +265,7 @@ static void shake_hands(conn *c) {
     int result = SSL_do_handshake(c->tls);
     if (result != 1) {
         c->can_read = false;
-        note_stop(c, result);
+        note_tls_error(c, result);
         return;
     }
     sha256 shown = tls_peer_fingerprint(c->tls);
@@ -340,7 +340,7 @@ static void receive(conn *c) {
         clear_errors();
         c->can_read = SSL_read_ex(c->tls, plain, sizeof plain, &got);
         if (!c->can_read) {
-            note_stop(c, 0);
+            note_tls_error(c, 0);
             break;
         }
         buffer_put(&c->in, plain, got);
@@ -358,7 +358,7 @@ static void watch_silence(conn *c) {
     int64_t silent = c->loop->now - c->heard_at;
     if (silent <= (c->secured ? SILENCE_LIMIT_MS : HANDSHAKE_LIMIT_MS) || is_broken(c))
         return;
-    /* If it is this process that stood still, the answer may be waiting. */
+    /* If this process was paused, the peer's data may be waiting unread. */
     c->can_read = true;
     receive(c);
     if (c->heard_at != c->loop->now && !is_broken(c))
@@ -371,7 +371,7 @@ void conns_receive(loop *l) {
             c->can_read = c->can_write = true;
         c->ready = false;
         if (c->bulk && l->unwritten_bytes > MAX_UNWRITTEN_BYTES)
-            c->heard_at = l->now; /* It is this side that is not listening. */
+            c->heard_at = l->now; /* The pause is ours, so it is not the peer's silence. */
         else if (c->can_read && !is_broken(c))
             receive(c);
         watch_silence(c);

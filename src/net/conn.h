@@ -9,9 +9,9 @@
 #include "net/tls.h"
 #include "protocol/message.h"
 
-/* A connection that has had nothing to say for this long sends an empty frame of type 0. */
+/* A connection that has been idle for this long sends an empty frame of type 0. */
 #define HEARTBEAT_MS 3000
-/* One that has heard nothing for this long is given up. */
+/* A connection that has received nothing for this long is closed. */
 #define SILENCE_LIMIT_MS 20000
 #define ANSWER_LIMIT_MS 30000
 
@@ -39,9 +39,9 @@ void conn_deny(conn *c, spw_status status, const char *format, ...) PRINTF_LIKE(
 /* What both ends have offered, once the connection is welcomed. */
 feature_set conn_features(const conn *c);
 
-/* Stops all calls to the owner. What is queued gets a moment to leave. `c` may be NULL. */
+/* Stops all calls to the owner. Queued messages get a second to be sent. `c` may be NULL. */
 void conn_close(conn *c);
-/* The same for a long answer: the other side has up to ANSWER_LIMIT_MS to read it and hang up. */
+/* Closes after a large answer: the peer has up to ANSWER_LIMIT_MS to read it and disconnect. */
 void conn_close_once_read(conn *c);
 
 /* Queues a message. If that fails, the connection closes. */
@@ -67,7 +67,7 @@ uint32_t conn_round_trip_us(const conn *c);
 uint64_t conn_bytes_read(const conn *c);
 endpoint conn_endpoint(const conn *c, bool local);
 
-/* For the loop. */
+/* Only the loop calls these. */
 void conns_receive(loop *l);
 void conns_send(loop *l);
 void conns_free(loop *l);

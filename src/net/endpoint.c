@@ -71,7 +71,7 @@ spw_status address_listen(const address *at, int *fd, endpoint *bound, spw_error
     endpoint_list choices;
     *fd = -1;
     TRY(address_resolve(at, &choices, err));
-    /* A port in use is final: taking the name's other address would split its clients. */
+    /* A port in use is an error: trying the name's next address would split the clients. */
     errno = 0;
     for (size_t i = 0; *fd < 0 && errno != EADDRINUSE && i < choices.count; i++)
         *fd = listen_at(&choices.items[i]);

@@ -1,4 +1,4 @@
-/* From what a user gave to a socket's address. */
+/* Loads URLs, resolves addresses, and opens listening sockets. */
 #pragma once
 
 #include "protocol/url.h"

@@ -4,9 +4,9 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-#define ACCEPTS_A_TURN 32
-/* With every place taken, a stranger who has had this long makes way, so that idlers cannot keep
- * real clients out. It is enough for a handshake around the world. */
+#define ACCEPTS_PER_TURN 32
+/* When all slots are taken, a stranger that has had this long is evicted, so that idle connections
+ * cannot keep real clients out. It is enough for a handshake around the world. */
 #define STRANGER_GRACE_MS 1500
 
 static void forget(listener *self, const conn *c) {
@@ -74,7 +74,7 @@ void listener_tick(listener *self) {
     while (evict_older_than(self, STRANGER_LIMIT_MS)) {
     }
     for (int accepted = 0; self->ready; accepted++) {
-        if (accepted == ACCEPTS_A_TURN) {
+        if (accepted == ACCEPTS_PER_TURN) {
             self->loop->busy = true;
             return;
         }
@@ -82,7 +82,7 @@ void listener_tick(listener *self) {
             return;
         int fd = accept4(self->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (fd < 0) {
-            /* Out of descriptors, say: the next tick tries again. */
+            /* After any other error, such as running out of descriptors, the next tick retries. */
             self->ready = errno != EAGAIN;
             return;
         }

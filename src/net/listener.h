@@ -12,10 +12,10 @@ typedef struct {
     int64_t since;
     bool has_greeted;
     msg_hello hello;
-    uint64_t note; /* for the listener's owner, and zero at first */
+    uint64_t owner_data; /* the listener's owner may use it; zero at first */
 } stranger;
 
-/* Returns true once it has welcomed or denied the stranger. Until then it is asked at each turn. */
+/* Returns true once it has welcomed or denied the stranger. Until then it is called each turn. */
 typedef bool (*listener_admit)(void *owner, stranger *s);
 
 /* All zeros is a closed listener. */
@@ -35,7 +35,7 @@ typedef struct {
 /* `identity` is the PEM of a key and its certificate. Call listener_close() even if this fails. */
 spw_status listener_open(listener *self, loop *l, const address *at, slice identity,
                          listener_admit admit, void *owner, spw_error *err);
-/* Takes over a socket as a stranger, for whom there must be a place. NULL if that fails. */
+/* Adds a connected socket as a stranger. A slot must be free. Returns NULL on failure. */
 conn *listener_take(listener *self, int fd);
 /* Call at each turn of the loop. */
 void listener_tick(listener *self);

@@ -7,7 +7,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#define EVENTS_A_TURN 256
+#define EVENTS_PER_TURN 256
 
 spw_status loop_watch(loop *l, int fd, uint32_t events, bool *ready, spw_error *err) {
     struct epoll_event event = {.events = events, .data.ptr = ready};
@@ -74,10 +74,10 @@ static bool complete_tasks(loop *l) {
 }
 
 static void sleep_until_needed(loop *l) {
-    struct epoll_event events[EVENTS_A_TURN];
+    struct epoll_event events[EVENTS_PER_TURN];
     const int sleep_ms = l->busy ? 0 : LOOP_TICK_MS;
     loop_unlock_unchanged(l);
-    const int count = epoll_wait(l->poller, events, EVENTS_A_TURN, sleep_ms);
+    const int count = epoll_wait(l->poller, events, EVENTS_PER_TURN, sleep_ms);
     loop_lock(l);
     for (int i = 0; i < count; i++)
         if (events[i].data.ptr)
@@ -99,7 +99,7 @@ static void *run(void *argument) {
         monitor_notify(&l->lock);
         sleep_until_needed(l);
     }
-    /* What other threads queued just before stopping it gets a last chance to leave. */
+    /* Send the messages that other threads queued just before they stopped the loop. */
     if (l->failure.status == SPW_OK)
         conns_send(l);
     monitor_notify(&l->lock);
@@ -140,7 +140,7 @@ void loop_stop(loop *l) {
 void loop_close(loop *l) {
     if (!l->tick)
         return;
-    loop_stop(l); /* The parcels that were released since have files to close. */
+    loop_stop(l); /* Parcels that were released after the last stop have files to close. */
     conns_free(l);
     for (size_t i = 0; i < HUB_WORKERS; i++)
         worker_close(&l->workers[i]);

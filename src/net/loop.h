@@ -33,11 +33,11 @@ typedef struct {
     bool stopping;
     spw_error failure; /* see loop_fail() */
 
-    /* Does whatever the present state calls for. */
+    /* Called once a turn, to act on the owner's current state. */
     void (*tick)(void *owner);
     void *owner;
 
-    capabilities capabilities; /* what its connections say of this end */
+    capabilities capabilities; /* what its connections announce to their peers */
     uint64_t unwritten_bytes;  /* of pieces that wait for the disk */
 
     int poller, waker;
@@ -71,5 +71,5 @@ bool loop_is_held(const loop *l);
 /* Ends the loop, and sends nothing more. The first reason is kept. */
 void loop_fail(loop *l, const spw_error *why);
 void loop_submit(loop *l, worker_kind kind, task *t);
-/* Has the loop set `*ready` whenever the socket has one of the epoll `events`. */
+/* Makes the loop set `*ready` whenever the socket has one of the epoll `events`. */
 spw_status loop_watch(loop *l, int fd, uint32_t events, bool *ready, spw_error *err);

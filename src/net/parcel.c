@@ -3,15 +3,15 @@
 #include <assert.h>
 #include <stdlib.h>
 
-/* Pieces may overtake their hashes by this many. */
+/* Pieces may arrive before their hashes, but no more than this many ahead. */
 #define MAX_UNHASHED 4096
 /* One parcel's task hashes no more pieces than this, so that others get their turn at the disk. */
-#define HASHES_A_TASK 64
+#define HASHES_PER_TASK 64
 #define ANNOUNCE_BACKLOG (64 * KIB)
 #define ANNOUNCE_BATCH 64
 #define ANNOUNCE_WAIT_MS 100
 
-/* Below `hashed`, the hash is the true one. From there on it is that of what arrived. */
+/* Below `hashed`, the hash is the sender's. From there on it is computed from the data received. */
 struct piece {
     sha256 hash;
     bool present;
@@ -38,7 +38,7 @@ typedef struct disk_work {
     piece_write *writes;
     size_t first, count;
     uint64_t end; /* in bytes, of what may be hashed */
-    sha256 hashes[HASHES_A_TASK];
+    sha256 hashes[HASHES_PER_TASK];
     spw_error failure;
 } disk_work;
 
@@ -68,7 +68,7 @@ static void advance(parcel *p) {
         p->ready++;
 }
 
-/* How many pieces from the start lie wholly in what an earlier attempt left, and have hashes. */
+/* How many leading pieces were left by an earlier attempt, and have known hashes. */
 static size_t checkable(const parcel *p) {
     return p->sealed && p->size <= p->leftover_bytes
                ? p->hashed
@@ -84,7 +84,7 @@ bool parcel_waits_for_disk(const parcel *p) {
 }
 
 bool parcel_knows_what_it_lacks(const parcel *p) {
-    /* After so many leftover pieces in a row that were of no use, the rest are not waited for. */
+    /* After this many bad leftover pieces in a row, stop waiting for the rest. */
     const bool may_match = !p->sealed && (p->hashed + 1) * PIECE_BYTES <= p->leftover_bytes &&
                            p->seen + MAX_WANTED_RANGES > p->hashed;
     return p->opened && p->checked >= checkable(p) && !may_match;
@@ -158,7 +158,7 @@ static void start_work(parcel *p) {
         p->size = p->scan_bytes;
     }
     w->first = p->scan_bytes ? p->hashed : p->checked;
-    w->count = min_u64((p->scan_bytes ? scannable(p) : checkable(p)) - w->first, HASHES_A_TASK);
+    w->count = min_u64((p->scan_bytes ? scannable(p) : checkable(p)) - w->first, HASHES_PER_TASK);
     if (p->loop->stopping)
         w->count = 0; /* Hashing the rest of a large file would delay shutdown by minutes. */
     w->end = p->scan_bytes ? p->scan_bytes : parcel_known_bytes(p);
@@ -261,8 +261,8 @@ void parcel_scan(parcel *p, uint64_t size, bool final) {
     start_work(p);
 }
 
-/* Hashes cross the WAN for every follower, and one alone takes a packet four times its size.
- * Batches start at one and double, so the first pieces are not held up. */
+/* Hashes are batched, because one alone takes a packet four times its size for every follower.
+ * Batches start at one hash and double, so the first pieces are not delayed. */
 static bool is_worth_announcing(const parcel *p, const announcer *state) {
     size_t untold = p->ready - state->told;
     return parcel_complete(p) || (untold && (untold >= min_u64(state->told, ANNOUNCE_BATCH) ||

@@ -17,27 +17,27 @@ typedef struct {
     uint64_t id;
     unsigned references;
 
-    /* These hold once it is `opened`. */
+    /* These are valid once `opened` is set. */
     bool opened;
     file file;
-    uint64_t leftover_bytes; /* what the file began with, which may be an earlier attempt's */
+    uint64_t leftover_bytes; /* the file's size when it was opened */
     disk_room room;
 
     struct piece *pieces;
     size_t capacity;
-    size_t hashed;  /* the pieces whose true hash is known */
-    size_t ready;   /* the first so many are verified and in the file */
-    size_t seen;    /* none from here on has arrived */
-    size_t checked; /* of the leftover pieces */
-    bool sealed;    /* the size is known, and every hash */
+    size_t hashed;  /* how many leading pieces have a known hash */
+    size_t ready;   /* how many leading pieces are verified and written */
+    size_t seen;    /* one past the highest piece that has arrived */
+    size_t checked; /* how many leftover pieces have been checked */
+    bool sealed;    /* the size and all hashes are known */
     uint64_t size;
 
-    /* What parcel_scan() was last told. */
+    /* The arguments of the last parcel_scan(). */
     uint64_t scan_bytes;
     bool scan_is_final;
 
     bool forged; /* a piece did not match its hash; whoever acts on it clears it */
-    /* Why it will never be complete. Those who wait for it give up. */
+    /* Set once the parcel cannot be completed. Threads that wait for it then give up. */
     spw_error failure;
 
     struct disk_work *work;
@@ -74,7 +74,7 @@ static inline uint64_t parcel_ready_bytes(const parcel *p) {
     return parcel_complete(p) ? p->size : p->ready * PIECE_BYTES;
 }
 
-/* What its hashes show that it will take, at least. */
+/* A lower bound on the file's size, from the hashes so far. */
 static inline uint64_t parcel_known_bytes(const parcel *p) {
     return p->sealed ? p->size : p->hashed * PIECE_BYTES;
 }
@@ -82,14 +82,14 @@ static inline uint64_t parcel_known_bytes(const parcel *p) {
 bool parcel_has(const parcel *p, size_t index);
 size_t parcel_piece_bytes(const parcel *p, size_t index);
 bool parcel_waits_for_disk(const parcel *p);
-/* False until it is known how much of an earlier attempt is of use. */
+/* False until the pieces that an earlier attempt left in the file have been checked. */
 bool parcel_knows_what_it_lacks(const parcel *p);
 
-/* For the side that has the file: has its first `size` bytes hashed, and then seals the parcel if
- * that size is `final`. */
+/* For the sender: starts hashing the first `size` bytes of the file. If that size is `final`, the
+ * parcel is sealed afterwards. */
 void parcel_scan(parcel *p, uint64_t size, bool final);
 
-/* Tells one peer of the pieces that are ready. All zeros has told nothing. */
+/* Tracks which hashes one peer has been sent. All zeros means none. */
 typedef struct {
     size_t told;
     int64_t told_at;
@@ -99,6 +99,6 @@ typedef struct {
 /* Sends HASHES, in batches, as far as the connection has room. Call it at each turn. */
 void parcel_announce(const parcel *p, announcer *state, conn *to);
 
-/* For the receiving side. An error is the sender's fault. Trouble on this side fails the parcel. */
+/* For the receiver. An error is the sender's fault. A local problem fails the parcel instead. */
 spw_status parcel_take_hashes(parcel *p, const msg_hashes *hashes, spw_error *err);
 void parcel_take_piece(parcel *p, size_t index, slice data);

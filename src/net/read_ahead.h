@@ -1,5 +1,5 @@
-/* The next pieces that one receiver wants, which a worker reads while earlier ones are being sent.
- * All calls need the loop's lock. */
+/* A queue of the next pieces for one receiver. A worker reads them while earlier ones are being
+ * sent. All calls need the loop's lock. */
 #pragma once
 
 #include "net/parcel.h"

@@ -2,13 +2,13 @@
 
 #include <stdlib.h>
 
-#define PIECES_A_TURN 32
+#define PIECES_PER_TURN 32
 /* Each read is of two pieces for each stream, up to this many. */
-#define MOST_PIECES_A_READ 16
+#define MOST_PIECES_PER_READ 16
 #define LEAST_QUIET_MS 200
 #define MAX_REPEAT_DOUBLINGS 4
 #define AVOID_STALLED_MS 3000
-/* More than heartbeats account for. */
+/* A stream that reads more than this in a turn is receiving pieces, not just heartbeats. */
 #define PROGRESS_BYTES 256
 
 void streams_open(stream_set *set, loop *l) {
@@ -107,7 +107,7 @@ static void send_piece(stream_set *set, stream *s, const msg_piece *piece) {
     set->sending.bytes += piece->data.size;
 }
 
-static void say_missing(stream_set *set) {
+static void send_missing(stream_set *set) {
     for (const stream *s = set->streams; s < set->streams + set->count; s++)
         conn_send(s->conn, &(message){MSG_MISSING, .missing = set->sending.id});
     stop_sending(set);
@@ -118,13 +118,13 @@ static parcel *parcel_to_send(stream_set *set, parcel *offered) {
         set->sending.parcel = parcel_retain(offered);
     if (set->sending.parcel ? parcel_failed(set->sending.parcel)
                             : set->loop->now - set->sending.wanted_at > MISSING_GRACE_MS)
-        say_missing(set);
+        send_missing(set);
     return set->sending.parcel;
 }
 
-/* Has the next wanted pieces read. Returns whether more are wanted than have been. */
+/* Starts reading the next wanted pieces. Returns whether some have yet to be started. */
 static bool read_wanted(stream_set *set, parcel *p) {
-    const size_t most = min_u64(2 * max_u64(set->count, 1), MOST_PIECES_A_READ);
+    const size_t most = min_u64(2 * max_u64(set->count, 1), MOST_PIECES_PER_READ);
     for (; set->sending.range_at < set->sending.range_count; set->sending.range_at++) {
         piece_range *range = &set->sending.ranges[set->sending.range_at];
         const uint64_t end = p->sealed ? min_u64(range->end, p->hashed) : range->end;
@@ -147,7 +147,7 @@ void streams_send(stream_set *set, parcel *offered) {
     read_ahead *ahead = &set->sending.read_ahead;
     for (const stream *s = set->streams; s < set->streams + set->count; s++)
         conn_flush(s->conn);
-    for (size_t sent = 0; sent < PIECES_A_TURN; sent++) {
+    for (size_t sent = 0; sent < PIECES_PER_TURN; sent++) {
         if (!read_wanted(set, p) && read_ahead_is_empty(ahead) && !parcel_failed(p)) {
             stop_sending(set);
             return;
@@ -283,7 +283,7 @@ static void on_closed(void *owner, conn *c, const spw_error *why) {
 static const conn_handler stream_handler = {on_message, on_closed};
 
 void streams_admit(stream_set *set, conn *c, size_t limit) {
-    /* Streams that died unnoticed must not keep out their replacements. */
+    /* The oldest streams may be dead without our knowing, so they make room for new ones. */
     while (set->count && set->count >= limit) {
         conn_close(set->streams[0].conn);
         memmove(set->streams, set->streams + 1, --set->count * sizeof *set->streams);

@@ -9,9 +9,9 @@
 
 typedef struct {
     conn *conn;
-    bool open; /* one that was dialled is not, until it is welcomed */
+    bool open; /* false while a dialled stream waits for WELCOME */
     uint64_t bytes_read;
-    uint64_t last_sent; /* the piece, plus one */
+    uint64_t last_sent; /* the index of the last piece sent, plus one */
     int64_t avoid_until;
 } stream;
 
@@ -43,10 +43,10 @@ typedef struct {
 } stream_set;
 
 void streams_open(stream_set *set, loop *l);
-/* Closes the streams and lets go of the parcels. The set can be used again. */
+/* Closes the streams and releases the parcels. The set can be used again. */
 void streams_reset(stream_set *set);
 
-/* Adds a stream that was accepted, and welcomes it. The oldest make way to keep to `limit`. */
+/* Adds an accepted stream and welcomes it. The oldest streams are closed to stay within `limit`. */
 void streams_admit(stream_set *set, conn *c, size_t limit);
 spw_status streams_dial(stream_set *set, SSL_CTX *tls, const endpoint *to, const url *peer,
                         uint64_t client, spw_error *err);
@@ -59,9 +59,9 @@ void streams_want(stream_set *set, parcel *p);
 
 /* Call it at each turn of the loop, on the side that fetches. */
 void streams_tick(stream_set *set);
-/* The same on the side that sends, where leaving it out pauses sending. `offered` may be NULL. It
- * is sent if it is the parcel that the peer wants, which is `sending.id`. */
+/* Call it at each turn on the side that sends; skipping it pauses sending. `offered` may be NULL,
+ * and is sent only if it is the parcel that the peer wants, which is `sending.id`. */
 void streams_send(stream_set *set, parcel *offered);
 
-/* For how long pieces that exist have not come. */
+/* How long the receiver has waited in vain for pieces that the hub has announced. */
 int64_t streams_stalled_ms(const stream_set *set);

@@ -3,7 +3,7 @@
 
 #include "base/thread.h"
 
-/* Put it in a struct that holds the request and its result. That struct belongs to the worker
+/* Embed a task in a struct that holds the request and its result. That struct belongs to the worker
  * from the moment it is submitted until `done` is called. */
 typedef struct task {
     void (*run)(struct task *t);  /* without the loop's lock; it may block */

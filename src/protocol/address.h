@@ -17,5 +17,5 @@ typedef struct {
 
 spw_status address_parse(const char *text, address *out, spw_error *err);
 address_text address_format(const address *a);
-/* Whether it stands for every interface, and so cannot be dialled. */
+/* Whether it is the wildcard address, which can be listened on but not dialled. */
 bool address_is_wildcard(const address *a);

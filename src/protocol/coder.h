@@ -22,7 +22,7 @@ uint32_t code_count(coder *c, uint32_t value, uint32_t most);
 slice code_blob(coder *c, slice value, size_t most);
 void code_text(coder *c, char *text, size_t capacity);
 
-/* Whether the optional fields at the end of a body are there. */
+/* Whether the optional fields at the end of a body are present. */
 bool code_optional(const coder *c, bool present);
 
 #define MAX_LIST_ITEM_BYTES 32

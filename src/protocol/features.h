@@ -8,11 +8,11 @@ typedef uint64_t feature_set;
 
 #define KNOWN_FEATURES ((feature_set)0)
 
-/* What one end says of itself, in HELLO or WELCOME. The first release says nothing: all zeros. */
+/* What one end announces in HELLO or WELCOME. The first release sends none of it: all zeros. */
 typedef struct {
     char release[MAX_NAME + 1];
     feature_set offered;
-    feature_set required; /* it does not work with an end that lacks one of these */
+    feature_set required; /* it refuses a peer that lacks any of these */
 } capabilities;
 
 capabilities capabilities_of_this_release(void);

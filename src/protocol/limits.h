@@ -11,7 +11,7 @@
 #define MAX_PIECES ((uint64_t)1 << 26) /* 2 TiB */
 #define MAX_HASHES 256                 /* in one message */
 #define MAX_WANTED_RANGES 1024
-/* A relay may hear of a parcel a little after its followers, so it waits before saying MISSING. */
+/* A relay may learn of a parcel after its followers do, so it waits this long to send MISSING. */
 #define MISSING_GRACE_MS 1000
 
 #define MAX_PAYLOAD_BYTES (16 * MIB)
@@ -21,7 +21,7 @@
 #define MAX_OPEN_JOBS 262144
 #define MAX_OPEN_JOB_BYTES GIB
 #define MAX_HELD_LEASES 8192
-/* What a hub takes a zero to mean in a publisher's options. */
+/* The hub uses these where a publisher's options have zero. */
 #define DEFAULT_MAX_ATTEMPTS 3
 #define DEFAULT_JOB_DEADLINE_MS (60 * 60 * 1000)
 #define RENEW_EVERY_MS 500

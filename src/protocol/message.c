@@ -373,7 +373,7 @@ void message_encode(const message *m, buffer *out) {
         rules[m->type].code(&(coder){.out = out}, &copy);
 }
 
-/* Nothing after the protocol's number can be understood unless that number is right. */
+/* The rest of a HELLO can be decoded only if the protocol's version matches. */
 static spw_status check_protocol(reader hello, spw_error *err) {
     const uint64_t version = read_varint(&hello);
     if (version == PROTOCOL_VERSION)

@@ -10,7 +10,7 @@
 
 #define PROTOCOL_VERSION 1
 
-/* These numbers are sent. Type 0 is a heartbeat, which has no body and is no message. */
+/* These numbers go on the wire. Type 0 is a heartbeat, which never reaches a handler. */
 typedef enum {
     MSG_HELLO = 1,
     MSG_WELCOME = 2,
@@ -53,13 +53,13 @@ typedef enum {
     MSG_TYPE_COUNT
 } message_type;
 
-/* What the other end of a connection is, which decides what it may send. It is a set of these. */
+/* The roles of a connection's other end, as bit flags. They decide what it may send. */
 typedef enum {
     FROM_STRANGER = 1 << 0, /* has not said HELLO yet */
     FROM_HUB = 1 << 1,
     FROM_STREAM = 1 << 2, /* either end of one */
     FROM_FOLLOWER = 1 << 3,
-    FROM_PUBLISHER = 1 << 4, /* a whole one */
+    FROM_PUBLISHER = 1 << 4, /* one that is not sharded */
     FROM_PART = 1 << 5,
     FROM_TRAINER = 1 << 6 /* a whole publisher, or part 0 */
 } sender_kind;
@@ -77,7 +77,7 @@ typedef enum {
     PARCEL_LAYOUT = 2 /* a version's header and side files, for a client that has its weights */
 } parcel_kind;
 
-/* Weights as a client holds them. Those of a seed have a digest and no version. */
+/* The weights that a client holds. Weights loaded from a seed have a digest but no version. */
 typedef struct {
     bool any;
     int64_t version;
@@ -167,7 +167,7 @@ typedef struct {
 } msg_ready;
 
 typedef struct {
-    uint64_t round; /* zero if it has given none up */
+    uint64_t round; /* the last round that the part abandoned, or zero */
     spw_error why;
 } msg_give_up;
 
@@ -310,6 +310,6 @@ bool message_is_allowed(unsigned type, unsigned senders, feature_set features);
 /* The largest body that is accepted from these senders. */
 size_t message_size_limit(unsigned senders);
 
-/* Each of these sets the error and returns its status. */
+/* Each of these fills in the error and returns its status. */
 spw_status message_unexpected(unsigned type, spw_error *err);
 spw_status message_malformed(spw_error *err);

@@ -17,7 +17,7 @@ typedef struct {
     uint8_t bytes[16];
 } token;
 
-/* Takes the same time wherever they differ. */
+/* Compares in constant time, so that timing reveals nothing about a token. */
 bool token_equal(const token *a, const token *b);
 
 typedef struct {
@@ -33,5 +33,5 @@ typedef struct {
 url_text url_format(const url *u);
 spw_status url_parse(slice text, url *out, spw_error *err);
 
-/* Blots out the token of every URL in a message, for when one was given in place of a path. */
+/* Masks the token of every URL in a message, in case a URL was given in place of a path. */
 void url_hide_tokens(char *text);

@@ -28,6 +28,6 @@ blob_path blobs_path(const blobs *b, const char *name);
 
 /* Moves in a file that has been synced, in one durable step. It replaces a blob of that name. */
 spw_status blobs_put(const blobs *b, const char *name, const char *path, spw_error *err);
-/* The same for a small one, from memory. */
+/* Stores a small blob from memory, in one durable step. */
 spw_status blobs_put_bytes(const blobs *b, const char *name, slice bytes, spw_error *err);
 void blobs_remove(const blobs *b, const char *name);

@@ -41,7 +41,7 @@ static inline bool key_equal(const file_key *a, const file_key *b) {
 
 typedef struct {
     spw_version version;
-    uint64_t upload; /* the publisher's id for it, by which a repeat is known */
+    uint64_t upload; /* the upload's id, which identifies a repeated upload */
 } catalog_entry;
 
 typedef struct {
@@ -62,7 +62,7 @@ typedef struct {
 
 void catalog_free(catalog *c);
 
-/* What lies before a gap in the numbers leads nowhere, so it is forgotten. */
+/* If the entry does not follow the newest one, all earlier entries are dropped as unusable. */
 spw_status catalog_add(catalog *c, const catalog_entry *entry, spw_error *err);
 /* Replaces a file that has the same key. */
 spw_status catalog_add_file(catalog *c, file_key key, uint64_t bytes, spw_error *err);
@@ -79,8 +79,8 @@ static inline int64_t catalog_head_number(const catalog *c) {
     return c->count ? c->entries[c->count - 1].version.number : SPW_NO_VERSION;
 }
 
-/* The position in `files` of the first that leads to this version or a later one. */
+/* The index in `files` of the first file that leads to this version or a later one. */
 size_t catalog_first_file(const catalog *c, int64_t number);
 
-/* The oldest version from which on each can be rebuilt, or SPW_NO_VERSION. */
+/* The oldest version such that it and all later ones can be rebuilt, or SPW_NO_VERSION. */
 int64_t catalog_oldest_whole(const catalog *c);

@@ -4,7 +4,7 @@
 
 #include "store/store.h"
 
-/* Where to look, as the catalog had it. */
+/* The versions whose headers to read, copied from the catalog so that a worker need not use it. */
 typedef struct {
     int64_t number, newest_anchor, oldest;
 } layout_plan;

@@ -6,7 +6,7 @@
 #define LEAST_DEFAULT_LIMIT (64 * MIB)
 /* A record is small, but takes a block of the file system. */
 #define RECORD_BYTES (4 * KIB)
-/* Dense steps each outweigh an anchor, and should not each cause one. */
+/* A dense delta can be as large as an anchor, so wait for a few before writing the next anchor. */
 #define LEAST_CHAIN 4
 
 /* The records and files of this version, which is in the catalog, and of all later ones. */
@@ -87,7 +87,7 @@ static uint64_t deletable_bytes(const catalog *c, bool pinned_too) {
         else
             first_kept = i;
     }
-    /* Records go from the oldest end only. */
+    /* Records are deleted only from the oldest end, so versions stay consecutive. */
     const int64_t records = c->files[first_kept].key.to.number - c->entries[0].version.number;
     return bytes + RECORD_BYTES * (uint64_t)records;
 }

@@ -14,7 +14,7 @@ uint64_t retention_limit_bytes(const catalog *c, uint64_t incoming);
 
 typedef enum {
     ANCHOR_NOT_DUE,
-    ANCHOR_DUE,   /* but it can wait for a slow reader */
+    ANCHOR_DUE,   /* but it need not delete files that a slow client is fetching */
     ANCHOR_URGENT /* the chain is at its limit, or a later anchor might not fit */
 } anchor_need;
 
@@ -27,7 +27,7 @@ uint64_t retention_anchor_estimate(const catalog *c);
 void retention_pin(catalog *c, file_key fetched);
 void retention_unpin_all(catalog *c);
 
-/* Something that has left the catalog, and is yet to be deleted. */
+/* A file or record that has been removed from the catalog and is yet to be deleted. */
 typedef struct {
     file_key key;
     bool is_record; /* of the version `key.to`, and not a file */

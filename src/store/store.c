@@ -114,7 +114,7 @@ spw_status store_list(const blobs *b, catalog *c, spw_error *err) {
 spw_status store_commit(const blobs *b, const catalog_entry *entry, spw_error *err) {
     const blob_name step = name_of_file(key_of_step(&entry->version)),
                     record = name_of(entry->version.number, RECORD_ENDING);
-    /* A version whose record was lost may have left an anchor, of other weights. */
+    /* A version whose record was lost may have left an anchor of other weights here. */
     blobs_remove(b, name_of(entry->version.number, ANCHOR_ENDING).text);
     buffer text = {0};
     spw_status status = stored_json_write(make_record(entry), &text, err);
@@ -199,7 +199,7 @@ static spw_status check_digest(const blobs *b, file_key key, const spw_digest *f
 spw_status store_check(const blobs *b, file_key key, spw_error *err) {
     delta_survey survey;
     const spw_status status = survey_delta(store_path(b, key).text, &survey, err);
-    /* A process with no descriptor to spare can read no file, so the folder is tried as well. */
+    /* A read error means damage only if the folder can be opened: descriptors may have run out. */
     if (status != SPW_OK)
         return status == SPW_IO && folder_sync(b->folder, NULL) == SPW_OK ? SPW_FORMAT : status;
     const spw_digest found = survey.stats.digest;
@@ -212,8 +212,8 @@ static spw_status replay(const blobs *b, file_key key, replica *r, spw_error *er
     return check_digest(b, key, &r->digest, err);
 }
 
-/* Clean-up would trust a damaged anchor and delete the sound one before it, so those that were
- * passed over are removed, once an older one has proved to make up for them. */
+/* Damaged anchors are deleted once an older anchor has rebuilt the newest version. Otherwise
+ * retention would trust them, and delete the good anchor before them. */
 static spw_status rebuild(const blobs *b, catalog *c, replica *r, const logger *log,
                           spw_error *err) {
     const int64_t head = catalog_head_number(c);

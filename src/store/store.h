@@ -11,20 +11,20 @@
 /* Adds what the blobs hold to an empty catalog, and changes nothing. */
 spw_status store_list(const blobs *b, catalog *c, spw_error *err);
 
-/* Rebuilds the newest version in RAM, if there is one. Removes damaged anchors that an older one
- * makes up for. */
+/* Rebuilds the newest version in RAM, if there is one. If an anchor is damaged and an older one
+ * works, the damaged one is deleted. */
 spw_status store_load_head(const blobs *b, catalog *c, replica *r, const logger *log,
                            spw_error *err);
 
 blob_path store_path(const blobs *b, file_key key);
 blob_path store_record_path(const blobs *b, int64_t number);
-/* Where an upload gathers. */
+/* The file that receives an upload until it is committed. */
 blob_path store_incoming_path(const blobs *b);
 
-/* Makes a version of the upload, which has been synced. */
+/* Commits the incoming file, which must have been synced, as a new version. */
 spw_status store_commit(const blobs *b, const catalog_entry *entry, spw_error *err);
 
-/* Asked before an anchor grows to this many bytes. A failure abandons the anchor. */
+/* Called before an anchor grows to this many bytes. A failure abandons the anchor. */
 typedef spw_status (*room_request)(void *owner, uint64_t bytes, spw_error *err);
 
 /* SPW_MISMATCH means that the replica no longer has the weights that its digest names. */

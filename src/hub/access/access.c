@@ -4,7 +4,7 @@
 
 /* ---- Peers ----------------------------------------------------------------------------------- */
 
-/* Its control connection is closed already. */
+/* The caller has already closed the peer's control connection. */
 static void remove_peer(access_control *a, peer *p) {
     roster_remove(&a->roster, p);
     a->events->on_leave(a->owner, p);
@@ -33,7 +33,7 @@ static unsigned senders_of(const peer *p) {
 
 static void add_peer(access_control *a, conn *c, const msg_hello *hello, role r) {
     static const conn_handler handler = {on_message, on_closed};
-    /* It may be back before its last connection is known to be dead. */
+    /* A client may reconnect before the hub notices that its old connection is dead. */
     peer *p = roster_find(&a->roster, hello->client);
     if (p && p->role != r) {
         conn_deny(c, SPW_DENIED, "another client has that id");
@@ -90,8 +90,8 @@ static void on_publisher_saved(task *t) {
     a->events->on_takeover(a->owner);
 }
 
-/* A new publisher takes the run over. One that comes back must still be the newest, unless the
- * folder is a backup from before there was any. */
+/* A new publisher takes the run over. One that reconnects after being replaced is locked out,
+ * unless the folder records no publisher, as in an early backup. False means "ask again". */
 static bool admit_publisher(access_control *a, conn *c, const msg_hello *hello) {
     struct takeover *takeover = &a->takeover;
     if (hello->client - hello->part == a->roster.session) {
@@ -101,7 +101,7 @@ static bool admit_publisher(access_control *a, conn *c, const msg_hello *hello) 
     } else if (hello->returning && a->roster.session) {
         lock_out(c);
     } else if (hello->part) {
-        /* If it could take over, a straggler of a restarted job could take the run back. */
+        /* Only part 0 may take over, or a late part of an old launch could take the run back. */
         conn_deny(c, SPW_UNREACHABLE, "part 0 of this publisher has not connected");
     } else if (takeover->client == hello->client && takeover->failure.status != SPW_OK) {
         conn_deny(c, SPW_REFUSED, "%s", takeover->failure.message);
@@ -141,13 +141,13 @@ static void on_tokens_read(task *t) {
     }
 }
 
-/* It may be a token that was rotated in a moment ago, so it is denied only after a fresh read. */
+/* The token may be brand new, so it is denied only after the tokens' file is read again. */
 static bool deny_token(access_control *a, stranger *s) {
-    if (!s->note) {
-        s->note = a->token_read.started + 1;
+    if (!s->owner_data) {
+        s->owner_data = a->token_read.started + 1;
         a->token_read.due_at = 0;
     }
-    if (a->token_read.finished < s->note)
+    if (a->token_read.finished < s->owner_data)
         return false;
     conn_deny(s->conn, SPW_DENIED, "the token in the URL is wrong, or has been rotated");
     return true;

@@ -5,7 +5,7 @@
 #include "hub/access/roster.h"
 #include "net/listener.h"
 
-/* How the rest of the hub hears of clients. */
+/* Callbacks that tell the rest of the hub about clients. */
 typedef struct {
     void (*on_join)(void *owner, peer *p);
     void (*on_leave)(void *owner, peer *p); /* it is off the roster already */
@@ -35,7 +35,7 @@ typedef struct {
         bool succeeded;
     } token_read;
 
-    /* A publisher has the run only once its id is on disk. */
+    /* A new publisher takes over only once its id is on disk. */
     struct takeover {
         task task;
         bool saving;
@@ -48,5 +48,5 @@ typedef struct {
  * fails. */
 spw_status access_open(access_control *a, const address *at, spw_error *err);
 void access_tick(access_control *a);
-/* Call it once the loop has stopped. Nobody is told that the peers leave. */
+/* Call it once the loop has stopped. It frees the peers without calling `on_leave`. */
 void access_close(access_control *a);

@@ -84,7 +84,7 @@ static spw_status write_url(const char *run, role r, const url *u, spw_error *er
     char path[PATH_MAX], line[sizeof(url_text) + 1];
     TRY(url_path(path, run, r, err));
     int length = snprintf(line, sizeof line, "%s\n", url_format(u).text);
-    /* Leaving alone what is right lets a hub start on a full disk. */
+    /* Not rewriting a correct file lets a hub start on a full disk. */
     buffer old = {0};
     bool same = file_load(path, sizeof line, &old, NULL) == SPW_OK && old.size == (size_t)length &&
                 memcmp(old.data, line, old.size) == 0 && chmod(path, PRIVATE) == 0;

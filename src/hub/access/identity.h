@@ -1,4 +1,4 @@
-/* What makes a run's folder that run: its certificate, its tokens, and its present publisher. */
+/* A run's credentials on disk: its certificate, its tokens, and its current publisher's id. */
 #pragma once
 
 #include "checkpoint/checkpoint.h"
@@ -35,10 +35,10 @@ spw_status identity_write_urls(const char *run, const address *at, const sha256 
 /* Gives a role a new token, in its URL too. A running hub notices within a second. */
 spw_status identity_rotate(const char *run, role r, spw_error *err);
 
-/* The token that only reads the status, over HTTP. Its file holds it alone, as Prometheus wants. */
+/* The token for reading the status over HTTP. Its file holds only that, as Prometheus needs. */
 spw_status identity_renew_status_token(const char *run, spw_error *err);
 spw_status identity_load_status_token(const char *run, token *out, spw_error *err);
 
-/* The client id of the one publisher that may come back; zero if there has been none. */
+/* The client id of the only publisher that may reconnect, or zero if there has been none. */
 spw_status identity_load_publisher(const char *run, uint64_t *client, spw_error *err);
 spw_status identity_save_publisher(const char *run, uint64_t client, spw_error *err);

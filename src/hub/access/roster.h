@@ -8,8 +8,8 @@
 
 typedef struct {
     uint64_t number; /* counts connections from 1, so lower is older */
-    /* No other connected peer has the same, and it is below MAX_PEERS. The hub's parts keep what
-     * they know of a peer in arrays of their own, at this index. */
+    /* An index below MAX_PEERS that is unique among connected peers. Each part of the hub keeps its
+     * own state for a peer in an array, at this index. */
     size_t slot;
     conn *control;
     msg_hello hello;
@@ -41,7 +41,7 @@ static inline void peer_send(const peer *p, const message *m) {
     conn_send(p->control, m);
 }
 
-/* Streams beyond the limit push out its oldest. */
+/* A new stream that exceeds the limit replaces the peer's oldest. */
 void peer_limit_streams(peer *p, size_t limit);
 
 /* NULL if the roster is full. */

@@ -30,14 +30,14 @@ static spw_status take_join(const actor_link *a, const msg_join *join, spw_error
     event.leases = join->leases;
     event.count = join->count;
     driver_set_actor(a->driver, a->peer, true);
-    /* Weights that are no version of this run only mean no jobs until it has caught up. */
+    /* An actor with unknown weights may join. It gets no jobs until it has caught up. */
     spw_status status = driver_step_with(a->driver, event, (event_bytes){0}, NULL, err);
     if (join->draining)
         driver_step(a->driver, event_from(a, LEDGER_DRAIN));
     return status == SPW_MISMATCH ? SPW_OK : status;
 }
 
-static void answer_ending(const actor_link *a, uint64_t lease, const char *refusal) {
+static void send_verdict(const actor_link *a, uint64_t lease, const char *refusal) {
     message m = {MSG_VERDICT, .verdict.lease = lease};
     snprintf(m.verdict.refusal, sizeof m.verdict.refusal, "%s", refusal);
     driver_reply(a->driver, a->peer, &m);
@@ -58,7 +58,7 @@ static bool fail_job(const actor_link *a, ledger_event event, const char *reason
         return false;
     spw_error why;
     error_set(&why, SPW_REFUSED, "%s on %s", reason, a->peer->hello.name);
-    driver_put_complaint(a->driver, &job, why.message);
+    driver_put_failure_text(a->driver, &job, why.message);
     event.kind = LEDGER_FAIL;
     driver_step(a->driver, event);
     return true;
@@ -68,13 +68,13 @@ static spw_status judge_result(const actor_link *a, ledger_event event, slice st
                                spw_error *err) {
     if (driver_stored_bytes(a->driver) + stored.size > a->max_stored_bytes &&
         fail_job(a, event, "the hub's ledger had no room for the result made")) {
-        answer_ending(a, event.lease, "the ledger is full");
+        send_verdict(a, event.lease, "the ledger is full");
         return SPW_OK;
     }
     ledger_verdict verdict;
     TRY(driver_step_with(a->driver, event, (event_bytes){.result = stored}, &verdict, err));
     bool taken = verdict == LEDGER_ACCEPTED || verdict == LEDGER_REPEATED;
-    answer_ending(a, event.lease, taken ? "" : ledger_verdict_name(verdict));
+    send_verdict(a, event.lease, taken ? "" : ledger_verdict_name(verdict));
     return SPW_OK;
 }
 
@@ -115,7 +115,7 @@ spw_status actor_on_message(const actor_link *a, const message *m, spw_error *er
         return take_result(a, &m->result, err);
     case MSG_FAIL:
         fail_job(a, lease_event(a, LEDGER_FAIL, m->fail.lease, m->fail.tokens), m->fail.why);
-        answer_ending(a, m->fail.lease, "");
+        send_verdict(a, m->fail.lease, "");
         return SPW_OK;
     case MSG_DRAIN:
         driver_step(a->driver, event_from(a, LEDGER_DRAIN));

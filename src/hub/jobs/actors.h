@@ -1,10 +1,10 @@
-/* What actors say about jobs: joining, progress, results, failures and leaving. */
+/* Handles actors' messages about jobs: joining, progress, results, failures and leaving. */
 #pragma once
 
 #include "hub/jobs/driver.h"
 #include "hub/serve/serve.h"
 
-/* A follower, with what the ledger is told about it. */
+/* One follower, and what its messages are handled with. */
 typedef struct {
     ledger_driver *driver;
     const peer *peer;

@@ -8,7 +8,7 @@
 #define GRANT_BACKLOG MIB
 /* One connection carries all the actors' jobs and results, so it gets a larger share of a turn. */
 #define TRAINER_TURN_BYTES (8 * MIB)
-#define OUTCOMES_A_COMMIT 4096
+#define OUTCOMES_PER_COMMIT 4096
 
 struct unsent_grant {
     uint64_t actor, lease, min_version;
@@ -25,7 +25,7 @@ spw_status driver_open(ledger_driver *d, loop *l, const roster *r, const char *p
 
 void driver_close(ledger_driver *d) {
     assert(!d->committing);
-    transaction_free(&d->open);
+    transaction_free(&d->next);
     ledger_db_close(d->db);
     ledger_close(d->ledger);
     free(d->outcomes);
@@ -34,8 +34,8 @@ void driver_close(ledger_driver *d) {
 
 /* ---- Events ---------------------------------------------------------------------------------- */
 
-/* While the hub is paused, renewals lie unread, and while it waits for its disk, grants lie unsent.
- * Leaving that time out keeps it from costing every job an attempt. */
+/* The ledger's clock skips long pauses of the hub and long commits. Renewals go unread or grants
+ * unsent during those, so counting them would expire every lease. */
 static int64_t ledger_time(ledger_driver *d) {
     const int64_t now = d->loop->now;
     if (!d->committing || now - d->committing_since < LONGEST_COUNTED_WAIT_MS)
@@ -54,11 +54,11 @@ void driver_set_actor(ledger_driver *d, const peer *p, bool is_actor) {
 }
 
 void driver_reply(ledger_driver *d, const peer *to, const message *m) {
-    transaction_reply(&d->open, to, m, JOB_NO_PART);
+    transaction_reply(&d->next, to, m, JOB_NO_FIELD);
 }
 
-void driver_put_complaint(ledger_driver *d, const ledger_job_row *job, const char *text) {
-    transaction_put(&d->open, job, JOB_COMPLAINT, (slice){(const uint8_t *)text, strlen(text)});
+void driver_put_failure_text(ledger_driver *d, const ledger_job_row *job, const char *text) {
+    transaction_put(&d->next, job, JOB_FAILURE_TEXT, (slice){(const uint8_t *)text, strlen(text)});
 }
 
 void driver_queue_outcome(ledger_driver *d, job_key key) {
@@ -68,7 +68,7 @@ void driver_queue_outcome(ledger_driver *d, job_key key) {
     if (ARRAY_RESERVE(d->outcomes, d->outcome_capacity, d->outcome_count))
         d->outcomes[d->outcome_count++] = key;
     else
-        d->open.out_of_memory = true;
+        d->next.out_of_memory = true;
 }
 
 void driver_forget_outcomes(ledger_driver *d) {
@@ -76,7 +76,7 @@ void driver_forget_outcomes(ledger_driver *d) {
 }
 
 uint64_t driver_stored_bytes(const ledger_driver *d) {
-    return d->stored_bytes + d->open.added_bytes;
+    return d->stored_bytes + d->next.added_bytes;
 }
 
 static void carry_out(ledger_driver *d, const ledger_action *action, const ledger_event *event,
@@ -89,7 +89,7 @@ static void carry_out(ledger_driver *d, const ledger_action *action, const ledge
             d->grants[d->grant_count++] =
                 (struct unsent_grant){job->actor, job->lease, action->batch.min_version};
         else
-            d->open.out_of_memory = true;
+            d->next.out_of_memory = true;
         return;
     case LEDGER_REVOKE:
         if ((actor = find_actor(d, job->actor)))
@@ -98,13 +98,13 @@ static void carry_out(ledger_driver *d, const ledger_action *action, const ledge
     case LEDGER_FINISHED: /* The trainer counts outcomes itself. */
         return;
     default:
-        transaction_write(&d->open, action);
+        transaction_write(&d->next, action);
     }
     if (action->kind == LEDGER_ADD_JOB && bytes->jobs)
-        transaction_put(&d->open, job, JOB_PAYLOAD,
+        transaction_put(&d->next, job, JOB_PAYLOAD,
                         bytes->jobs[job->index - event->first_index].payload);
     if (action->kind == LEDGER_SAVE_JOB && job->state == LEDGER_JOB_DONE)
-        transaction_put(&d->open, job, JOB_RESULT, bytes->result);
+        transaction_put(&d->next, job, JOB_RESULT, bytes->result);
     if (action->kind == LEDGER_SAVE_JOB && job_is_finished(job))
         driver_queue_outcome(d, (job_key){job->batch, job->index});
 }
@@ -150,7 +150,7 @@ static void add_grants(ledger_driver *d) {
         added_bytes[actor->slot] += job.size;
         const msg_grant grant = {job.lease, job.batch, job.index, unsent.min_version,
                                  .in_flight = ledger_run(d->ledger)->options.in_flight};
-        transaction_reply(&d->open, actor, &(message){MSG_GRANT, .grant = grant}, JOB_PAYLOAD);
+        transaction_reply(&d->next, actor, &(message){MSG_GRANT, .grant = grant}, JOB_PAYLOAD);
     }
     d->grant_count = kept;
 }
@@ -165,15 +165,15 @@ static void add_outcome(ledger_driver *d, const peer *trainer, job_key key) {
         snprintf(m.outcome.text, sizeof m.outcome.text,
                  "given up after %u attempt%s, the last of which ended as \"%s\"", job.attempts,
                  job.attempts == 1 ? "" : "s", ledger_cause_name(job.cause));
-    const job_part reason = job.cause == LEDGER_CAUSE_FAILED ? JOB_COMPLAINT : JOB_NO_PART;
-    transaction_reply(&d->open, trainer, &m, m.outcome.dropped ? reason : JOB_RESULT);
+    const job_field reason = job.cause == LEDGER_CAUSE_FAILED ? JOB_FAILURE_TEXT : JOB_NO_FIELD;
+    transaction_reply(&d->next, trainer, &m, m.outcome.dropped ? reason : JOB_RESULT);
 }
 
 static void add_outcomes(ledger_driver *d, const peer *trainer) {
     conn_set_turn_bytes(trainer->control, TRAINER_TURN_BYTES);
     d->result_bytes =
         TRAINER_TURN_BYTES - min_u64(conn_backlog(trainer->control), TRAINER_TURN_BYTES);
-    const size_t count = d->result_bytes ? min_u64(d->outcome_count, OUTCOMES_A_COMMIT) : 0;
+    const size_t count = d->result_bytes ? min_u64(d->outcome_count, OUTCOMES_PER_COMMIT) : 0;
     for (size_t i = 0; i < count; i++)
         add_outcome(d, trainer, d->outcomes[i]);
     d->outcome_count -= count;
@@ -183,17 +183,17 @@ static void add_outcomes(ledger_driver *d, const peer *trainer) {
 
 static void commit(task *t) {
     ledger_driver *d = CONTAINER_OF(t, ledger_driver, task);
-    transaction_commit(&d->closed, d->db, d->result_bytes, &d->failure);
+    transaction_commit(&d->current, d->db, d->result_bytes, &d->failure);
 }
 
 static void on_committed(task *t);
 
 static void start_commit(ledger_driver *d) {
-    if (transaction_is_empty(&d->open))
+    if (transaction_is_empty(&d->next))
         return;
     d->stored_bytes = driver_stored_bytes(d);
-    d->closed = d->open;
-    d->open = (transaction){0};
+    d->current = d->next;
+    d->next = (transaction){0};
     d->committing = true;
     d->committing_since = d->loop->now;
     d->task = (task){.run = commit, .done = on_committed};
@@ -208,8 +208,8 @@ static void on_committed(task *t) {
         error_prefix(&d->failure, "cannot keep the ledger");
         loop_fail(d->loop, &d->failure);
     }
-    for (size_t i = 0; i < d->closed.reply_count && d->failure.status == SPW_OK; i++) {
-        reply *r = &d->closed.replies[i];
+    for (size_t i = 0; i < d->current.reply_count && d->failure.status == SPW_OK; i++) {
+        reply *r = &d->current.replies[i];
         const peer *to = d->roster->in_slot[r->slot];
         if (!to || to->number != r->connection)
             continue;
@@ -219,8 +219,8 @@ static void on_committed(task *t) {
         else
             reply_send(r, to);
     }
-    transaction_free(&d->closed);
-    /* A hub that is stopping has no more turns, and keeps all that it has taken. */
+    transaction_free(&d->current);
+    /* A stopping loop has no more turns, so commit what is left now. */
     if (d->loop->stopping && d->loop->failure.status == SPW_OK)
         start_commit(d);
 }
@@ -230,7 +230,7 @@ void driver_tick(ledger_driver *d) {
         driver_step(d, (ledger_event){.kind = LEDGER_TICK});
     if (d->committing || d->loop->failure.status != SPW_OK)
         return;
-    /* They are chosen last, so that the rows which they read are as the ledger now has them. */
+    /* Grants and outcomes are added last, so that they read the rows as the ledger now has them. */
     add_grants(d);
     if (d->roster->publisher)
         add_outcomes(d, d->roster->publisher);

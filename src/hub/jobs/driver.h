@@ -23,15 +23,15 @@ typedef struct {
     job_key *outcomes;
     size_t outcome_count, outcome_capacity;
 
-    transaction open; /* gathers what the next commit will have */
+    transaction next; /* collects the writes and replies of the next commit */
     uint64_t stored_bytes;
 
-    /* While `committing`, the database and the rest are the worker's. */
+    /* While `committing` is set, the fields from `task` on belong to the worker. */
     bool committing;
     int64_t committing_since;
     task task;
     ledger_db *db;
-    transaction closed;
+    transaction current;
     size_t result_bytes;
     spw_error failure;
 } ledger_driver;
@@ -50,16 +50,16 @@ void driver_close(ledger_driver *d);
 /* Steps the ledger and carries out its actions. `verdict` may be NULL. */
 spw_status driver_step_with(ledger_driver *d, ledger_event event, event_bytes bytes,
                             ledger_verdict *verdict, spw_error *err);
-/* For events that the ledger may decline without anyone needing to know. */
+/* For events whose failure needs no answer. */
 void driver_step(ledger_driver *d, ledger_event event);
 
 void driver_set_actor(ledger_driver *d, const peer *p, bool is_actor);
 void driver_reply(ledger_driver *d, const peer *to, const message *m);
-void driver_put_complaint(ledger_driver *d, const ledger_job_row *job, const char *text);
-/* Has the trainer told how this job has ended. */
+void driver_put_failure_text(ledger_driver *d, const ledger_job_row *job, const char *text);
+/* Queues an OUTCOME for the trainer. */
 void driver_queue_outcome(ledger_driver *d, job_key key);
 void driver_forget_outcomes(ledger_driver *d);
-/* What the jobs and results will take once the commits that are due have been made, at most. */
+/* An upper bound on the bytes that will be stored once all pending writes are committed. */
 uint64_t driver_stored_bytes(const ledger_driver *d);
 
 /* Lets the ledger's timers run, and starts a commit if one is due and none is under way. */

@@ -36,7 +36,7 @@ void jobs_close(job_service *j) {
     driver_close(&j->driver);
 }
 
-/* A trainer's successor opens its epoch only with its first batch, and may never submit one. */
+/* Releases a replaced trainer's batches at once, since the new trainer may never submit one. */
 static void discard_if_replaced(job_service *j) {
     if (ledger_run(jobs_ledger(j))->trainer != j->driver.roster->session)
         trainer_keep(&j->driver, &(msg_keep){0});
@@ -64,7 +64,7 @@ void jobs_on_leave(job_service *j, const peer *p) {
     if (!peer_publishes(p)) {
         const actor_link actor = link_to(j, p);
         actor_on_leave(&actor);
-    } else if (p->hello.part == 0) { /* No other part has to do with jobs. */
+    } else if (p->hello.part == 0) { /* Only part 0 handles jobs. */
         driver_forget_outcomes(&j->driver);
         j->told_actors = j->awaited = 0;
     }
@@ -72,7 +72,7 @@ void jobs_on_leave(job_service *j, const peer *p) {
 
 void jobs_tick(job_service *j) {
     const peer *trainer = j->driver.roster->publisher;
-    /* The session changes only just before this, so no result of the old one can come between. */
+    /* A takeover completes just before the tick, so no old result is accepted after it. */
     discard_if_replaced(j);
     tell_versions(j);
     const size_t able = trainer ? ledger_describe(jobs_ledger(j)).able_actors : 0;

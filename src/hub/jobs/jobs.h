@@ -11,8 +11,8 @@ typedef struct {
     uint64_t max_stored_bytes;
     ledger_driver driver;
 
-    int64_t told_version; /* to the ledger */
-    size_t told_actors;   /* to the trainer */
+    int64_t told_version; /* the newest version that the ledger knows */
+    size_t told_actors;   /* the count in the last FLEET message */
     uint64_t awaited;     /* the batch that the trainer last waited for, plus one */
 } job_service;
 
@@ -21,7 +21,7 @@ spw_status jobs_open(job_service *j, const serving *s, const char *folder,
                      uint64_t max_stored_bytes, spw_error *err);
 void jobs_close(job_service *j);
 
-/* Takes a REPORT once `serving` has, or any message about jobs. */
+/* Handles any message about jobs, and a REPORT after `serving` has recorded it. */
 spw_status jobs_on_message(job_service *j, const peer *p, const message *m, spw_error *err);
 void jobs_on_leave(job_service *j, const peer *p);
 void jobs_tick(job_service *j);

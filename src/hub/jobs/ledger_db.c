@@ -130,23 +130,23 @@ void ledger_db_write(ledger_db *db, const ledger_action *row) {
     }
 }
 
-void ledger_db_put(ledger_db *db, uint64_t batch, uint32_t index, job_part part, slice bytes) {
+void ledger_db_put(ledger_db *db, uint64_t batch, uint32_t index, job_field field, slice bytes) {
     buffer replaced = {0};
-    if (part == JOB_COMPLAINT)
-        ledger_db_get(db, batch, index, part, &replaced);
+    if (field == JOB_FAILURE_TEXT)
+        ledger_db_get(db, batch, index, field, &replaced);
     db->stored_bytes += bytes.size - replaced.size;
     buffer_free(&replaced);
-    sqlite3_stmt *s = bound(db, PUT_PART, VALUES(batch, index, part));
+    sqlite3_stmt *s = bound(db, PUT_PART, VALUES(batch, index, field));
     check(db, sqlite3_bind_blob64(s, 4, bytes.data, bytes.size, SQLITE_STATIC));
     change(db, s);
 }
 
-void ledger_db_get(ledger_db *db, uint64_t batch, uint32_t index, job_part part, buffer *out) {
-    sqlite3_stmt *s = bound(db, GET_PART, VALUES(batch, index, part));
+void ledger_db_get(ledger_db *db, uint64_t batch, uint32_t index, job_field field, buffer *out) {
+    sqlite3_stmt *s = bound(db, GET_PART, VALUES(batch, index, field));
     if (next_row(db, s)) {
         const void *bytes = sqlite3_column_blob(s, 0);
         buffer_put(out, bytes, (size_t)sqlite3_column_bytes(s, 0));
-    } else if (part != JOB_COMPLAINT && db->failure.status == SPW_OK) {
+    } else if (field != JOB_FAILURE_TEXT && db->failure.status == SPW_OK) {
         error_set(&db->failure, SPW_FORMAT, "job %" PRIu32 " of batch %" PRIu64 " is damaged",
                   index, batch);
     }

@@ -18,18 +18,18 @@ void ledger_db_close(ledger_db *db);
 /* Carries out an action of the ledger that adds, changes or deletes a row. */
 void ledger_db_write(ledger_db *db, const ledger_action *row);
 
-/* These numbers are stored. */
+/* The kinds of bytes that a job can have in the table `parts`. These numbers are stored. */
 typedef enum {
-    JOB_NO_PART = -1,
+    JOB_NO_FIELD = -1,
     JOB_PAYLOAD = 0,
     JOB_RESULT = 1,
-    JOB_COMPLAINT = 2 /* what the last actor to fail the job said */
-} job_part;
+    JOB_FAILURE_TEXT = 2 /* what the last actor to fail the job said */
+} job_field;
 
-void ledger_db_put(ledger_db *db, uint64_t batch, uint32_t index, job_part part, slice bytes);
-/* Appends the part. Only a complaint may be missing. */
-void ledger_db_get(ledger_db *db, uint64_t batch, uint32_t index, job_part part, buffer *out);
-/* The size of all parts together. */
+void ledger_db_put(ledger_db *db, uint64_t batch, uint32_t index, job_field field, slice bytes);
+/* Appends the field's bytes. Only the failure text may be missing. */
+void ledger_db_get(ledger_db *db, uint64_t batch, uint32_t index, job_field field, buffer *out);
+/* The total size of all jobs' fields. */
 uint64_t ledger_db_stored_bytes(const ledger_db *db);
 
 spw_status ledger_db_commit(ledger_db *db, spw_error *err);

@@ -5,38 +5,38 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* If it is a part of `row.job`, so many bytes follow it. */
+/* A queued write: a row, or else a field of `row.job`, whose `size` bytes follow this header. */
 typedef struct {
     ledger_action row;
-    job_part part;
+    job_field field;
     size_t size;
 } write_head;
 
 void transaction_write(transaction *t, const ledger_action *row) {
-    buffer_put(&t->writes, &(write_head){*row, JOB_NO_PART, 0}, sizeof(write_head));
+    buffer_put(&t->writes, &(write_head){*row, JOB_NO_FIELD, 0}, sizeof(write_head));
     t->out_of_memory |= t->writes.failed;
 }
 
-void transaction_put(transaction *t, const ledger_job_row *job, job_part part, slice bytes) {
-    buffer_put(&t->writes, &(write_head){{.job = *job}, part, bytes.size}, sizeof(write_head));
+void transaction_put(transaction *t, const ledger_job_row *job, job_field field, slice bytes) {
+    buffer_put(&t->writes, &(write_head){{.job = *job}, field, bytes.size}, sizeof(write_head));
     buffer_put(&t->writes, bytes.data, bytes.size);
     t->added_bytes += bytes.size;
     t->out_of_memory |= t->writes.failed;
 }
 
-void transaction_reply(transaction *t, const peer *to, const message *m, job_part part) {
+void transaction_reply(transaction *t, const peer *to, const message *m, job_field field) {
     if (ARRAY_RESERVE(t->replies, t->reply_capacity, t->reply_count))
-        t->replies[t->reply_count++] = (reply){to->slot, to->number, *m, .part = part};
+        t->replies[t->reply_count++] = (reply){to->slot, to->number, *m, .field = field};
     else
         t->out_of_memory = true;
 }
 
-static void read_part(ledger_db *db, reply *r) {
+static void read_field(ledger_db *db, reply *r) {
     const message *m = &r->message;
     if (m->type == MSG_GRANT)
-        ledger_db_get(db, m->grant.batch, (uint32_t)m->grant.index, r->part, &r->bytes);
+        ledger_db_get(db, m->grant.batch, (uint32_t)m->grant.index, r->field, &r->bytes);
     else
-        ledger_db_get(db, m->outcome.batch, (uint32_t)m->outcome.index, r->part, &r->bytes);
+        ledger_db_get(db, m->outcome.batch, (uint32_t)m->outcome.index, r->field, &r->bytes);
 }
 
 spw_status transaction_commit(transaction *t, ledger_db *db, size_t result_bytes, spw_error *err) {
@@ -45,18 +45,18 @@ spw_status transaction_commit(transaction *t, ledger_db *db, size_t result_bytes
     for (reader in = reader_of(buffer_slice(&t->writes)); in.left;) {
         write_head w;
         read_into(&in, &w, sizeof w);
-        if (w.part != JOB_NO_PART)
-            ledger_db_put(db, w.row.job.batch, w.row.job.index, w.part, read_slice(&in, w.size));
+        if (w.field != JOB_NO_FIELD)
+            ledger_db_put(db, w.row.job.batch, w.row.job.index, w.field, read_slice(&in, w.size));
         else
             ledger_db_write(db, &w.row);
     }
     for (size_t i = 0, bytes = 0; i < t->reply_count; i++) {
         reply *r = &t->replies[i];
-        r->postponed = r->part == JOB_RESULT && bytes >= result_bytes;
-        if (r->part != JOB_NO_PART && !r->postponed)
-            read_part(db, r);
+        r->postponed = r->field == JOB_RESULT && bytes >= result_bytes;
+        if (r->field != JOB_NO_FIELD && !r->postponed)
+            read_field(db, r);
         TRY(buffer_status(&r->bytes, err));
-        bytes += r->part == JOB_RESULT ? r->bytes.size : 0;
+        bytes += r->field == JOB_RESULT ? r->bytes.size : 0;
     }
     return ledger_db_commit(db, err);
 }
@@ -75,7 +75,7 @@ static void send_result(message *m, slice stored, const peer *to) {
 
 void reply_send(reply *r, const peer *to) {
     message m = r->message;
-    if (r->part == JOB_RESULT) {
+    if (r->field == JOB_RESULT) {
         send_result(&m, buffer_slice(&r->bytes), to);
         return;
     }

@@ -5,14 +5,14 @@
 #include "hub/access/roster.h"
 #include "hub/jobs/ledger_db.h"
 
-/* A GRANT or an OUTCOME may need a stored part of its job, which is read after the writes. */
+/* A GRANT or an OUTCOME may need a stored field of its job, which is read after the writes. */
 typedef struct {
     size_t slot;
     uint64_t connection; /* the peer's number; a reply to an earlier connection is dropped */
     message message;
-    job_part part;
+    job_field field;
     buffer bytes;
-    bool postponed; /* it is a result that was not read, as enough others were */
+    bool postponed; /* a result that was not read, because the commit had read its quota */
 } reply;
 
 /* All zeros is an empty transaction. */
@@ -20,7 +20,7 @@ typedef struct {
     buffer writes;
     reply *replies;
     size_t reply_count, reply_capacity;
-    uint64_t added_bytes; /* of parts */
+    uint64_t added_bytes; /* of the jobs' fields */
     bool out_of_memory;
 } transaction;
 
@@ -28,12 +28,12 @@ static inline bool transaction_is_empty(const transaction *t) {
     return !t->writes.size && !t->reply_count && !t->out_of_memory;
 }
 
-/* Takes one of the ledger's actions that is a row. */
+/* Queues an action of the ledger that changes a row. */
 void transaction_write(transaction *t, const ledger_action *row);
-void transaction_put(transaction *t, const ledger_job_row *job, job_part part, slice bytes);
-void transaction_reply(transaction *t, const peer *to, const message *m, job_part part);
+void transaction_put(transaction *t, const ledger_job_row *job, job_field field, slice bytes);
+void transaction_reply(transaction *t, const peer *to, const message *m, job_field field);
 
-/* This is the worker's step. It postpones the results that follow the first `result_bytes`. */
+/* Runs on the worker. Once it has read `result_bytes` of results, it postpones the rest. */
 spw_status transaction_commit(transaction *t, ledger_db *db, size_t result_bytes, spw_error *err);
 
 /* Completes the reply with what was read, and sends it. */

@@ -11,7 +11,7 @@
 
 typedef struct {
     arrival arrival;
-    /* As they were when last looked at under the lock. */
+    /* Copies of the parcel's state, taken under the lock. */
     uint64_t ready_bytes;
     bool complete;
 } portion_reader;
@@ -61,13 +61,14 @@ static const tensor_info *first_unmatched(const manifest *m, const manifest *oth
 static spw_status check_agreement(merger *m, size_t part, const manifest *next, spw_error *err) {
     manifest own;
     TRY(read_manifest(m, part, &own, err));
-    const tensor_info *odd = first_unmatched(&own, next);
-    odd = odd ? odd : first_unmatched(next, &own);
+    const tensor_info *unmatched = first_unmatched(&own, next);
+    unmatched = unmatched ? unmatched : first_unmatched(next, &own);
     spw_status status =
-        odd ? FAIL(err, SPW_INVALID,
+        unmatched
+            ? FAIL(err, SPW_INVALID,
                    "parts 0 and %zu disagree about tensor \"%s\": each must list the same names, "
                    "dtypes and whole shapes",
-                   part, odd->name)
+                   part, unmatched->name)
             : SPW_OK;
     manifest_free(&own);
     return status;
@@ -87,9 +88,9 @@ static spw_status begin_delta(merger *m, manifest *next, buffer *header, spw_err
     return append(m, buffer_slice(header), err);
 }
 
-/* Notes how much of each portion has come. With `patient`, it first waits until that has changed.
- * The wait is bounded by the loop, which fails every portion once a part has gone or stalled. */
-static spw_status look_at_portions(merger *m, bool patient, spw_error *err) {
+/* Updates how much of each portion has arrived. With `may_wait`, it blocks until that changes. The
+ * wait is bounded by the loop, which fails every portion once a part has gone or stalled. */
+static spw_status look_at_portions(merger *m, bool may_wait, spw_error *err) {
     spw_status status = SPW_OK;
     loop_lock(m->loop);
     for (bool changed = false;; monitor_wait(&m->loop->lock)) {
@@ -104,34 +105,34 @@ static spw_status look_at_portions(merger *m, bool patient, spw_error *err) {
         }
         if (m->loop->stopping)
             status = FAIL(err, SPW_CANCELLED, "shutting down");
-        if (changed || !patient || status != SPW_OK)
+        if (changed || !may_wait || status != SPW_OK)
             break;
     }
     loop_unlock_unchanged(m->loop);
     return status;
 }
 
-/* Gives NULL at the end of all portions, or if none has a record ready and `patient` is false. */
-static spw_status choose_portion(merger *m, bool patient, delta_reader **out, spw_error *err) {
+/* Gives NULL at the end of all portions, or if none has a record ready and `may_wait` is false. */
+static spw_status choose_portion(merger *m, bool may_wait, delta_reader **out, spw_error *err) {
     for (bool waits = false;; waits = true) {
         TRY(look_at_portions(m, waits, err));
         bool all_ended = true;
         for (size_t tried = 0; tried < m->count; tried++) {
             portion_reader *portion = &m->portions[m->turn++ % m->count];
             *out = &portion->arrival.reader;
-            /* A complete portion is read even if its last record is cut short, to say so. */
+            /* A complete portion is read even if its last record is cut off, to report that. */
             if ((*out)->offset < portion->ready_bytes &&
                 (portion->complete || delta_reader_is_ready(*out)))
                 return SPW_OK;
             all_ended &= portion->complete;
         }
         *out = NULL;
-        if (all_ended || !patient)
+        if (all_ended || !may_wait)
             return SPW_OK;
     }
 }
 
-/* Takes the segments at hand, from each portion in turn. None means that all have ended. */
+/* Takes the available segments from each portion in turn. An empty batch means the end. */
 static spw_status take_batch(merger *m, spw_error *err) {
     m->batch_count = 0;
     for (size_t bytes = 0; m->batch_count < BATCH_SEGMENTS && bytes < BATCH_BYTES;) {

@@ -1,8 +1,8 @@
-/* Makes one ordinary delta of a sharded publisher's portions while they arrive, and applies it to
- * the hub's copy of the weights, which alone can tell the whole digest. */
+/* Merges a sharded publisher's portions into one ordinary delta while they arrive. It applies the
+ * delta to the hub's copy of the weights, because only a whole copy can give the digest. */
 #pragma once
 
 #include "hub/publish/upload.h"
 
-/* Runs on the verifier's worker, without the lock. It leaves the replica's step checked. */
+/* Runs on the verifier's worker, without the lock. The caller commits or aborts the step. */
 spw_status merge_portions(incoming_upload *u, storage *s, replica *r, spw_error *err);

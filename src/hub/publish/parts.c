@@ -1,14 +1,14 @@
 #include "hub/publish/parts.h"
 
-/* Whether the upload under way is in parts, and of the present publisher. */
-static bool is_gathering(const sharded_publisher *s) {
+/* Whether the upload under way is sharded, and belongs to the current publisher. */
+static bool is_receiving_parts(const sharded_publisher *s) {
     return s->upload->portions && s->upload->session == s->roster->session;
 }
 
 static void give_up(sharded_publisher *s, uint64_t round, const spw_error *why) {
     if (round > s->given_up.round)
         s->given_up = (msg_give_up){round, *why};
-    if (is_gathering(s) && s->upload->offer.round <= round)
+    if (is_receiving_parts(s) && s->upload->offer.round <= round)
         upload_cancel(s->upload, why);
 }
 
@@ -45,7 +45,7 @@ static void refuse(sharded_publisher *s, const peer *p, const msg_upload *offer,
     upload_answer(p, offer->parcel, NULL, why);
 }
 
-/* A part that is back on a new connection goes on from the hashes that the hub has. */
+/* A part that reconnects resumes after the hashes that the hub already has. */
 static void join_upload(sharded_publisher *s, peer *p, const msg_upload *own) {
     const incoming_upload *u = s->upload;
     if (p->hello.parts != u->portion_count || own->step != u->offer.step ||
@@ -72,7 +72,7 @@ static bool answer_offer(sharded_publisher *s, peer *p, const msg_upload *offer)
     else if (!u->parcel &&
              upload_open(u, s->storage, offer, p->hello.parts, s->roster->session, &why) != SPW_OK)
         refuse(s, p, offer, &why);
-    else if (is_gathering(s) && u->offer.parcel == offer->parcel &&
+    else if (is_receiving_parts(s) && u->offer.parcel == offer->parcel &&
              !parcel_failed(u->portions[0].parcel))
         join_upload(s, p, offer);
     else
@@ -88,7 +88,7 @@ void parts_on_upload_end(sharded_publisher *s, const spw_version *committed) {
             p->streams.receiving.parcel != u->portions[p->hello.part].parcel)
             continue;
         streams_want(&p->streams, NULL);
-        /* The round is lost only once a part has been told: until then, they may offer it again. */
+        /* A round counts as failed only once a part has been told. Until then it can be retried. */
         if (committed)
             upload_answer(p, u->offer.parcel, committed, NULL);
         else
@@ -102,8 +102,8 @@ void parts_tick(sharded_publisher *s) {
         part_requests *asked = &s->requests[p->slot];
         if (!peer_is_part(p))
             continue;
-        /* An upload in its own session cannot commit without the part that asks. */
-        if (asked->asks_newest && (!s->upload->parcel || is_gathering(s))) {
+        /* The answer cannot go stale: its own session's upload cannot commit without this part. */
+        if (asked->asks_newest && (!s->upload->parcel || is_receiving_parts(s))) {
             const catalog_entry *head = catalog_head(&s->storage->catalog);
             const msg_newest newest = {asked->given_up, head ? head->version : version_none()};
             peer_send(p, &(message){MSG_NEWEST, .newest = newest});

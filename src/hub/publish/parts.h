@@ -4,10 +4,10 @@
 
 #include "hub/publish/upload.h"
 
-/* What a part has yet to be answered. */
+/* A part's requests that the hub has not answered yet. */
 typedef struct {
     bool asks_newest, has_offer;
-    uint64_t given_up; /* the round that came with the question */
+    uint64_t given_up; /* the round named in its GIVE_UP */
     msg_upload offer;
 } part_requests;
 
@@ -18,7 +18,7 @@ typedef struct {
     incoming_upload *upload;
 
     part_requests requests[MAX_PEERS];
-    msg_give_up given_up; /* the present publisher's last, or round 0 */
+    msg_give_up given_up; /* the current publisher's last failed round, or round 0 */
 } sharded_publisher;
 
 void parts_on_leave(sharded_publisher *s, const peer *p);

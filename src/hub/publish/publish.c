@@ -82,7 +82,7 @@ static void end_upload(publishing *p) {
     else
         log_line(p->log, "version %" PRId64 " was not published: %s", u->number,
                  u->parcel->failure.message);
-    /* What has come is kept only for a whole publisher that may come back for the rest. */
+    /* The partial file is kept only if an unsharded publisher disconnected, as it may resume. */
     if (!v && (sender || u->portions))
         storage_discard_incoming(p->storage);
     if (sender) {

@@ -59,7 +59,7 @@ void upload_cancel(incoming_upload *u, const spw_error *why) {
         parcel_fail(sent_parcel(u, i), why);
 }
 
-static void note_who_is_here(incoming_upload *u, const roster *r, int64_t now) {
+static void note_connected_parts(incoming_upload *u, const roster *r, int64_t now) {
     bool anyone = false;
     for (size_t i = 0; u->session == r->session && i < r->count; i++) {
         const peer *p = r->peers[i];
@@ -68,10 +68,10 @@ static void note_who_is_here(incoming_upload *u, const roster *r, int64_t now) {
             anyone = true;
         }
     }
-    /* After an outage of them all, the first one back must not find the others' time run out. */
-    for (size_t i = 0; anyone && u->deserted && i < u->portion_count; i++)
+    /* When the first part returns after all were away, restart every part's timeout. */
+    for (size_t i = 0; anyone && u->all_parts_away && i < u->portion_count; i++)
         u->portions[i].seen_at = now;
-    u->deserted = !anyone;
+    u->all_parts_away = !anyone;
 }
 
 static spw_status check_sent(const incoming_upload *u, size_t part, int64_t now, spw_error *err) {
@@ -98,7 +98,7 @@ static spw_status check_sent(const incoming_upload *u, size_t part, int64_t now,
 
 void upload_watch(incoming_upload *u, const roster *r, int64_t now) {
     if (u->portions)
-        note_who_is_here(u, r, now);
+        note_connected_parts(u, r, now);
     size_t ready = 0;
     for (size_t i = 0; i < count_sent(u); i++)
         ready += sent_parcel(u, i)->ready;

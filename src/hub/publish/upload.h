@@ -5,7 +5,7 @@
 #include "hub/access/roster.h"
 #include "hub/storage/storage.h"
 
-/* Followers are part of the way into a version that is being uploaded, and cannot wait for ever. */
+/* Followers apply a version while it is uploaded, so a stalled upload must eventually fail. */
 #define UPLOAD_STALL_MS 600000
 #define PART_PATIENCE_MS 30000
 
@@ -28,7 +28,7 @@ typedef struct {
     uint64_t merged_bytes;
     int64_t progress_at;
     size_t ready_before;
-    bool deserted; /* no part is connected */
+    bool all_parts_away; /* no part is connected */
 } incoming_upload;
 
 /* `parts` is zero for a whole publisher. After a failure there is nothing to close. */
@@ -36,15 +36,14 @@ spw_status upload_open(incoming_upload *u, storage *s, const msg_upload *offer, 
                        uint64_t session, spw_error *err);
 void upload_close(incoming_upload *u);
 
-/* One that is here in full is committed all the same, as the verifier may be past turning back. */
+/* Does nothing if the whole upload has arrived, since the verifier may already be committing it. */
 void upload_cancel(incoming_upload *u, const spw_error *why);
 /* Cancels it if a piece was forged, a part has gone, or nothing comes. Call it at each turn. */
 void upload_watch(incoming_upload *u, const roster *r, int64_t now);
-/* The merged delta has grown by so many bytes. */
+/* Records that the merged delta has grown by this many bytes. */
 void upload_note_merged(incoming_upload *u, uint64_t bytes);
 
 /* Sends COMMITTED, or WITHDRAWN with `why` if there is no version. */
 void upload_answer(const peer *to, uint64_t id, const spw_version *committed, const spw_error *why);
-/* If the offer is of the newest version, says so and returns true. Its answer may have been lost.
- */
+/* If the offer repeats the newest version's upload, sends COMMITTED again and returns true. */
 bool upload_answer_repeat(const peer *to, const msg_upload *offer, const storage *s);

@@ -10,7 +10,8 @@
 
 spw_status verifier_open(verifier *v, storage *s, const logger *log, uint32_t threads,
                          spw_error *err) {
-    *v = (verifier){.loop = s->loop, .log = log, .storage = s, .anchor_tried = SPW_NO_VERSION};
+    *v = (verifier){
+        .loop = s->loop, .log = log, .storage = s, .last_anchor_attempt = SPW_NO_VERSION};
     TRY(replica_open(&v->replica, threads, s->blobs.folder, err));
     return storage_load_head(s, &v->replica, log, err);
 }
@@ -107,7 +108,7 @@ bool verifier_take_ended_upload(verifier *v) {
 
 /* ---- Anchors --------------------------------------------------------------------------------- */
 
-/* On the worker. */
+/* Runs on the worker. Reserves room for the anchor, and waits until deletions have freed it. */
 static spw_status wait_for_room(void *owner, uint64_t bytes, spw_error *err) {
     verifier *v = owner;
     storage *s = v->storage;
@@ -144,8 +145,7 @@ static void on_anchor_done(task *t) {
         log_line(v->log, "no anchor for version %" PRId64 ": %s", head->number, v->failure.message);
     if (!v->repairs)
         return;
-    /* Without the anchor the hub goes on and tries again, as stopping would lose the only sound
-     * copy. */
+    /* If the repair fails the hub retries later, since stopping would lose the only good copy. */
     if (status != SPW_OK) {
         v->check_at = v->loop->now + REPAIR_RETRY_MS;
         return;
@@ -159,7 +159,7 @@ static void on_anchor_done(task *t) {
 static void request_anchor(verifier *v, bool urgent, bool repairs) {
     const catalog *c = &v->storage->catalog;
     v->entry = *catalog_head(c);
-    v->anchor_tried = v->entry.version.number;
+    v->last_anchor_attempt = v->entry.version.number;
     v->urgent = urgent;
     v->repairs = repairs;
     if (storage_reserve(v->storage, WRITING_ANCHOR, retention_anchor_estimate(c), urgent,
@@ -177,17 +177,17 @@ static void check_file(task *t) {
     v->failure.status = status;
 }
 
-static bool newest_needs(const catalog *c, const file_key *key) {
+static bool head_depends_on(const catalog *c, const file_key *key) {
     const catalog_file *anchor = catalog_anchor_for(c, catalog_head_number(c));
     return !anchor || key->to.number > anchor->key.to.number || key_equal(key, &anchor->key);
 }
 
-/* The copy in RAM is sound, so a new anchor makes up for any damaged file. */
+/* The weights in RAM are correct, so a new anchor can replace any damaged file. */
 static void on_check_done(task *t) {
     verifier *v = finish(t);
     if (v->failure.status == SPW_FORMAT) {
         log_line(v->log, "giving up a damaged file: %s", v->failure.message);
-        if (newest_needs(&v->storage->catalog, &v->checked)) {
+        if (head_depends_on(&v->storage->catalog, &v->checked)) {
             request_anchor(v, true, true);
             return;
         }
@@ -208,8 +208,8 @@ void verifier_tick(verifier *v, incoming_upload *u) {
         else
             storage_clear_suspect(s);
     }
-    if (!v->busy && v->anchor_tried != storage_newest(s)) {
-        v->anchor_tried = storage_newest(s);
+    if (!v->busy && v->last_anchor_attempt != storage_newest(s)) {
+        v->last_anchor_attempt = storage_newest(s);
         const anchor_need due = retention_anchor_need(&s->catalog);
         if (due != ANCHOR_NOT_DUE)
             request_anchor(v, due == ANCHOR_URGENT, false);

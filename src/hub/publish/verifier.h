@@ -1,5 +1,5 @@
-/* The hub's copy of the weights. With it a worker checks each upload before committing it, writes
- * anchors, and makes up for damaged files. The loop asks for one of these at a time, and changes
+/* The hub's copy of the weights. A worker uses it to check each upload before committing it, to
+ * write anchors, and to replace damaged files. The loop starts one such task at a time, and updates
  * the catalog when it is done. */
 #pragma once
 
@@ -9,10 +9,10 @@ typedef struct {
     loop *loop;
     const logger *log;
     storage *storage;
-    replica replica; /* the worker's */
+    replica replica; /* only the worker uses it */
 
-    int64_t anchor_tried; /* the newest version for which one was */
-    int64_t check_at;     /* after a repair has failed */
+    int64_t last_anchor_attempt; /* the last version considered for an anchor */
+    int64_t check_at;            /* when to retry a failed check or repair */
     bool busy;
     bool upload_ended; /* it is committed, or its parcel has failed */
 
@@ -20,8 +20,8 @@ typedef struct {
     task task;
     incoming_upload *upload;
     catalog_entry entry; /* of the upload, or of the version that gets an anchor */
-    bool urgent;         /* the anchor takes the room of files that slow readers are fetching */
-    bool repairs;        /* the anchor makes up for `checked` */
+    bool urgent;         /* the anchor may displace files that slow clients are fetching */
+    bool repairs;        /* the anchor replaces the damaged file `checked` */
     file_key checked;
     uint64_t anchor_bytes;
     spw_error failure;
@@ -34,5 +34,5 @@ void verifier_close(verifier *v);
 
 /* Starts the next work, if there is any and the worker is free. */
 void verifier_tick(verifier *v, incoming_upload *u);
-/* True once for each upload, when the worker is done with it. */
+/* Returns true once for each upload, when the worker has finished with it. */
 bool verifier_take_ended_upload(verifier *v);

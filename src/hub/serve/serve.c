@@ -97,7 +97,7 @@ static void offer(const serving *s, const peer *p, delivery *d, parcel *offered,
 /* A follower that has the newest version gets the next while it is still arriving. */
 static void answer_at_head(const serving *s, const peer *p, delivery *d) {
     const incoming_upload *u = s->upload;
-    /* Whether a seed is the first version shows only once that is committed. */
+    /* A seeded follower may already hold version 0, which is known only once it is committed. */
     const bool may_hold_it = u->number == 0 && d->need.held.any;
     if (peer_publishes(p) && !u->parcel) {
         peer_send(p, &(message){MSG_CURRENT, .current = storage_newest(s->storage)});

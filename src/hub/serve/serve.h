@@ -1,6 +1,5 @@
-/* Brings clients up to date. It tells each where to fetch from, answers each NEED with the next
- * parcel on the way, and sends it, by the rules in src/delivery/. All calls need the loop's lock.
- */
+/* Brings clients up to date, by the rules in src/delivery/. It tells each client where to fetch
+ * from, and answers each NEED with the next parcel. All calls need the loop's lock. */
 #pragma once
 
 #include "delivery/sources.h"

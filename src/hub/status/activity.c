@@ -75,7 +75,7 @@ static void note_follower(activity *a, const peer *p, const ledger_actor_view *a
     lane_note(&t->generation, actor->started ? served->report.active.version : NO_SPAN, now);
 }
 
-/* Of the followers that have gone, those that came first are forgotten first. */
+/* Forgets departed followers that are too old or too many, in order of arrival. */
 static void note_departures(activity *a, size_t present) {
     size_t departed = a->track_count > present ? a->track_count - present : 0, kept = 0;
     for (size_t i = 0; i < a->track_count; i++) {

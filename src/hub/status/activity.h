@@ -32,7 +32,7 @@ typedef struct {
     bool open; /* the last one is still growing */
 } lane;
 
-/* It outlasts the follower's connection, so that the timeline shows who has left. */
+/* One follower's history. It outlasts the connection, so that the timeline shows who has left. */
 typedef struct {
     uint64_t client;
     char name[MAX_NAME + 1];
@@ -64,7 +64,7 @@ typedef struct {
     track *of_peer[MAX_PEERS]; /* NULL until the end of the turn in which the follower came */
 } activity;
 
-/* Tells apart followers of one name. A client's own id is a secret: its streams show it. */
+/* Distinguishes followers with the same name. The client id is secret, as it admits streams. */
 typedef struct {
     char text[13];
 } public_id;

@@ -169,7 +169,7 @@ static json_t *explain(const activity *a, phase p) {
     }
 }
 
-/* What has stopped the run comes before what slows it. */
+/* A cause that stops the run takes priority over one that only slows it. */
 static phase find_bottleneck(const activity *a, const int64_t recent_ms[PHASE_COUNT]) {
     if (a->phase == PHASE_NO_ACTORS || a->phase == PHASE_NO_TRAINER)
         return a->phase;

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #define TICK_MS 250
-/* With every place taken, a client that has had this long makes way. */
+/* When all slots are taken, a client that has had this long is evicted. */
 #define GRACE_MS 1000
 #define LINGER_MS 1000
 
@@ -127,7 +127,7 @@ static void read_request(const http_server *s, http_client *c) {
         return;
     c->received += (size_t)count;
     c->request[c->received] = '\0';
-    /* A NUL, as in a TLS handshake, ends all hope of a request. */
+    /* A NUL, as in a TLS handshake, means that this is not HTTP, so answer at once. */
     bool is_whole = strstr(c->request, "\n\r\n") || strstr(c->request, "\n\n") ||
                     strlen(c->request) < c->received;
     if (is_whole || c->received == HTTP_MAX_REQUEST_BYTES)
@@ -155,7 +155,7 @@ static void serve(const http_server *s, http_client *c) {
         moved(c, recv(c->fd, c->request, sizeof c->request, 0));
 }
 
-/* A vacant place, or else that of the oldest client if it has had its time. */
+/* Returns a free slot, or else the oldest client's if its grace period is over. */
 static http_client *find_place(const http_server *s) {
     http_client *oldest = s->clients;
     for (http_client *c = s->clients; c < s->clients + HTTP_MAX_CLIENTS; c++) {
@@ -166,7 +166,7 @@ static http_client *find_place(const http_server *s) {
     return clock_ms() - oldest->since >= GRACE_MS ? oldest : NULL;
 }
 
-/* False if it could not, as when descriptors have run out. */
+/* Returns false if no client could be accepted, as when descriptors have run out. */
 static bool admit(const http_server *s) {
     http_client *c = find_place(s);
     int fd = c ? accept4(s->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC) : -1;
@@ -185,7 +185,7 @@ static void *run(void *argument) {
     const http_server *s = argument;
     struct pollfd watched[HTTP_MAX_CLIENTS + 2];
     struct pollfd *waker = &watched[HTTP_MAX_CLIENTS], *listener = waker + 1;
-    /* After a failure the listener sits out one wait, or this thread would spin on it. */
+    /* After a failed accept, skip the listener for one poll, or this thread would spin on it. */
     for (bool admits = true;; admits = !listener->revents || admit(s)) {
         for (size_t i = 0; i < HTTP_MAX_CLIENTS; i++) {
             http_client *c = &s->clients[i];

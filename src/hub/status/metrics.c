@@ -94,7 +94,7 @@ static void put_sample(buffer *out, const char *name, const json_t *follower, co
     put(out, end);
 }
 
-/* What is not known has no sample. */
+/* An unknown value produces no sample. */
 static void put_field(buffer *out, const metric *m, const json_t *object, const json_t *follower) {
     json_t *field = json_object_get(object, m->key), *value;
     const char *key;

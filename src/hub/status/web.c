@@ -32,7 +32,7 @@ static bool is_loopback(const char *host) {
            (inet_pton(AF_INET, host, &v4) == 1 && ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET);
 }
 
-/* Another site can point its own name at 127.0.0.1, but the browser then sends that name. */
+/* Guards against DNS rebinding, in which the browser sends the other site's name as Host. */
 static bool names_loopback(const char *field) {
     char with_port[sizeof(address_text)];
     address named;
@@ -72,7 +72,7 @@ void web_tick(web *w) {
     monitor_unlock(&w->lock);
 }
 
-/* The loop takes the snapshot itself: a busy one could keep this thread from its lock for long. */
+/* Asks the loop for the snapshot, since a busy loop could withhold its lock for a long time. */
 static bool refresh(web *w, web_snapshot *s, http_response *response) {
     if (s->value && clock_ms() < s->stale_at)
         return true;
@@ -177,7 +177,7 @@ static void write_page_fields(web *w) {
              base64);
 }
 
-/* A port that nobody asked for is no reason not to start: another hub may have it. */
+/* Another hub may have the default port, so fall back to any port, and then to no page. */
 static void listen_by_default(web *w) {
     static const uint16_t ports[] = {DEFAULT_PORT, 0};
     spw_error err;

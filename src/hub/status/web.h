@@ -27,8 +27,8 @@ typedef struct web {
     bool needs_token;
     char page[sizeof(address_text) + 16]; /* its URL, or empty if nothing is served */
     char page_fields[320];
-    web_snapshot status, timeline,
-        health;           /* the server's thread's, but for the one that is wanted */
+    /* The HTTP thread owns these, except for the one that `wanted` points to. */
+    web_snapshot status, timeline, health;
     monitor lock;         /* guards `wanted` */
     web_snapshot *wanted; /* the loop fills it at the end of its turn */
 } web;

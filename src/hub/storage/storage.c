@@ -32,7 +32,7 @@ static spw_status open_stored(const void *context, file *out, spw_error *err) {
         return layout_write(f->blobs, &f->layout, out, err);
     }
     TRY(file_open(out, store_path(f->blobs, f->key).text, err));
-    /* HASHES cannot tell the end of a parcel that has no bytes. */
+    /* HASHES uses a size of zero to mean "not finished", so an empty file cannot be sent. */
     return out->size ? SPW_OK : FAIL(err, SPW_FORMAT, "%s is empty", out->path);
 }
 
@@ -43,7 +43,7 @@ static open_file *find_open(const storage *s, file_key key) {
     return NULL;
 }
 
-/* It has no parcel yet, and is not counted until it has. */
+/* Allocates an entry and room for it in the list. The caller adds the parcel and the entry. */
 static open_file *prepare_open(storage *s, file_key key) {
     open_file *f =
         ARRAY_RESERVE(s->open_files, s->open_capacity, s->open_count) ? malloc(sizeof *f) : NULL;
@@ -70,7 +70,7 @@ spw_status storage_fetch(storage *s, file_key key, parcel **out, spw_error *err)
     return SPW_OK;
 }
 
-/* A deleted file takes up its space for as long as it is open, so those who fetch it must stop. */
+/* Fails the file's transfers, since a deleted file keeps its disk space while it is open. */
 static void withdraw(storage *s, file_key key) {
     const open_file *f = find_open(s, key);
     if (f)
@@ -137,7 +137,7 @@ void storage_add_anchor(storage *s, const spw_version *v, uint64_t bytes) {
 typedef struct {
     task task;
     storage *storage;
-    size_t count; /* with none, it is the incoming file that goes */
+    size_t count; /* zero means the incoming file */
     removal removals[];
 } deletion;
 

@@ -43,12 +43,12 @@ void storage_close(storage *s);
  * may not be open yet. For as long as it is held, the file and the deltas after it are pinned. */
 spw_status storage_fetch(storage *s, file_key key, parcel **out, spw_error *err);
 
-/* Each adds what is on disk already, and stops the loop if memory runs out. */
+/* Each records a file that is already on disk, and stops the loop if memory runs out. */
 void storage_add_version(storage *s, const catalog_entry *entry, parcel *uploaded);
 void storage_add_anchor(storage *s, const spw_version *v, uint64_t bytes);
 void storage_discard(storage *s, file_key key);
 
-/* Sets so many bytes aside, and deletes old files to make room as retention_make_room() does. */
+/* Reserves this many bytes, and deletes old files to make room as retention_make_room() does. */
 spw_status storage_reserve(storage *s, writing_kind kind, uint64_t bytes, bool urgent,
                            spw_error *err);
 void storage_end_reservation(storage *s, writing_kind kind);
@@ -57,6 +57,6 @@ void storage_end_reservation(storage *s, writing_kind kind);
 spw_status storage_open_incoming(storage *s, uint64_t id, bool fresh, parcel **out, spw_error *err);
 void storage_discard_incoming(storage *s);
 
-/* One file at a time is suspected, until someone has checked it. */
+/* Marks a file for the verifier to check. Further reports are ignored until the mark is cleared. */
 void storage_suspect(storage *s, file_key key);
 void storage_clear_suspect(storage *s);

@@ -266,7 +266,7 @@ static void the_golden_ledger_is_read(void **state) {
     assert_job(l, (ledger_job_row){7, 3, 7, LEDGER_JOB_WAITING, 0, 0, 0, 0});
     buffer bytes = {0};
     ledger_db_get(db, 7, 3, JOB_PAYLOAD, &bytes);
-    ledger_db_get(db, 7, 1, JOB_COMPLAINT, &bytes);
+    ledger_db_get(db, 7, 1, JOB_FAILURE_TEXT, &bytes);
     assert_text((spw_bytes){bytes.data, bytes.size}, "waitingno good on a");
     buffer_clear(&bytes);
     ledger_db_get(db, 7, 0, JOB_RESULT, &bytes);
