@@ -29,9 +29,9 @@ static void tick(void *owner) {
         link_tick(&q->link);
 }
 
-static spw_status run(query *q, const char *hub, spw_error *err) {
+static spw_status run(query *q, const char *hub_url, spw_error *err) {
     TRY(loop_open(&q->loop, tick, q, err));
-    TRY(link_open(&q->link, hub, err));
+    TRY(link_open(&q->link, hub_url, err));
     TRY(tls_open_client(&q->link.tls, err));
     TRY(loop_start(&q->loop, CLIENT_WORKERS, err));
     int64_t deadline = clock_ms() + q->link.timeout_ms + ANSWER_LIMIT_MS;
@@ -47,7 +47,7 @@ static spw_status run(query *q, const char *hub, spw_error *err) {
     return status;
 }
 
-spw_status query_status(const char *hub, uint32_t timeout_ms, buffer *answer, spw_error *err) {
+spw_status query_status(const char *hub_url, uint32_t timeout_ms, buffer *answer, spw_error *err) {
     static const link_handler handler = {on_change, on_change, on_message};
     query q = {.answer = answer};
     q.link = (hub_link){.loop = &q.loop,
@@ -55,7 +55,7 @@ spw_status query_status(const char *hub, uint32_t timeout_ms, buffer *answer, sp
                         .owner = &q,
                         .hello.purpose = FOR_STATUS,
                         .timeout_ms = timeout_ms};
-    spw_status status = run(&q, hub, err);
+    spw_status status = run(&q, hub_url, err);
     loop_close(&q.loop);
     tls_close(q.link.tls);
     link_close(&q.link);

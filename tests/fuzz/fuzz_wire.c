@@ -1,5 +1,5 @@
-/* Frames for a hub, a relaying follower, a publisher and a part. Their threads have been stopped,
- * so the input alone drives their handlers. Nothing is looked up, dialled or sent.
+/* Frames for a hub, a relaying follower, a publisher, a part and a status query. Their threads have
+ * been stopped, so the input alone drives their handlers. Nothing is looked up, dialled or sent.
  *
  * An input's first byte says which handshakes are left to the input. Then come frames, each a
  * channel, a type, a one-byte size, and the body. */
@@ -15,6 +15,11 @@ spw_status conn_dial(loop *l, SSL_CTX *tls, const endpoint *to, const sha256 *fi
                      const conn_handler *handler, void *owner, conn **out, spw_error *err);
 #include "net/conn.c" // NOLINT(bugprone-suspicious-include)
 #undef conn_dial
+
+/* Included for its handler, which is private. */
+#define run run_query
+#include "client/query.c" // NOLINT(bugprone-suspicious-include)
+#undef run
 
 #include <sys/eventfd.h>
 
@@ -40,6 +45,7 @@ typedef enum {
     FROM_A_PUBLISHER_STREAM,
     FROM_A_FOLLOWER_STREAM,
     FROM_A_PART_STREAM,
+    TO_QUERY,
     CHANNELS
 } channel;
 
@@ -48,6 +54,7 @@ static const token trainer_token = {{1}}, actor_token = {{2}}, relay_token = {{3
 static loopback run;
 static spw_follower *follower;
 static spw_publisher *publisher, *part;
+static query asking;
 static conn *accepted[CHANNELS];
 static bool offline;
 
@@ -81,6 +88,8 @@ static client *client_at(size_t index) {
 static conn *conn_of(channel which) {
     if (which <= TO_PART)
         return client_at(which)->link.dialled;
+    if (which == TO_QUERY)
+        return asking.link.dialled;
     if (which != TO_FOLLOWER_STREAM && which != TO_PUBLISHER_STREAM)
         return accepted[which];
     const stream_set *set = &client_at(which == TO_PUBLISHER_STREAM)->source.streams;
@@ -134,6 +143,7 @@ static void turn_all(void) {
     assert_ok(error_copy(&test_error, &run.hub->loop.failure));
     for (size_t i = 0; i <= TO_PART; i++)
         turn(&client_at(i)->loop);
+    turn(&asking.loop);
 }
 
 static void dial_in(channel which, listener *to) {
@@ -189,6 +199,8 @@ static void connect_all(unsigned skipped) {
         say(which, &(message){.type = MSG_WELCOME});
         say(which, &(message){MSG_SOURCE, .source.hub_streams = 1});
     }
+    assert_non_null(conn_of(TO_QUERY));
+    say(TO_QUERY, &(message){.type = MSG_WELCOME});
     follower->client.download.transfer = (transfer){.open = true, .version = version_none()};
     const spw_bytes jobs[] = {{"a", 1}, {"b", 1}};
     assert_ok(spw_publisher_submit(publisher, 0, 0, jobs, COUNT_OF(jobs), &test_error));
@@ -207,13 +219,17 @@ static void hang_up(loop *l) {
     loop_stop(l); /* This completes every task. */
 }
 
+static void reset_link(hub_link *l) {
+    hang_up(l->loop);
+    l->failure.status = SPW_OK;
+    l->retry_at = 0;
+}
+
 static void reset_client(client *c) {
-    hang_up(&c->loop);
+    reset_link(&c->link);
     download_end(&c->download, NULL);
     for (size_t i = 0; i < RELAY_KEPT_FILES; i++)
         parcel_release(&c->relay.recent[i]);
-    c->link.failure.status = SPW_OK;
-    c->link.retry_at = 0;
 }
 
 static void reset_publisher(spw_publisher *p) {
@@ -241,6 +257,9 @@ static void disconnect_all(void) {
     follower->leases = (lease_list){0};
     reset_publisher(publisher);
     reset_publisher(part);
+    reset_link(&asking.link);
+    asking.answered = false;
+    buffer_clear(asking.answer);
 
     if (ledger_describe(jobs_ledger(&h->jobs)).batches == 0)
         return;
@@ -327,6 +346,7 @@ static void add_handshake_seeds(void) {
     ADD(TO_RELAY, MSG_HELLO, .hello = {FOR_STREAM, actor_token, .client = 1});
     ADD(TO_FOLLOWER, MSG_DENY, .deny = reason);
     ADD(TO_PUBLISHER, MSG_STATUS, .status = one_byte);
+    ADD(TO_QUERY, MSG_STATUS, .status = one_byte);
 }
 
 static void add_sync_seeds(holding newest, const spw_version *v) {
@@ -428,10 +448,25 @@ static void open_hub(void) {
     loopback_start(&run);
 }
 
+static void open_query(void) {
+    static const link_handler handler = {on_change, on_change, on_message};
+    static buffer answer;
+    asking.answer = &answer;
+    asking.link = (hub_link){.loop = &asking.loop,
+                             .handler = &handler,
+                             .owner = &asking,
+                             .hello.purpose = FOR_STATUS,
+                             .timeout_ms = UINT32_MAX};
+    assert_ok(loop_open(&asking.loop, tick, &asking, &test_error));
+    assert_ok(link_open(&asking.link, run.actor, &test_error));
+    assert_ok(tls_open_client(&asking.link.tls, &test_error));
+}
+
 void fuzz_set_up(void) {
     synthetic trained;
     spw_version newest;
     open_hub();
+    open_query();
     synthetic_open_bf16(&trained, 512, 1);
     publisher = loopback_publisher(&run);
     for (int i = 0; i < 2; i++) {
