@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+import vllm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from vllm_lab import IN_PLACE, make_rig, nudge
+
+import sparrowrl
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -97,6 +100,10 @@ def make_model(family, settings):
 def test_two_deltas_equal_a_cold_start(family, tmp_path):
     settings, way = FAMILIES[family]
     model = make_model(family, settings)
+    if family == "gpt_oss" and vllm.__version_tuple__ < (0, 35):
+        with pytest.raises(sparrowrl.SparrowError, match=r"stale: .* vLLM 0\.35 or later"):
+            make_rig(tmp_path, model, **IN_PLACE)
+        return
     # Text gives a vision tower no gradient.
     trained = [
         tensor

@@ -79,6 +79,11 @@ def _reload(
         missing += _find_partly_loaded(model, None if by_layers else counter.elements)
         if missing:
             raise ValueError(f"no tensor for {list_names(missing)}")
+        if by_layers and (lost := _find_lost_writes(model, loaded or set())):
+            raise ValueError(
+                f"vLLM's reload by layers would leave {list_names(lost)} stale: this model needs "
+                "the direct reload of vLLM 0.35 or later"
+            )
     except Exception:
         if by_layers:
             _restore_layers(model, config)
@@ -151,6 +156,20 @@ def _find_partly_loaded(model: nn.Module, copied: Counter[int] | None) -> list[s
             ]
         if any(0 < count < total for count, total in counts):
             found.append(f"a part of {name}")
+    return found
+
+
+def _find_lost_writes(model: nn.Module, loaded: set[str]) -> list[str]:
+    """A reload by layers misses what a loader, such as gpt-oss's, copies straight into place."""
+    found = []
+    for name, parameter in model.named_parameters():
+        module = model.get_submodule(name.rpartition(".")[0])
+        info = get_layerwise_info(module)
+        # A tied weight counts for only one of its layers.
+        may_be_tied = isinstance(getattr(module, "quant_method", None), UnquantizedEmbeddingMethod)
+        is_untouched = info.can_load() and not info.load_numel and parameter.is_meta
+        if name in loaded and is_untouched and not may_be_tied:
+            found.append(name)
     return found
 
 
