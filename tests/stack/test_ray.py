@@ -61,7 +61,10 @@ def cluster(tmp_path_factory):
         import ray
 
         small = {"num_cpus": 2, "num_gpus": 0, "object_store_memory": 100 << 20}
+        # The workers inherit this, as they do from a script's `ray start &`.
+        previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
         ray.init(address="local", include_dashboard=False, _temp_dir=short, **small)
+        signal.signal(signal.SIGINT, previous)
         yield
         ray.shutdown()
 

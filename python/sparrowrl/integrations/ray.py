@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import threading
 import time
 from collections.abc import Mapping
@@ -163,6 +164,8 @@ def _serve(*arguments: Any) -> None:  # noqa: ANN401
     """Runs on a worker, whose standard error Ray shows on the driver."""
     logging.basicConfig(format="%(asctime)s %(message)s")
     logger.setLevel(logging.INFO)
+    # ray.cancel() does nothing in a worker that ignores SIGINT, as one started by `&` does.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     run_named_actor(*arguments)
 
 
