@@ -22,6 +22,7 @@ ON_THE_CPU = [
     *("--sampling-backend", "pytorch"),
     *("--grammar-backend", "none"),
     "--disable-overlap-schedule",
+    "--skip-server-warmup",
     *("--max-total-tokens", "2048"),
 ]
 PATIENCE = 600
@@ -85,13 +86,21 @@ def generate(port):
 
 
 def output_at(version, port, process):
+    # Not by generating: a request that spans an update is computed again in another shape, and
+    # leaves a prefix in the cache that is rounded differently.
     def served():
         assert process.poll() is None
-        found = generate(port)
-        return found and found[0] == str(version)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with (
+            suppress(OSError),
+            direct.open(f"http://127.0.0.1:{port}/model_info", timeout=60) as answer,
+        ):
+            return json.load(answer)["weight_version"] == str(version)
 
     wait_for(served, f"version {version}", PATIENCE)
-    return generate(port)[1]
+    found, output = generate(port)
+    assert found == str(version)
+    return output
 
 
 def save_versions(folder, count):
