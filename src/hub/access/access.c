@@ -48,10 +48,12 @@ static void add_peer(access_control *a, conn *c, const msg_hello *hello, role r)
         conn_deny(c, SPW_UNREACHABLE, "it serves its limit of %d clients", MAX_PEERS);
         return;
     }
+    if (!peer_publishes(p))
+        names_make_unique(&a->names, &a->roster, p);
     conn_welcome(c, senders_of(p), &handler, p);
     a->events->on_join(a->owner, p);
     const endpoint from = conn_endpoint(c, false);
-    log_line(a->log, "%s joined from %s as a %s", hello->name, address_of(&from).host,
+    log_line(a->log, "%s joined from %s as a %s", p->hello.name, address_of(&from).host,
              peer_publishes(p) ? "publisher" : "follower");
 }
 

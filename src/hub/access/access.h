@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/log.h"
-#include "hub/access/roster.h"
+#include "hub/access/names.h"
 #include "net/listener.h"
 
 /* Callbacks that tell the rest of the hub about clients. */
@@ -24,6 +24,7 @@ typedef struct {
 
     listener listener;
     roster roster;
+    follower_names names;
     role_tokens tokens;
 
     /* `sparrow rotate` changes the tokens' file, so a worker keeps reading it. */

@@ -1,7 +1,16 @@
 #include "hub/access/roster.h"
 
+#include "base/text.h"
+
 #include <assert.h>
 #include <stdlib.h>
+
+public_id public_id_of(uint64_t client) {
+    public_id id;
+    const sha256 hash = sha256_of((slice){(const uint8_t *)&client, sizeof client});
+    hex_encode(hash.bytes, sizeof id.text / 2, id.text);
+    return id;
+}
 
 void peer_limit_streams(peer *p, size_t limit) {
     assert(limit >= 1 && limit <= MAX_STREAMS);

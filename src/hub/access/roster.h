@@ -41,6 +41,13 @@ static inline void peer_send(const peer *p, const message *m) {
     conn_send(p->control, m);
 }
 
+/* What is shown of a client's id. The id itself is secret, as it admits streams. */
+typedef struct {
+    char text[13];
+} public_id;
+
+public_id public_id_of(uint64_t client);
+
 /* A new stream that exceeds the limit replaces the peer's oldest. */
 void peer_limit_streams(peer *p, size_t limit);
 

@@ -1,19 +1,10 @@
 #include "hub/status/activity.h"
 
-#include "base/text.h"
-
 #include <stdlib.h>
 
 #define MAX_DEPARTED 16
 /* A pause between two jobs that is shorter than this does not take up a span. */
 #define SHORTEST_GAP_MS 50
-
-public_id public_id_of(uint64_t client) {
-    public_id id;
-    const sha256 hash = sha256_of((slice){(const uint8_t *)&client, sizeof client});
-    hex_encode(hash.bytes, sizeof id.text / 2, id.text);
-    return id;
-}
 
 const char *phase_name(phase p) {
     static const char *const names[PHASE_COUNT] = {"training",   "upload",    "transfer",
@@ -46,7 +37,6 @@ static track *find_or_add_track(activity *a, const peer *p) {
         ARRAY_RESERVE(a->tracks, a->track_capacity, a->track_count) ? calloc(1, sizeof *t) : NULL;
     if (t) {
         t->client = p->hello.client;
-        memcpy(t->name, p->hello.name, sizeof t->name);
         a->tracks[a->track_count++] = t;
     }
     return t;
@@ -59,6 +49,8 @@ static void note_follower(activity *a, const peer *p, const ledger_actor_view *a
     if (is_new && !(a->of_peer[p->slot] = find_or_add_track(a, p)))
         return;
     track *t = a->of_peer[p->slot];
+    if (is_new)
+        memcpy(t->name, p->hello.name, sizeof t->name);
     t->seen_in_turn = a->turn;
     t->seen_at = now;
     if (is_new || conn_bytes_read(p->control) != t->bytes_heard)

@@ -64,12 +64,6 @@ typedef struct {
     track *of_peer[MAX_PEERS]; /* NULL until the end of the turn in which the follower came */
 } activity;
 
-/* Distinguishes followers with the same name. The client id is secret, as it admits streams. */
-typedef struct {
-    char text[13];
-} public_id;
-
-public_id public_id_of(uint64_t client);
 const char *phase_name(phase p);
 /* NULL if it has none. */
 const span *lane_last(const lane *l);
