@@ -38,6 +38,7 @@ static spw_status announce(const model_folder *folder, const arguments *args, co
 
 static spw_status follow(spw_follower *f, model_folder *folder, const arguments *args,
                          spw_error *err) {
+    follower_require_confirmation(f);
     for (;;) {
         const spw_update *update;
         TRY(await_update(f, args, &update, err));
@@ -46,9 +47,11 @@ static spw_status follow(spw_follower *f, model_folder *folder, const arguments 
         spw_follower_end_update(f, status == SPW_OK);
         TRY(status);
         status = announce(folder, args, &v, err);
+        if (status != SPW_CANCELLED)
+            follower_confirm(f, status == SPW_OK ? NULL : err->message);
         if (args->text[FLAG_UNTIL] && v.number >= (int64_t)args->number[FLAG_UNTIL])
             return status;
-        /* A failed --exec is only logged, since it may well succeed for the next version. */
+        /* It goes on after a failed --exec, which may well succeed for the next version. */
         if (status != SPW_OK)
             console_log(NULL, err->message);
         TRY(console_check_interrupt(err));

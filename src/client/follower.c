@@ -2,7 +2,10 @@
 #include "client/follower.h"
 
 #include "base/sized.h"
+#include "base/text.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 /* An actor whose lease has expired gets no job until the ledger hears from it again. */
@@ -27,14 +30,16 @@ static spw_status on_message(void *owner, const message *m, spw_error *err) {
 
 static void report(spw_follower *f) {
     client *c = &f->client;
+    const holding active = f->needs_confirmation ? f->confirmed : f->active;
     if (c->loop.now < f->report_due_at && f->reported_staged == staged_version(c) &&
-        f->reported_active.version == f->active.version &&
-        digest_equal(&f->reported_active.digest, &f->active.digest))
+        f->reported_active.version == active.version &&
+        digest_equal(&f->reported_active.digest, &active.digest))
         return;
     f->report_due_at = c->loop.now + REPORT_EVERY_MS;
-    f->reported_active = f->active;
+    f->reported_active = active;
     f->reported_staged = staged_version(c);
-    const msg_report state = {f->active, f->reported_staged, c->options.capacity};
+    msg_report state = {active, f->reported_staged, .capacity = c->options.capacity};
+    memcpy(state.failure, f->failure, sizeof state.failure);
     conn_send(c->link.up, &(message){MSG_REPORT, .report = state});
 }
 
@@ -56,7 +61,7 @@ spw_status follower_open(const spw_client_options *options, const client_extras 
     spw_follower *f = calloc(1, sizeof *f);
     if (!f)
         return FAIL_MEMORY(err);
-    f->active = f->previewed = HOLDING_NOTHING;
+    f->active = f->confirmed = f->previewed = HOLDING_NOTHING;
     spw_status status = client_open(&f->client, options, extras, FOR_FOLLOWER, &role, f, err);
     if (status == SPW_OK)
         *out = f;
@@ -234,6 +239,31 @@ static void note_engine_holds(spw_follower *f, holding weights) {
     leases_note_update(&f->leases, &f->active);
 }
 
+static void note_activation(spw_follower *f, int64_t version, const char *failure) {
+    if (failure || f->failure[0])
+        f->report_due_at = 0;
+    f->failure[0] = '\0';
+    if (!failure)
+        return;
+    snprintf(f->failure, sizeof f->failure, "version %" PRId64 " is not active: %s", version,
+             failure);
+    text_make_printable(f->failure);
+}
+
+void follower_require_confirmation(spw_follower *f) {
+    client_lock(&f->client);
+    f->needs_confirmation = true;
+    client_unlock(&f->client, SPW_OK);
+}
+
+void follower_confirm(spw_follower *f, const char *failure) {
+    client_lock(&f->client);
+    if (!failure)
+        f->confirmed = f->active;
+    note_activation(f, f->active.version, failure);
+    client_unlock(&f->client, SPW_OK);
+}
+
 void spw_follower_end_update(spw_follower *f, int applied) {
     client *c = &f->client;
     client_lock(c);
@@ -243,6 +273,9 @@ void spw_follower_end_update(spw_follower *f, int applied) {
         else
             patch_free(&c->weights.patch);
         note_engine_holds(f, applied ? staged_weights(c) : HOLDING_NOTHING);
+        if (!f->needs_confirmation)
+            note_activation(f, f->update_version.number,
+                            applied ? NULL : "its engine did not load it");
     }
     if (c->weights.reader == READER_READING)
         weights_set_reader(&c->weights, READER_AWAY);

@@ -10,6 +10,9 @@ struct spw_follower {
     holding reported_active;
     int64_t reported_staged;
     int64_t report_due_at;
+    bool needs_confirmation; /* the hub is told of `confirmed` in place of `active` */
+    holding confirmed;
+    char failure[MAX_FAILURE_TEXT + 1]; /* of the last activation, or empty */
 
     bool must_drain;
     bool patch_outdated; /* the patch's base is weights that the engine has lost */
@@ -37,6 +40,12 @@ static inline const model *follower_weights(const spw_follower *f) {
 
 /* Whether it is loading or decoding weights, which can take long with no byte arriving. */
 bool follower_is_busy(spw_follower *f);
+
+/* For a caller that has more to do after it ends an update, while the next version arrives. From
+ * now on, a version counts as active at the hub only once follower_confirm() has been called. */
+void follower_require_confirmation(spw_follower *f);
+/* Says how that work ended for the last update. `failure` is NULL if it succeeded. */
+void follower_confirm(spw_follower *f, const char *failure);
 
 /* The rest need the lock. */
 

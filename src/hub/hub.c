@@ -73,6 +73,7 @@ static void connect_parts(hub *h, uint32_t max_streams) {
     h->access = (access_control){
         .loop = &h->loop, .log = &h->log, .folder = h->folder, .events = &events, .owner = h};
     h->serving.loop = &h->loop;
+    h->serving.log = &h->log;
     h->serving.roster = &h->access.roster;
     h->serving.storage = &h->storage;
     h->serving.upload = &h->publishing.upload;

@@ -146,6 +146,10 @@ static void code_report(coder *c, message *m) {
     code_holding(c, &m->report.active);
     m->report.staged = code_number(c, m->report.staged);
     m->report.capacity = code_count(c, m->report.capacity, UINT32_MAX);
+    if (!code_optional(c, m->report.failure[0] || m->report.relay_room))
+        return;
+    code_text(c, m->report.failure, sizeof m->report.failure);
+    m->report.relay_room = code_count(c, m->report.relay_room, UINT32_MAX);
 }
 
 static void code_source(coder *c, message *m) {
@@ -153,6 +157,8 @@ static void code_source(coder *c, message *m) {
     m->source.relay = code_varint(c, m->source.relay, UINT64_MAX);
     if (m->source.relay)
         code_url(c, &m->source.relay_url);
+    if (code_optional(c, m->source.relay_streams))
+        m->source.relay_streams = code_count(c, m->source.relay_streams, MAX_STREAMS);
 }
 
 static void code_relay_failed(coder *c, message *m) {

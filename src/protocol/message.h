@@ -141,12 +141,16 @@ typedef struct {
     holding active;
     int64_t staged;
     uint32_t capacity;
+    /* The first release sends none of the rest. */
+    char failure[MAX_FAILURE_TEXT + 1]; /* why its last activation failed, or empty */
+    uint32_t relay_room;                /* how many streams it can serve as a relay, or zero */
 } msg_report;
 
 typedef struct {
     uint32_t hub_streams;
     uint64_t relay; /* the hub's number for it, or zero if there is none */
     url relay_url;
+    uint32_t relay_streams; /* the most to open to the relay, or zero for as many as it likes */
 } msg_source;
 
 typedef struct {

@@ -48,6 +48,8 @@ void serve_on_message(serving *s, const peer *p, const message *m) {
     } else if (m->type == MSG_REPORT) {
         if (m->report.staged != c->report.staged)
             c->sync_ms = sync_time(s, m->report.staged);
+        if (m->report.failure[0] && strcmp(m->report.failure, c->report.failure) != 0)
+            log_line(s->log, "on %s, %s", p->hello.name, m->report.failure);
         c->report = m->report;
     } else {
         sources_avoid(&c->source, m->relay_failed, s->loop->now);

@@ -33,6 +33,7 @@ typedef struct {
 typedef struct {
     /* The owner sets these. */
     loop *loop;
+    const logger *log;
     const roster *roster;
     storage *storage;
     const incoming_upload *upload;

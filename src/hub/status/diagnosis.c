@@ -66,6 +66,8 @@ json_t *diagnose_follower(const activity *a, const peer *p) {
         return behind("silent", json_sprintf("nothing has come from it for %" PRId64
                                              " s: it is paused, or its link is down",
                                              silent_ms / 1000));
+    if (served->report.failure[0])
+        return behind("activation-failed", json_string(served->report.failure));
     if (!head || (served->report.active.version == head->version.number &&
                   digest_equal(&served->report.active.digest, &head->version.digest)))
         return json_null();

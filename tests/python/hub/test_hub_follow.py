@@ -2,13 +2,18 @@
 
 import functools
 import os
+import re
 import shutil
 import signal
+import urllib.request
 
 import pytest
 
 import command
-from sync_lab import SMALL, assert_same, flip_a_bit, save_steps
+import sparrowrl
+from sync_lab import SMALL, assert_same, flip_a_bit, save_steps, wait_for_follower
+
+FAILED = "activation-failed"
 
 
 def follow_until(hub, folder, number, *flags, **options):
@@ -113,3 +118,40 @@ def test_a_failing_exec_is_reported_and_following_goes_on(lab, small):
     hub.publish(small[1])
     follower.wait_for_log("waiting")
     follower.stop()
+
+
+def test_a_version_is_active_only_once_its_exec_has_succeeded(lab, small):
+    hub = lab.hub(steps=small[:1])
+    script = "until test -e go; do sleep 0.02; done; exit $((SPARROW_VERSION % 2 == 0))"
+    lab.follow("f", hub.actor_url, "--exec", script, cwd=lab.folder).wait_for_version(0)
+    assert wait_for_follower(hub, "f", staged=0)["active"] is None
+    (lab.folder / "go").touch()
+
+    def assert_fails_at(number, active):
+        why = f"version {number} is not active: --exec exited with status 1"
+        wait_for_follower(hub, "f", active=active, behind={"reason": FAILED, "why": why})
+        assert f"on f, {why}" in hub.log
+        assert f"f: {why}" in command.run("status", "--hub", hub.actor_url).stdout
+        with urllib.request.urlopen(hub.status()["page"] + "metrics", timeout=60) as answer:
+            metrics = answer.read().decode()
+        assert f'reason="{FAILED}"}} 1' in metrics
+        shown = re.findall(r"^sparrow_follower_active_version.* (\d+)$", metrics, re.M)
+        assert shown == ([] if active is None else [str(active)])
+
+    assert_fails_at(0, active=None)
+    hub.publish(small[1])
+    wait_for_follower(hub, "f", active=1, behind=None)
+    hub.publish(small[2])
+    assert_fails_at(2, active=1)
+
+
+def test_an_engine_that_does_not_load_a_version_is_shown_too(lab, small):
+    hub = lab.hub(steps=small[:1])
+    follower = lab.enter_context(sparrowrl.Follower(hub.actor_url, name="f"))
+    with pytest.raises(MemoryError), follower.update():
+        raise MemoryError
+    why = "version 0 is not active: its engine did not load it"
+    wait_for_follower(hub, "f", active=None, behind={"reason": FAILED, "why": why})
+    with follower.update():
+        pass
+    wait_for_follower(hub, "f", active=0, behind=None)

@@ -67,7 +67,7 @@ def test_metrics_pass_promtool_and_the_manual_has_every_name(lab, small):
 
     metrics, status = checked_metrics(port), json.loads(get(port, "/status.json")[1])
     busy, idle = sorted(status["followers"], key=lambda each: -each["accepted"])
-    labels = 'name="gpu",id="{id}",region=""'.format
+    labels = 'name="{name}",id="{id}",region=""'.format
     expected = {
         "sparrow_version": 0,
         "sparrow_version_delta_bytes": status["version"]["delta_bytes"],
