@@ -11,6 +11,8 @@ spw_status run_inspect(const arguments *args, spw_error *err);
 spw_status run_hub(const arguments *args, spw_error *err);
 spw_status run_backup(const arguments *args, spw_error *err);
 spw_status run_rotate(const arguments *args, spw_error *err);
+spw_status run_invite(const arguments *args, spw_error *err);
+spw_status run_revoke(const arguments *args, spw_error *err);
 spw_status run_publish(const arguments *args, spw_error *err);
 spw_status run_follow(const arguments *args, spw_error *err);
 spw_status run_export(const arguments *args, spw_error *err);

@@ -39,6 +39,10 @@ static const command commands[] = {
      "--dir run/ -o /mnt/backup/run-41/", 0, 0, FLAG(DIR) | FLAG(OUT), FLAG(JSON), run_backup},
     {"rotate", "trainer|actor|status --dir RUN", "Replace a role's token, and lock out the old one",
      "actor --dir run/", 1, 1, FLAG(DIR), 0, run_rotate},
+    {"invite", "NAME --dir RUN", "Print an actor's URL for one host, which can be revoked alone",
+     "gpu-7 --dir run/ > gpu-7.url", 1, 1, FLAG(DIR), 0, run_invite},
+    {"revoke", "NAME --dir RUN", "Shut out the host that has this invitation", "gpu-7 --dir run/",
+     1, 1, FLAG(DIR), 0, run_revoke},
     {"plan", "SCENARIO", "Simulate a run on your links and machines, before renting them",
      "examples/scenarios/paper-8b.jsonc", 1, 1, 0, FLAG(JSON), run_plan},
     /* Commands with no `run` function are implemented by the Python package. */

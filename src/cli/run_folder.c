@@ -1,6 +1,6 @@
-/* hub, backup and rotate: the commands that work on a run's folder. */
+/* hub, backup, rotate, invite and revoke: the commands that work on a run's folder. */
 #include "cli/commands.h"
-#include "hub/access/identity.h"
+#include "hub/access/invitations.h"
 #include "hub/hub.h"
 
 #include <inttypes.h>
@@ -56,5 +56,18 @@ spw_status run_rotate(const arguments *args, spw_error *err) {
         return FAIL(err, WRONG_USAGE, "the role is trainer, actor or status");
     TRY(identity_rotate(args->text[FLAG_DIR], r, err));
     printf("the new token is in %s.url\n", role_name(r));
+    return SPW_OK;
+}
+
+spw_status run_invite(const arguments *args, spw_error *err) {
+    url invited;
+    TRY(invitations_add(args->text[FLAG_DIR], args->operands[0], &invited, err));
+    puts(url_format(&invited).text);
+    return SPW_OK;
+}
+
+spw_status run_revoke(const arguments *args, spw_error *err) {
+    TRY(invitations_remove(args->text[FLAG_DIR], args->operands[0], err));
+    printf("revoked the invitation of %s\n", args->operands[0]);
     return SPW_OK;
 }

@@ -143,6 +143,7 @@ static const struct {
     {"leases", "leases", "%.0f", 1},
     {"refused", "refused", "%.0f", 1},
     {"behind", "behind", NULL, 0},
+    {"invitation", "invitation", NULL, 0},
     {"release", "release", NULL, 0},
 };
 

@@ -2,7 +2,11 @@
 
 #include <stdlib.h>
 
+/* A follower may hear of its relay before the relay hears of it. */
+#define PASS_PATIENCE_MS 5000
+
 struct relayed {
+    token token;
     uint64_t client;
     stream_set streams;
 };
@@ -14,12 +18,24 @@ static parcel *find_parcel(const relay *r, uint64_t id) {
     return NULL;
 }
 
-static struct relayed *find_or_add(relay *r, uint64_t client) {
+static bool is_admitted(const relay *r, const token *shown) {
+    if (!r->checks_passes)
+        return token_equal(shown, &r->token);
+    for (size_t at = 0; at < r->passes.size; at += sizeof(token))
+        if (token_equal(shown, (const token *)(r->passes.data + at)))
+            return true;
+    return false;
+}
+
+/* A pass is one follower, whatever ids it gives. */
+static struct relayed *find_or_add(relay *r, const msg_hello *hello) {
+    const uint64_t client = r->checks_passes ? 0 : hello->client;
     for (size_t i = 0; i < r->peer_count; i++)
-        if (r->peers[i]->client == client)
+        if (r->peers[i]->client == client && token_equal(&r->peers[i]->token, &hello->token))
             return r->peers[i];
     struct relayed *added = r->peer_count < MAX_RELAYED ? malloc(sizeof *added) : NULL;
     if (added) {
+        added->token = hello->token;
         added->client = client;
         streams_open(&added->streams, r->listener.loop);
         r->peers[r->peer_count++] = added;
@@ -31,11 +47,14 @@ static bool admit(void *owner, stranger *s) {
     relay *r = owner;
     conn *c = s->conn;
     const msg_hello *h = &s->hello;
-    if (h->purpose != FOR_STREAM || !token_equal(&h->token, &r->token)) {
-        conn_deny(c, SPW_DENIED, "this is a relay, and the token is not its own");
+    if (h->purpose != FOR_STREAM || !is_admitted(r, &h->token)) {
+        if (h->purpose == FOR_STREAM && r->checks_passes &&
+            r->listener.loop->now - s->since < PASS_PATIENCE_MS)
+            return false;
+        conn_deny(c, SPW_DENIED, "this is a relay, and the hub has not sent that token to it");
         return true;
     }
-    struct relayed *peer = find_or_add(r, h->client);
+    struct relayed *peer = find_or_add(r, h);
     if (peer)
         streams_admit(&peer->streams, c, MAX_STREAMS);
     else
@@ -74,6 +93,29 @@ static void drop_peer(relay *r, size_t index) {
     r->peers[index] = r->peers[--r->peer_count];
 }
 
+static void drop_unadmitted(relay *r) {
+    for (size_t i = r->peer_count; i-- > 0;)
+        if (!is_admitted(r, &r->peers[i]->token))
+            drop_peer(r, i);
+}
+
+void relay_on_up(relay *r, feature_set features) {
+    r->checks_passes = features & FEATURE_PASSES;
+    drop_unadmitted(r);
+}
+
+void relay_on_down(relay *r) {
+    buffer_clear(&r->passes);
+    drop_unadmitted(r);
+}
+
+spw_status relay_take_passes(relay *r, const msg_passes *passes, spw_error *err) {
+    buffer_clear(&r->passes);
+    buffer_put(&r->passes, passes->items, passes->count * sizeof(token));
+    drop_unadmitted(r);
+    return buffer_status(&r->passes, err);
+}
+
 void relay_tick(relay *r) {
     if (!r->listener.loop)
         return;
@@ -92,5 +134,6 @@ void relay_close(relay *r) {
         drop_peer(r, 0);
     for (size_t i = 0; i < RELAY_KEPT_FILES; i++)
         parcel_release(&r->recent[i]);
+    buffer_free(&r->passes);
     listener_close(&r->listener);
 }

@@ -11,7 +11,9 @@
 /* All zeros is a follower that does not relay. */
 typedef struct {
     listener listener;
-    token token;
+    token token;        /* admits everyone, but only under a hub of the first release */
+    bool checks_passes; /* the hub names each follower that it may serve */
+    buffer passes;      /* their tokens */
     parcel *recent[RELAY_KEPT_FILES]; /* newest first */
     struct relayed *peers[MAX_RELAYED];
     size_t peer_count;
@@ -20,6 +22,12 @@ typedef struct {
 /* Sets `out` to the URL for its followers. Call relay_close() even if this fails. */
 spw_status relay_open(relay *r, loop *l, const char *listen, const char *advertise, url *out,
                       spw_error *err);
+/* Says that the hub has welcomed this follower, with these features. */
+void relay_on_up(relay *r, feature_set features);
+/* Serves nobody until the hub is back, since it would not hear of a revocation. */
+void relay_on_down(relay *r);
+/* From now on it serves only the holders of these. */
+spw_status relay_take_passes(relay *r, const msg_passes *passes, spw_error *err);
 /* Adds a parcel to those that it serves, in place of the oldest. */
 void relay_keep(relay *r, parcel *p);
 void relay_tick(relay *r);

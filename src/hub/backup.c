@@ -95,7 +95,7 @@ static spw_status copy_all(const file_list *files, const char *folder, progress 
 static spw_status back_up(const char *run, const char *copy, file_list *files, progress *work,
                           int64_t *newest, spw_error *err) {
     static const char *const names[] = {IDENTITY_FILE, TOKENS_FILE, PUBLISHER_FILE,
-                                        STATUS_TOKEN_FILE};
+                                        STATUS_TOKEN_FILE, INVITATIONS_FILE};
     const size_t always_there = 2;
     char from[PATH_MAX], to[PATH_MAX];
     for (size_t i = 0; i < COUNT_OF(names); i++) {

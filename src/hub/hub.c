@@ -54,6 +54,12 @@ static void on_status_request(void *owner, conn *c) {
     status_send(&h->activity, h->web.page, c);
 }
 
+/* Its jobs go to others at once, as if it had handed them back. */
+static void on_revoked(void *owner, peer *p) {
+    if (jobs_actor(&((hub *)owner)->jobs, p).connected)
+        jobs_on_message(&((hub *)owner)->jobs, p, &(message){.type = MSG_LEAVE}, NULL);
+}
+
 static void tick(void *owner) {
     hub *h = owner;
     access_tick(&h->access);
@@ -68,8 +74,8 @@ static void tick(void *owner) {
 /* ---- Starting and stopping ------------------------------------------------------------------- */
 
 static void connect_parts(hub *h, uint32_t max_streams) {
-    static const peer_events events = {on_join, on_leave, on_message, on_takeover,
-                                       on_status_request};
+    static const peer_events events = {on_join,     on_leave,          on_message,
+                                       on_takeover, on_status_request, on_revoked};
     h->access = (access_control){
         .loop = &h->loop, .log = &h->log, .folder = h->folder, .events = &events, .owner = h};
     h->serving.loop = &h->loop;

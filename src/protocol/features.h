@@ -3,10 +3,12 @@
 
 #include "protocol/limits.h"
 
-/* One bit for each addition to protocol 1 that the other end must understand. None exists yet. */
+/* One bit for each addition to protocol 1 that the other end must understand. */
 typedef uint64_t feature_set;
 
-#define KNOWN_FEATURES ((feature_set)0)
+#define FEATURE_PASSES ((feature_set)1 << 4) /* a relay admits only those whom the hub names */
+
+#define KNOWN_FEATURES FEATURE_PASSES
 
 /* What one end announces in HELLO or WELCOME. The first release sends none of it: all zeros. */
 typedef struct {

@@ -6,6 +6,7 @@
 #define MAX_NAME 64
 #define MAX_STREAMS 64
 #define MAX_PARTS 1024
+#define MAX_PASSES 4096
 
 #define PIECE_BYTES (32 * KIB)
 #define MAX_PIECES ((uint64_t)1 << 26) /* 2 TiB */

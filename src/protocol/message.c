@@ -161,6 +161,14 @@ static void code_source(coder *c, message *m) {
         m->source.relay_streams = code_count(c, m->source.relay_streams, MAX_STREAMS);
 }
 
+static void code_pass(coder *c, void *item) {
+    code_bytes(c, item, sizeof(token));
+}
+
+static void code_passes(coder *c, message *m) {
+    CODE_LIST(c, m->passes.items, m->passes.count, MAX_PASSES, code_pass);
+}
+
 static void code_relay_failed(coder *c, message *m) {
     m->relay_failed = code_u64(c, m->relay_failed);
 }
@@ -343,6 +351,7 @@ static const struct {
     [MSG_READY] = {FROM_HUB, 0, code_ready},
     [MSG_GIVE_UP] = {FROM_PART, 0, code_give_up},
     [MSG_NEWEST] = {FROM_HUB, 0, code_newest},
+    [MSG_PASSES] = {FROM_HUB, FEATURE_PASSES, code_passes},
     [MSG_WANT] = {FROM_STREAM, 0, code_want},
     [MSG_PIECE] = {FROM_STREAM, 0, code_piece},
     [MSG_MISSING] = {FROM_STREAM, 0, code_missing},

@@ -31,6 +31,7 @@ typedef enum {
     MSG_READY = 20,
     MSG_GIVE_UP = 21,
     MSG_NEWEST = 22,
+    MSG_PASSES = 23,
 
     MSG_WANT = 30,
     MSG_PIECE = 31,
@@ -152,6 +153,12 @@ typedef struct {
     url relay_url;
     uint32_t relay_streams; /* the most to open to the relay, or zero for as many as it likes */
 } msg_source;
+
+/* The tokens with which a relay's followers dial it, one for each. */
+typedef struct {
+    const token *items;
+    size_t count;
+} msg_passes;
 
 typedef struct {
     uint64_t parcel;
@@ -278,6 +285,7 @@ typedef struct {
         msg_withdrawn withdrawn;
         msg_report report;
         msg_source source;
+        msg_passes passes;
         uint64_t relay_failed; /* the relay's number */
         msg_upload upload;
         msg_ready ready;

@@ -88,3 +88,17 @@ def test_the_old_run_and_follow_folders_open_whole(lab, small):
     lab.assert_reaches(follower, 3, small[3])
     sent = wait_for(lambda: hub.followers()["model"]["sent_bytes"], "the follower's bytes")
     assert sent < stored(hub, 0, "anchor").stat().st_size / 2
+
+
+@pytest.mark.parametrize("relaying", [OLD, NEW], ids=["old-relay", "new-relay"])
+def test_old_clients_are_invited_and_revoked(lab, small, relaying):
+    hub = NEW.hub(lab)
+    relaying.follow(lab, "relay", hub.invite("a"), "--region", "r", "--relay", "127.0.0.1:0")
+    wait_for_follower(hub, "relay", invitation="a")
+    follower = OLD.follow(lab, "served", hub.invite("b"), "--region", "r")
+    wait_for_follower(hub, "served", relay="relay", invitation="b")
+    hub.publish(small[0])
+    lab.assert_reaches(follower, 0, small[0])
+    assert hub.followers()["served"]["sent_bytes"] == 0
+    hub.revoke("b")
+    assert follower.wait() == 1 and "its invitation was revoked" in follower.log

@@ -89,6 +89,12 @@ class Hub(Process):
     def followers(self):
         return {follower["name"]: follower for follower in self.status()["followers"]}
 
+    def invite(self, name):
+        return command.run("invite", name, "--dir", self.folder).stdout.strip()
+
+    def revoke(self, name):
+        command.run("revoke", name, "--dir", self.folder)
+
     def publish(self, checkpoint, *flags):
         return command.run_json("publish", checkpoint, "--hub", self.trainer_url, *flags)
 

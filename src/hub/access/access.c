@@ -1,6 +1,6 @@
 #include "hub/access/access.h"
 
-#define TOKENS_READ_EVERY_MS 500
+#define TOKENS_READ_EVERY_MS 250
 
 /* ---- Peers ----------------------------------------------------------------------------------- */
 
@@ -31,7 +31,9 @@ static unsigned senders_of(const peer *p) {
     return (peer_is_part(p) ? FROM_PART : FROM_PUBLISHER) | (p->hello.part ? 0 : FROM_TRAINER);
 }
 
-static void add_peer(access_control *a, conn *c, const msg_hello *hello, role r) {
+/* `invited` is NULL for a client that came with its role's token. */
+static void add_peer(access_control *a, conn *c, const msg_hello *hello, role r,
+                     const invitation *invited) {
     static const conn_handler handler = {on_message, on_closed};
     /* A client may reconnect before the hub notices that its old connection is dead. */
     peer *p = roster_find(&a->roster, hello->client);
@@ -48,13 +50,16 @@ static void add_peer(access_control *a, conn *c, const msg_hello *hello, role r)
         conn_deny(c, SPW_UNREACHABLE, "it serves its limit of %d clients", MAX_PEERS);
         return;
     }
+    if (invited)
+        memcpy(p->invitation, invited->name, sizeof p->invitation);
     if (!peer_publishes(p))
         names_make_unique(&a->names, &a->roster, p);
     conn_welcome(c, senders_of(p), &handler, p);
     a->events->on_join(a->owner, p);
     const endpoint from = conn_endpoint(c, false);
-    log_line(a->log, "%s joined from %s as a %s", p->hello.name, address_of(&from).host,
-             peer_publishes(p) ? "publisher" : "follower");
+    log_line(a->log, "%s joined from %s as a %s%s%s", p->hello.name, address_of(&from).host,
+             peer_publishes(p) ? "publisher" : "follower", invited ? ", invited as " : "",
+             p->invitation);
 }
 
 static void add_stream(access_control *a, conn *c, const msg_hello *hello, role r) {
@@ -97,7 +102,7 @@ static void on_publisher_saved(task *t) {
 static bool admit_publisher(access_control *a, conn *c, const msg_hello *hello) {
     struct takeover *takeover = &a->takeover;
     if (hello->client - hello->part == a->roster.session) {
-        add_peer(a, c, hello, ROLE_TRAINER);
+        add_peer(a, c, hello, ROLE_TRAINER, NULL);
     } else if (takeover->saving) {
         return false;
     } else if (hello->returning && a->roster.session) {
@@ -124,18 +129,49 @@ static void read_tokens(task *t) {
     access_control *a = CONTAINER_OF(t, access_control, token_read.task);
     a->token_read.succeeded =
         identity_load_tokens(a->folder, &a->token_read.tokens, NULL) == SPW_OK;
+    a->token_read.invitations_failure.status = SPW_OK;
+    invitations_load(a->folder, &a->token_read.invitations, &a->token_read.invitations_failure);
+}
+
+static void shut_out_revoked(access_control *a) {
+    for (size_t i = a->roster.count; i-- > 0;) {
+        peer *p = a->roster.peers[i];
+        if (!p->invitation[0])
+            continue;
+        const invitation *own = invitations_find_name(&a->invitations, p->invitation);
+        if (own && token_equal(&own->token, &p->hello.token))
+            continue;
+        log_line(a->log, "%s was shut out: the invitation of %s was revoked", p->hello.name,
+                 p->invitation);
+        a->events->on_revoked(a->owner, p);
+        conn_deny(p->control, SPW_DENIED, "its invitation was revoked");
+        remove_peer(a, p);
+    }
+}
+
+static void take_invitations(access_control *a) {
+    const spw_error *failure = &a->token_read.invitations_failure;
+    if (failure->status != SPW_OK && !a->invitations_unreadable)
+        log_line(a->log, "keeping the invitations as they were: %s", failure->message);
+    a->invitations_unreadable = failure->status != SPW_OK;
+    if (a->invitations_unreadable)
+        return;
+    invitations_free(&a->invitations);
+    a->invitations = a->token_read.invitations;
+    shut_out_revoked(a);
 }
 
 static void on_tokens_read(task *t) {
     access_control *a = CONTAINER_OF(t, access_control, token_read.task);
     a->token_read.finished++;
+    take_invitations(a);
     for (role r = 0; a->token_read.succeeded && r < ROLE_COUNT; r++) {
         if (token_equal(&a->token_read.tokens.of[r], &a->tokens.of[r]))
             continue;
         a->tokens.of[r] = a->token_read.tokens.of[r];
         log_line(a->log, "the %s token was rotated", role_name(r));
         for (size_t i = a->roster.count; i-- > 0;) {
-            if (a->roster.peers[i]->role == r) {
+            if (a->roster.peers[i]->role == r && !a->roster.peers[i]->invitation[0]) {
                 conn_deny(a->roster.peers[i]->control, SPW_DENIED, "its token was rotated");
                 remove_peer(a, a->roster.peers[i]);
             }
@@ -151,29 +187,44 @@ static bool deny_token(access_control *a, stranger *s) {
     }
     if (a->token_read.finished < s->owner_data)
         return false;
-    conn_deny(s->conn, SPW_DENIED, "the token in the URL is wrong, or has been rotated");
+    conn_deny(s->conn, SPW_DENIED, "the token in the URL is wrong, or has been rotated or revoked");
     return true;
+}
+
+/* An invited client is known by a hash of its token and its id, so it can never be taken for a
+ * client with another token. Nothing needs storing for that to outlast a restart. */
+static uint64_t invited_id(const msg_hello *hello) {
+    const struct {
+        token token;
+        uint64_t client;
+    } given = {hello->token, hello->client};
+    const sha256 hash = sha256_of((slice){(const uint8_t *)&given, sizeof given});
+    return element_load(hash.bytes, 0, sizeof(uint64_t));
 }
 
 static bool admit(void *owner, stranger *s) {
     access_control *a = owner;
-    role r = 0;
-    while (r < ROLE_COUNT && !token_equal(&s->hello.token, &a->tokens.of[r]))
+    msg_hello hello = s->hello;
+    const invitation *invited = invitations_find_token(&a->invitations, &hello.token);
+    role r = invited ? ROLE_ACTOR : 0;
+    while (!invited && r < ROLE_COUNT && !token_equal(&hello.token, &a->tokens.of[r]))
         r++;
     if (r == ROLE_COUNT)
         return deny_token(a, s);
-    if (s->hello.purpose == FOR_STREAM) {
-        add_stream(a, s->conn, &s->hello, r);
-    } else if (s->hello.purpose == FOR_FOLLOWER) {
-        add_peer(a, s->conn, &s->hello, r);
-    } else if (s->hello.purpose == FOR_STATUS) {
+    if (invited)
+        hello.client = invited_id(&hello);
+    if (hello.purpose == FOR_STREAM) {
+        add_stream(a, s->conn, &hello, r);
+    } else if (hello.purpose == FOR_FOLLOWER) {
+        add_peer(a, s->conn, &hello, r, invited);
+    } else if (hello.purpose == FOR_STATUS) {
         conn_welcome(s->conn, 0, NULL, NULL);
         a->events->on_status_request(a->owner, s->conn);
         conn_close_once_read(s->conn);
     } else if (r != ROLE_TRAINER) {
         conn_deny(s->conn, SPW_DENIED, "an actor's token cannot publish: use trainer.url");
     } else {
-        return admit_publisher(a, s->conn, &s->hello);
+        return admit_publisher(a, s->conn, &hello);
     }
     return true;
 }
@@ -183,6 +234,7 @@ static bool admit(void *owner, stranger *s) {
 spw_status access_open(access_control *a, const address *at, spw_error *err) {
     TRY(identity_create(a->folder, err));
     TRY(identity_load_tokens(a->folder, &a->tokens, err));
+    TRY(invitations_load(a->folder, &a->invitations, err));
     TRY(identity_load_publisher(a->folder, &a->roster.session, err));
     buffer pem = {0};
     spw_status status = identity_load_certificate(a->folder, &pem, err);
@@ -208,5 +260,6 @@ void access_tick(access_control *a) {
 void access_close(access_control *a) {
     while (a->roster.count)
         peer_free(a->roster.peers[--a->roster.count]);
+    invitations_free(&a->invitations);
     listener_close(&a->listener);
 }

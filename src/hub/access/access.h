@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/log.h"
+#include "hub/access/invitations.h"
 #include "hub/access/names.h"
 #include "net/listener.h"
 
@@ -12,6 +13,7 @@ typedef struct {
     spw_status (*on_message)(void *owner, peer *p, const message *m, spw_error *err);
     void (*on_takeover)(void *owner); /* a new publisher has the run */
     void (*on_status_request)(void *owner, conn *c);
+    void (*on_revoked)(void *owner, peer *p); /* it is about to leave, and cannot return */
 } peer_events;
 
 typedef struct {
@@ -26,14 +28,18 @@ typedef struct {
     roster roster;
     follower_names names;
     role_tokens tokens;
+    invitation_list invitations;
+    bool invitations_unreadable;
 
-    /* `sparrow rotate` changes the tokens' file, so a worker keeps reading it. */
+    /* `sparrow rotate`, `invite` and `revoke` change files, so a worker keeps reading them. */
     struct token_read {
         task task;
         uint64_t started, finished; /* counts of reads */
         int64_t due_at;
         role_tokens tokens;
         bool succeeded;
+        invitation_list invitations;
+        spw_error invitations_failure;
     } token_read;
 
     /* A new publisher takes over only once its id is on disk. */

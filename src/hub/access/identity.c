@@ -15,7 +15,7 @@ const char *role_name(role r) {
     return r == ROLE_TRAINER ? "trainer" : "actor";
 }
 
-static spw_status save_private(const char *path, json_t *record, spw_error *err) {
+spw_status identity_save_private(const char *path, json_t *record, spw_error *err) {
     buffer text = {0};
     spw_status status = stored_json_write(record, &text, err);
     if (status == SPW_OK)
@@ -30,7 +30,7 @@ static spw_status save_tokens(const char *run, const role_tokens *tokens, spw_er
     json_t *record = json_pack(
         "{s:o,s:o}", role_name(ROLE_TRAINER), json_hex(&tokens->of[ROLE_TRAINER], sizeof(token)),
         role_name(ROLE_ACTOR), json_hex(&tokens->of[ROLE_ACTOR], sizeof(token)));
-    return save_private(path, record, err);
+    return identity_save_private(path, record, err);
 }
 
 spw_status identity_create(const char *run, spw_error *err) {
@@ -80,6 +80,12 @@ static spw_status url_path(char path[PATH_MAX], const char *run, role r, spw_err
     return path_join(path, run, name, err);
 }
 
+spw_status identity_load_url(const char *run, role r, url *out, spw_error *err) {
+    char given[PATH_MAX + 1] = "@";
+    TRY(url_path(given + 1, run, r, err));
+    return url_load(given, out, err);
+}
+
 static spw_status write_url(const char *run, role r, const url *u, spw_error *err) {
     char path[PATH_MAX], line[sizeof(url_text) + 1];
     TRY(url_path(path, run, r, err));
@@ -106,10 +112,8 @@ spw_status identity_rotate(const char *run, role r, spw_error *err) {
     TRY(identity_load_tokens(run, &tokens, err));
     TRY(random_fill(&tokens.of[r], sizeof(token), err));
     TRY(save_tokens(run, &tokens, err));
-    char given[PATH_MAX + 1] = "@";
     url u;
-    TRY(url_path(given + 1, run, r, err));
-    if (url_load(given, &u, NULL) != SPW_OK)
+    if (identity_load_url(run, r, &u, NULL) != SPW_OK)
         return SPW_OK; /* the hub writes it when it starts */
     u.token = tokens.of[r];
     return write_url(run, r, &u, err);
@@ -154,5 +158,6 @@ spw_status identity_load_publisher(const char *run, uint64_t *client, spw_error 
 spw_status identity_save_publisher(const char *run, uint64_t client, spw_error *err) {
     char path[PATH_MAX];
     TRY(path_join(path, run, PUBLISHER_FILE, err));
-    return save_private(path, json_pack("{s:o}", "client", json_hex(&client, sizeof client)), err);
+    return identity_save_private(
+        path, json_pack("{s:o}", "client", json_hex(&client, sizeof client)), err);
 }

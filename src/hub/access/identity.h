@@ -2,10 +2,12 @@
 #pragma once
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/json.h"
 #include "net/tls.h"
 
 #define IDENTITY_FILE HUB_KEY_FILE
 #define TOKENS_FILE "tokens.json"
+#define INVITATIONS_FILE "invitations.json"
 #define PUBLISHER_FILE "publisher.json"
 #define STATUS_TOKEN_FILE "status.token"
 #define VERSIONS_FOLDER "versions"
@@ -23,11 +25,15 @@ typedef struct {
 
 const char *role_name(role r);
 
+/* Replaces a file that only its owner may read, and releases `record`. */
+spw_status identity_save_private(const char *path, json_t *record, spw_error *err);
+
 /* Creates the certificate and the tokens, where they are missing. */
 spw_status identity_create(const char *run, spw_error *err);
 spw_status identity_load_certificate(const char *run, buffer *pem, spw_error *err);
 spw_status identity_load_tokens(const char *run, role_tokens *out, spw_error *err);
 
+spw_status identity_load_url(const char *run, role r, url *out, spw_error *err);
 /* Writes trainer.url and actor.url. */
 spw_status identity_write_urls(const char *run, const address *at, const sha256 *fingerprint,
                                const role_tokens *tokens, spw_error *err);

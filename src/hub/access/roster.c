@@ -12,6 +12,19 @@ public_id public_id_of(uint64_t client) {
     return id;
 }
 
+token peer_pass(const peer *follower, const peer *relay) {
+    token pass = relay->hello.relay.token;
+    if (!peer_has(relay, FEATURE_PASSES))
+        return pass;
+    const struct {
+        token relay, follower;
+        uint64_t client;
+    } secrets = {pass, follower->hello.token, follower->hello.client};
+    const sha256 hash = sha256_of((slice){(const uint8_t *)&secrets, sizeof secrets});
+    memcpy(&pass, &hash, sizeof pass);
+    return pass;
+}
+
 void peer_limit_streams(peer *p, size_t limit) {
     assert(limit >= 1 && limit <= MAX_STREAMS);
     p->stream_limit = limit;

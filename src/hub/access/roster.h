@@ -12,8 +12,9 @@ typedef struct {
      * own state for a peer in an array, at this index. */
     size_t slot;
     conn *control;
-    msg_hello hello;
+    msg_hello hello; /* with the id and the name that the hub knows it by */
     role role;
+    char invitation[MAX_NAME + 1]; /* empty if it came with its role's token */
     stream_set streams;
     size_t stream_limit;
     void *owner; /* of its control connection */
@@ -37,6 +38,10 @@ static inline bool peer_is_part(const peer *p) {
     return p->hello.parts > 1;
 }
 
+static inline bool peer_has(const peer *p, feature_set feature) {
+    return conn_features(p->control) & feature;
+}
+
 static inline void peer_send(const peer *p, const message *m) {
     conn_send(p->control, m);
 }
@@ -47,6 +52,10 @@ typedef struct {
 } public_id;
 
 public_id public_id_of(uint64_t client);
+
+/* The token with which a follower dials this relay. It tells the relay nothing about the follower's
+ * own token or id. A relay of the first release has one token for all. */
+token peer_pass(const peer *follower, const peer *relay);
 
 /* A new stream that exceeds the limit replaces the peer's oldest. */
 void peer_limit_streams(peer *p, size_t limit);

@@ -21,7 +21,14 @@ void serve_on_join(serving *s, const peer *p) {
     s->assign_at = 0;
 }
 
+static void outdate_passes(serving *s, uint64_t relay_number) {
+    const peer *relay = roster_find_number(s->roster, relay_number);
+    if (relay)
+        s->clients[relay->slot].passes_outdated = true;
+}
+
 void serve_on_leave(serving *s, const peer *p) {
+    outdate_passes(s, s->clients[p->slot].told_relay);
     forget_delivery(&s->clients[p->slot].delivery);
     s->assign_at = 0;
 }
@@ -69,10 +76,41 @@ static void tell_source(serving *s, peer *p) {
     c->told_relay = c->source.relay;
     c->told_streams = c->source.hub_streams;
     msg_source source = {.hub_streams = c->told_streams, .relay = c->told_relay};
-    if (source.relay)
-        source.relay_url = roster_find_number(s->roster, source.relay)->hello.relay;
+    if (source.relay) {
+        const peer *relay = roster_find_number(s->roster, source.relay);
+        source.relay_url = relay->hello.relay;
+        source.relay_url.token = peer_pass(p, relay);
+    }
     peer_limit_streams(p, source.hub_streams);
     peer_send(p, &(message){MSG_SOURCE, .source = source});
+}
+
+static void send_passes(const serving *s, const peer *relay) {
+    _Static_assert(MAX_PEERS <= MAX_PASSES, "one message has room for every follower");
+    token passes[MAX_PEERS];
+    size_t count = 0;
+    for (size_t i = 0; i < s->roster->count; i++)
+        if (serve_client(s, s->roster->peers[i])->source.relay == relay->number)
+            passes[count++] = peer_pass(s->roster->peers[i], relay);
+    peer_send(relay, &(message){MSG_PASSES, .passes = {passes, count}});
+}
+
+/* Tells each relay whose followers have changed whom it may serve from now on. */
+static void tell_relays(serving *s) {
+    const roster *r = s->roster;
+    for (size_t i = 0; i < r->count; i++) {
+        const served_client *c = serve_client(s, r->peers[i]);
+        if (c->told_relay != c->source.relay) {
+            outdate_passes(s, c->told_relay);
+            outdate_passes(s, c->source.relay);
+        }
+    }
+    for (size_t i = 0; i < r->count; i++) {
+        served_client *c = &s->clients[r->peers[i]->slot];
+        if (c->passes_outdated && peer_has(r->peers[i], FEATURE_PASSES))
+            send_passes(s, r->peers[i]);
+        c->passes_outdated = false;
+    }
 }
 
 static void assign_sources(serving *s) {
@@ -81,6 +119,7 @@ static void assign_sources(serving *s) {
     for (size_t i = 0; i < r->count; i++)
         all[i] = &s->clients[r->peers[i]->slot].source;
     sources_assign(all, r->count, s->max_streams, s->loop->now);
+    tell_relays(s);
     for (size_t i = 0; i < r->count; i++)
         tell_source(s, r->peers[i]);
     s->assign_at = s->loop->now + ASSIGN_EVERY_MS;

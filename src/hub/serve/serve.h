@@ -25,6 +25,7 @@ typedef struct {
     bool source_told;
     uint64_t told_relay;
     uint32_t told_streams;
+    bool passes_outdated; /* of a relay whose followers have changed */
     delivery delivery;
     msg_report report;
     int64_t sync_ms; /* from the start of its staged version's upload until it was staged, or -1 */

@@ -155,6 +155,7 @@ function drawBatches(batches) {
 
 const COLUMNS = [
   ["Follower", "name", (each) => each.name],
+  ["Invitation", "name", (each) => each.invitation ?? "–"],
   ["Region", "name", (each) => each.region || "–"],
   ["Source", "name", (each) => each.relay ?? "hub"],
   ["State", "", (each) => each.state],

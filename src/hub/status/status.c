@@ -80,6 +80,8 @@ static json_t *describe_follower(const activity *a, const peer *p) {
         (json_int_t)actor.leases, "tokens_per_second", measured(actor.tokens_per_second),
         "accepted", (json_int_t)actor.verdicts[LEDGER_ACCEPTED], "refused",
         describe_refusals(actor.verdicts));
+    json_object_set_new(out, "invitation",
+                        p->invitation[0] ? json_string(p->invitation) : json_null());
     json_object_set_new(out, "release", release_of(p));
     json_object_update_new(out, link);
     json_object_update_new(out, jobs);
