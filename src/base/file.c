@@ -13,6 +13,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -136,6 +137,11 @@ static spw_status load_opened(const file *f, uint64_t limit, buffer *out, spw_er
                     f->path, f->size, limit);
     void *room = buffer_extend(out, f->size);
     return room ? file_read(f, 0, room, f->size, err) : FAIL_MEMORY(err);
+}
+
+uint64_t open_file_limit(void) {
+    struct rlimit limit;
+    return getrlimit(RLIMIT_NOFILE, &limit) == 0 ? min_u64(limit.rlim_cur, INT_MAX) : INT_MAX;
 }
 
 spw_status file_load(const char *path, uint64_t limit, buffer *out, spw_error *err) {

@@ -33,6 +33,9 @@ void file_discard_start(const file *f, uint64_t size);
 spw_status file_sync(const file *f, spw_error *err);
 void file_close(file *f);
 
+/* How many files and sockets this process may have open. */
+uint64_t open_file_limit(void);
+
 /* Appends a whole file of at most `limit` bytes to `out`. */
 spw_status file_load(const char *path, uint64_t limit, buffer *out, spw_error *err);
 /* Creates a file with these contents, and syncs it. */

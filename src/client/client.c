@@ -69,7 +69,8 @@ static spw_status fill_hello(client *c, purpose aim, spw_error *err) {
     if (!h->region[0] || aim != FOR_FOLLOWER)
         return FAIL(err, SPW_INVALID, "a relay is a follower, and needs a region to serve");
     h->offers_relay = true;
-    return relay_open(&c->relay, &c->loop, options->relay, options->advertise, &h->relay, err);
+    return relay_open(&c->relay, &c->loop, &c->log, options->relay, options->advertise, &h->relay,
+                      err);
 }
 
 /* A part downloads nothing. It sends whole what it has no base for, and the hub recodes it. */

@@ -45,6 +45,7 @@ static void report(spw_follower *f) {
     f->reported_active = active;
     f->reported_staged = staged_version(c);
     msg_report state = {active, f->reported_staged, .capacity = c->options.capacity};
+    state.relay_room = c->relay.room;
     memcpy(state.failure, f->failure, sizeof state.failure);
     conn_send(c->link.up, &(message){MSG_REPORT, .report = state});
 }

@@ -1,9 +1,14 @@
 #include "client/relay.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 /* A follower may hear of its relay before the relay hears of it. */
 #define PASS_PATIENCE_MS 5000
+/* Its followers' streams get half of the process's descriptors. These shares of that half come on
+ * top, and the rest is for its own streams and files, and for its engine. */
+#define STRANGERS_SHARE 8
+#define SURPLUS_SHARE 4
 
 struct relayed {
     token token;
@@ -33,7 +38,8 @@ static struct relayed *find_or_add(relay *r, const msg_hello *hello) {
     for (size_t i = 0; i < r->peer_count; i++)
         if (r->peers[i]->client == client && token_equal(&r->peers[i]->token, &hello->token))
             return r->peers[i];
-    struct relayed *added = r->peer_count < MAX_RELAYED ? malloc(sizeof *added) : NULL;
+    struct relayed *added =
+        r->peer_count < min_u64(MAX_RELAYED, r->room) ? malloc(sizeof *added) : NULL;
     if (added) {
         added->token = hello->token;
         added->client = client;
@@ -41,6 +47,41 @@ static struct relayed *find_or_add(relay *r, const msg_hello *hello) {
         r->peers[r->peer_count++] = added;
     }
     return added;
+}
+
+static size_t count_streams(const relay *r) {
+    size_t count = 0;
+    for (size_t i = 0; i < r->peer_count; i++)
+        count += r->peers[i]->streams.count;
+    return count;
+}
+
+static void tell_of_shortage(relay *r) {
+    if (!r->told_of_shortage)
+        log_line(r->log,
+                 "this relay's limit of open files leaves room for %" PRIu32
+                 " streams, so it serves fewer than its region could use: raise its `ulimit -n`",
+                 r->room);
+    r->told_of_shortage = true;
+}
+
+static void close_surplus(relay *r) {
+    for (size_t i = 0; i < r->peer_count; i++)
+        streams_trim(&r->peers[i]->streams, r->room / r->peer_count);
+}
+
+/* The hub tells followers their share, but those of the first release ask for more regardless. */
+static void admit_stream(relay *r, struct relayed *peer, conn *c) {
+    const size_t open = count_streams(r);
+    if (open >= r->room)
+        tell_of_shortage(r);
+    if (open >= r->room && peer->streams.count >= r->room / r->peer_count) {
+        conn_deny(c, SPW_UNREACHABLE, "its limit of open files allows no more streams");
+        return;
+    }
+    if (open >= r->room + r->room / SURPLUS_SHARE)
+        close_surplus(r);
+    streams_admit(&peer->streams, c, MAX_STREAMS);
 }
 
 static bool admit(void *owner, stranger *s) {
@@ -55,16 +96,23 @@ static bool admit(void *owner, stranger *s) {
         return true;
     }
     struct relayed *peer = find_or_add(r, h);
-    if (peer)
-        streams_admit(&peer->streams, c, MAX_STREAMS);
-    else
+    if (peer) {
+        admit_stream(r, peer, c);
+    } else if (r->peer_count == r->room) {
+        tell_of_shortage(r);
+        conn_deny(c, SPW_UNREACHABLE, "its limit of open files leaves room for only %zu followers",
+                  r->peer_count);
+    } else {
         conn_deny(c, SPW_UNREACHABLE, "it serves its limit of %d followers", MAX_RELAYED);
+    }
     return true;
 }
 
-spw_status relay_open(relay *r, loop *l, const char *listen, const char *advertise, url *out,
-                      spw_error *err) {
+spw_status relay_open(relay *r, loop *l, const logger *log, const char *listen,
+                      const char *advertise, url *out, spw_error *err) {
     address at;
+    r->log = log;
+    r->room = (uint32_t)min_u64(open_file_limit() / 2, (uint64_t)MAX_RELAYED * MAX_STREAMS);
     TRY(address_parse(listen, &at, err));
     if (advertise)
         TRY(address_parse(advertise, &out->address, err));
@@ -113,12 +161,21 @@ spw_status relay_take_passes(relay *r, const msg_passes *passes, spw_error *err)
     buffer_clear(&r->passes);
     buffer_put(&r->passes, passes->items, passes->count * sizeof(token));
     drop_unadmitted(r);
+    if (min_u64(passes->count, MAX_RELAYED) * DEFAULT_STREAMS > r->room)
+        tell_of_shortage(r);
     return buffer_status(&r->passes, err);
 }
 
 void relay_tick(relay *r) {
     if (!r->listener.loop)
         return;
+    const size_t open = count_streams(r);
+    if (open <= r->room)
+        r->fitted_at = r->listener.loop->now;
+    else if (r->listener.loop->now - r->fitted_at > SURPLUS_STREAMS_MS)
+        close_surplus(r);
+    listener_limit_strangers(&r->listener,
+                             r->room / STRANGERS_SHARE + r->room - min_u64(open, r->room));
     listener_tick(&r->listener);
     for (size_t i = r->peer_count; i-- > 0;) {
         stream_set *streams = &r->peers[i]->streams;

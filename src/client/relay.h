@@ -2,6 +2,7 @@
  * All calls need the loop's lock. */
 #pragma once
 
+#include "base/log.h"
 #include "delivery/sources.h"
 #include "net/listener.h"
 #include "net/streams.h"
@@ -11,6 +12,10 @@
 /* All zeros is a follower that does not relay. */
 typedef struct {
     listener listener;
+    const logger *log;
+    uint32_t room;     /* how many streams its limit of open files lets it serve */
+    int64_t fitted_at; /* when its streams were last within that */
+    bool told_of_shortage;
     token token;        /* admits everyone, but only under a hub of the first release */
     bool checks_passes; /* the hub names each follower that it may serve */
     buffer passes;      /* their tokens */
@@ -20,8 +25,8 @@ typedef struct {
 } relay;
 
 /* Sets `out` to the URL for its followers. Call relay_close() even if this fails. */
-spw_status relay_open(relay *r, loop *l, const char *listen, const char *advertise, url *out,
-                      spw_error *err);
+spw_status relay_open(relay *r, loop *l, const logger *log, const char *listen,
+                      const char *advertise, url *out, spw_error *err);
 /* Says that the hub has welcomed this follower, with these features. */
 void relay_on_up(relay *r, feature_set features);
 /* Serves nobody until the hub is back, since it would not hear of a revocation. */

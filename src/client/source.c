@@ -36,6 +36,7 @@ void source_assign(source *s, const msg_source *m) {
     s->hub_streams = m->hub_streams;
     s->relay = m->relay;
     s->relay_url = m->relay_url;
+    s->relay_streams = m->relay_streams ? m->relay_streams : s->link->hello.streams;
 }
 
 void source_want(source *s, parcel *p) {
@@ -102,7 +103,7 @@ void source_tick(source *s, parcel *offered) {
     if (!s->assigned)
         return;
     int64_t now = s->link->loop->now;
-    size_t wanted = uses_relay(s) ? s->link->hello.streams : s->hub_streams;
+    size_t wanted = uses_relay(s) ? s->relay_streams : s->hub_streams;
     streams_trim(&s->streams, wanted);
     if (s->streams.count < wanted && now >= s->dial_at) {
         s->streams.last_loss.status = SPW_OK;

@@ -9,6 +9,9 @@
 /* How many streams a client asks for, and how many the hub shares among its followers. */
 #define DEFAULT_STREAMS 8
 #define DEFAULT_HUB_STREAMS 256
+/* A client has this long to close its surplus streams itself. If both ends chose some to close, it
+ * could be left with none. */
+#define SURPLUS_STREAMS_MS 3000
 
 /* A relay keeps this many of the newest files that it was offered. */
 #define RELAY_KEPT_FILES 4
@@ -23,10 +26,12 @@ typedef struct recipient {
     bool offers_relay;
     uint32_t publisher_parts; /* zero for a follower, and 1 for a whole publisher */
     uint32_t wanted_streams;
+    uint32_t relay_room; /* how many streams it can serve, or zero if it has not said */
 
     /* sources_assign() sets these. */
     uint64_t relay; /* the number of the recipient that serves it, or zero for the hub */
     uint32_t hub_streams;
+    uint32_t relay_streams; /* zero unless descriptors_limit_streams() has set a limit */
 
     struct {
         uint64_t relay;

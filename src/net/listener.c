@@ -41,6 +41,7 @@ static const conn_handler stranger_handler = {on_hello, on_left};
 spw_status listener_open(listener *self, loop *l, const address *at, slice identity,
                          listener_admit admit, void *owner, spw_error *err) {
     *self = (listener){.loop = l, .fd = -1, .bound = *at, .admit = admit, .owner = owner};
+    self->stranger_limit = MAX_STRANGERS;
     TRY(tls_open_server(identity, &self->tls, &self->fingerprint, err));
     endpoint bound;
     TRY(address_listen(at, &self->fd, &bound, err));
@@ -64,6 +65,10 @@ conn *listener_take(listener *self, int fd) {
     return c;
 }
 
+void listener_limit_strangers(listener *self, uint64_t most) {
+    self->stranger_limit = min_u64(max_u64(most, 1), MAX_STRANGERS);
+}
+
 void listener_tick(listener *self) {
     for (stranger *s = self->strangers; s < self->strangers + self->stranger_count;) {
         if (s->has_greeted && self->admit(self->owner, s))
@@ -78,7 +83,8 @@ void listener_tick(listener *self) {
             self->loop->busy = true;
             return;
         }
-        if (self->stranger_count == MAX_STRANGERS && !evict_older_than(self, STRANGER_GRACE_MS))
+        if (self->stranger_count >= self->stranger_limit &&
+            !evict_older_than(self, STRANGER_GRACE_MS))
             return;
         int fd = accept4(self->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (fd < 0) {

@@ -30,6 +30,7 @@ typedef struct {
     void *owner;
     stranger strangers[MAX_STRANGERS]; /* oldest first */
     size_t stranger_count;
+    size_t stranger_limit; /* see listener_limit_strangers() */
 } listener;
 
 /* `identity` is the PEM of a key and its certificate. Call listener_close() even if this fails. */
@@ -37,6 +38,8 @@ spw_status listener_open(listener *self, loop *l, const address *at, slice ident
                          listener_admit admit, void *owner, spw_error *err);
 /* Adds a connected socket as a stranger. A slot must be free. Returns NULL on failure. */
 conn *listener_take(listener *self, int fd);
+/* For an owner that is short of descriptors. Further connections wait in the kernel's queue. */
+void listener_limit_strangers(listener *self, uint64_t most);
 /* Call at each turn of the loop. */
 void listener_tick(listener *self);
 void listener_close(listener *self);

@@ -1,6 +1,8 @@
 """Weights go from a publisher of one release to followers of the other, through either's hub."""
 
+import functools
 import json
+import resource
 
 import pytest
 
@@ -102,3 +104,20 @@ def test_old_clients_are_invited_and_revoked(lab, small, relaying):
     assert hub.followers()["served"]["sent_bytes"] == 0
     hub.revoke("b")
     assert follower.wait() == 1 and "its invitation was revoked" in follower.log
+
+
+def test_a_relay_with_few_descriptors_serves_old_followers_that_ask_for_more(lab, small):
+    hub = NEW.hub(lab)
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (64, 64))
+    flags = ["--region", "r", "--relay", "127.0.0.1:0"]
+    relay = lab.follow("relay", hub.actor_url, *flags, preexec_fn=limit)
+    wait_for_follower(hub, "relay")
+    flags = ["--region", "r", "--streams", 32]
+    followers = [OLD.follow(lab, name, hub.actor_url, *flags) for name in "abc"]
+    relay.wait_for_log("leaves room for 32 streams")
+    for name in "abc":
+        wait_for_follower(hub, name, relay="relay")
+    hub.publish(small[0])
+    for follower in (relay, *followers):
+        lab.assert_reaches(follower, 0, small[0])
+    assert [name for name, each in hub.followers().items() if each["sent_bytes"]] == ["relay"]

@@ -45,6 +45,11 @@ static void add_peer(access_control *a, conn *c, const msg_hello *hello, role r,
         conn_close(p->control);
         remove_peer(a, p);
     }
+    spw_error why;
+    if (capacity_check(&a->capacity, hello, &why) != SPW_OK) {
+        conn_deny(c, why.status, "%s", why.message);
+        return;
+    }
     p = roster_add(&a->roster, a->loop, c, hello, r, a);
     if (!p) {
         conn_deny(c, SPW_UNREACHABLE, "it serves its limit of %d clients", MAX_PEERS);
@@ -232,6 +237,8 @@ static bool admit(void *owner, stranger *s) {
 /* ---- The whole ------------------------------------------------------------------------------- */
 
 spw_status access_open(access_control *a, const address *at, spw_error *err) {
+    a->capacity = (hub_capacity){.log = a->log, .roster = &a->roster, .listener = &a->listener};
+    TRY(capacity_open(&a->capacity, err));
     TRY(identity_create(a->folder, err));
     TRY(identity_load_tokens(a->folder, &a->tokens, err));
     TRY(invitations_load(a->folder, &a->invitations, err));
@@ -248,6 +255,7 @@ spw_status access_open(access_control *a, const address *at, spw_error *err) {
 
 void access_tick(access_control *a) {
     struct token_read *read = &a->token_read;
+    capacity_tick(&a->capacity);
     listener_tick(&a->listener);
     if (read->started > read->finished || a->loop->now < read->due_at)
         return;

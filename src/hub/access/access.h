@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/log.h"
+#include "hub/access/capacity.h"
 #include "hub/access/invitations.h"
 #include "hub/access/names.h"
 #include "net/listener.h"
@@ -26,6 +27,7 @@ typedef struct {
 
     listener listener;
     roster roster;
+    hub_capacity capacity;
     follower_names names;
     role_tokens tokens;
     invitation_list invitations;

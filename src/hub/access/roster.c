@@ -48,6 +48,7 @@ peer *roster_add(roster *r, loop *l, conn *control, const msg_hello *hello, role
     while (r->in_slot[p->slot])
         p->slot++;
     r->in_slot[p->slot] = r->peers[r->count++] = p;
+    r->publisher_count += publishes;
     if (publishes && hello->part == 0)
         r->publisher = p;
     return p;
@@ -60,6 +61,7 @@ void roster_remove(roster *r, const peer *p) {
         if (r->peers[i] != p)
             r->peers[kept++] = r->peers[i];
     r->count = kept;
+    r->publisher_count -= peer_publishes(p);
     r->in_slot[p->slot] = NULL;
     if (r->publisher == p)
         r->publisher = NULL;

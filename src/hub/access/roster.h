@@ -1,6 +1,7 @@
 /* The clients that are connected to the hub. All calls need the loop's lock. */
 #pragma once
 
+#include "delivery/descriptors.h"
 #include "hub/access/identity.h"
 #include "net/streams.h"
 
@@ -23,7 +24,8 @@ typedef struct {
 /* All zeros is an empty roster. */
 typedef struct {
     peer *peers[MAX_PEERS]; /* oldest first */
-    size_t count;
+    size_t count, publisher_count;
+    descriptor_plan descriptors;
     peer *in_slot[MAX_PEERS];
     uint64_t connections;
     peer *publisher;  /* or its part 0, if that is connected */

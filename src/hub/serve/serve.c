@@ -4,6 +4,8 @@
 
 #include <inttypes.h>
 
+#define LOG_SHORTAGE_EVERY_MS 3600000
+
 static void forget_delivery(delivery *d) {
     parcel_release(&d->opening);
     parcel_release(&d->parcel);
@@ -11,13 +13,14 @@ static void forget_delivery(delivery *d) {
 
 void serve_on_join(serving *s, const peer *p) {
     const uint32_t parts = peer_publishes(p) ? (uint32_t)max_u64(p->hello.parts, 1) : 0;
-    s->clients[p->slot] = (served_client){.source = {.number = p->number,
-                                                     .region = p->hello.region,
-                                                     .offers_relay = p->hello.offers_relay,
-                                                     .publisher_parts = parts,
-                                                     .wanted_streams = p->hello.streams},
-                                          .report = {HOLDING_NOTHING, SPW_NO_VERSION, 0},
-                                          .sync_ms = -1};
+    s->clients[p->slot] =
+        (served_client){.source = {.number = p->number,
+                                   .region = p->hello.region,
+                                   .offers_relay = p->hello.offers_relay,
+                                   .publisher_parts = parts,
+                                   .wanted_streams = p->hello.streams},
+                        .report = {.active = HOLDING_NOTHING, .staged = SPW_NO_VERSION},
+                        .sync_ms = -1};
     s->assign_at = 0;
 }
 
@@ -57,6 +60,9 @@ void serve_on_message(serving *s, const peer *p, const message *m) {
             c->sync_ms = sync_time(s, m->report.staged);
         if (m->report.failure[0] && strcmp(m->report.failure, c->report.failure) != 0)
             log_line(s->log, "on %s, %s", p->hello.name, m->report.failure);
+        if (m->report.relay_room != c->source.relay_room)
+            s->assign_at = 0;
+        c->source.relay_room = m->report.relay_room;
         c->report = m->report;
     } else {
         sources_avoid(&c->source, m->relay_failed, s->loop->now);
@@ -70,12 +76,17 @@ void serve_on_message(serving *s, const peer *p, const message *m) {
 static void tell_source(serving *s, peer *p) {
     served_client *c = &s->clients[p->slot];
     if (c->source_told && c->told_relay == c->source.relay &&
-        c->told_streams == c->source.hub_streams)
+        c->told_streams == c->source.hub_streams &&
+        c->told_relay_streams == c->source.relay_streams)
         return;
     c->source_told = true;
     c->told_relay = c->source.relay;
     c->told_streams = c->source.hub_streams;
-    msg_source source = {.hub_streams = c->told_streams, .relay = c->told_relay};
+    c->told_relay_streams = c->source.relay_streams;
+    c->told_at = s->loop->now;
+    msg_source source = {.hub_streams = c->told_streams,
+                         .relay = c->told_relay,
+                         .relay_streams = c->told_relay_streams};
     if (source.relay) {
         const peer *relay = roster_find_number(s->roster, source.relay);
         source.relay_url = relay->hello.relay;
@@ -119,6 +130,14 @@ static void assign_sources(serving *s) {
     for (size_t i = 0; i < r->count; i++)
         all[i] = &s->clients[r->peers[i]->slot].source;
     sources_assign(all, r->count, s->max_streams, s->loop->now);
+    if (descriptors_limit_streams(&r->descriptors, all, r->count) &&
+        s->loop->now >= s->quiet_until) {
+        log_line(s->log,
+                 "followers get fewer streams than they ask for, to fit the limit of %" PRIu64
+                 " open files: raise the hub's `ulimit -Hn`",
+                 r->descriptors.limit);
+        s->quiet_until = s->loop->now + LOG_SHORTAGE_EVERY_MS;
+    }
     tell_relays(s);
     for (size_t i = 0; i < r->count; i++)
         tell_source(s, r->peers[i]);
@@ -240,6 +259,8 @@ void serve_tick(serving *s) {
     for (size_t i = 0; i < s->roster->count; i++) {
         peer *p = s->roster->peers[i];
         delivery *d = &s->clients[p->slot].delivery;
+        if (now - s->clients[p->slot].told_at > SURPLUS_STREAMS_MS)
+            streams_trim(&p->streams, p->stream_limit);
         if (d->waiting)
             answer(s, p, d);
         if (d->parcel)

@@ -24,7 +24,8 @@ typedef struct {
     recipient source;
     bool source_told;
     uint64_t told_relay;
-    uint32_t told_streams;
+    uint32_t told_streams, told_relay_streams;
+    int64_t told_at;
     bool passes_outdated; /* of a relay whose followers have changed */
     delivery delivery;
     msg_report report;
@@ -42,6 +43,7 @@ typedef struct {
 
     served_client clients[MAX_PEERS];
     int64_t assign_at;
+    int64_t quiet_until; /* about a lack of descriptors */
     yielding yielding;
     struct {
         int64_t number, began_at;

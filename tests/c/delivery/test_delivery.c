@@ -1,5 +1,5 @@
 /* Who fetches from whom, and who waits. */
-#include "delivery/sources.h"
+#include "delivery/descriptors.h"
 #include "delivery/yielding.h"
 #include "testing.h"
 
@@ -75,6 +75,35 @@ static void the_hubs_streams_are_shared_by_those_who_fetch_from_it(void **state)
     assert_true(relay->hub_streams == 1 && lone->hub_streams == 1);
 }
 
+static bool limit_streams(uint64_t descriptors) {
+    recipient *all[COUNT_OF(fleet)];
+    for (size_t i = 0; i < fleet_size; i++)
+        all[i] = &fleet[i];
+    assign(DEFAULT_HUB_STREAMS, 0);
+    const descriptor_plan plan = descriptors_plan(descriptors);
+    return descriptors_limit_streams(&plan, all, fleet_size);
+}
+
+static void streams_fit_the_descriptors_of_the_hub_and_of_each_relay(void **state) {
+    (void)state;
+    recipient *relay = add("r", true), *publisher = add("", false);
+    const recipient *lone = add("", false), *served = add("r", false);
+    add("r", false);
+    publisher->publisher_parts = 1;
+    assert_false(limit_streams(1024));
+    assert_true(served->hub_streams == DEFAULT_STREAMS && served->relay_streams == 0);
+    relay->relay_room = 7;
+    assert_true(limit_streams(64));
+    assert_true(relay->hub_streams == 5 && lone->hub_streams == 5 && publisher->hub_streams == 6);
+    assert_true(served->hub_streams == 1 && served->relay_streams == 3);
+
+    const descriptor_plan plan = descriptors_plan(256);
+    assert_int_equal(descriptors_most_followers(&plan, 0), 58);
+    assert_int_equal(descriptors_most_followers(&plan, 64), 5);
+    assert_true(descriptors_fit_publishers(&plan, 11, 58));
+    assert_false(descriptors_fit_publishers(&plan, 12, 58));
+}
+
 static void only_the_newest_delta_is_live(void **state) {
     (void)state;
     const spw_version v = {.number = 5};
@@ -108,6 +137,8 @@ int main(void) {
         cmocka_unit_test_setup(each_region_fetches_through_its_oldest_relay, empty_fleet),
         cmocka_unit_test_setup(a_relay_that_fails_is_avoided_for_five_minutes, empty_fleet),
         cmocka_unit_test_setup(the_hubs_streams_are_shared_by_those_who_fetch_from_it, empty_fleet),
+        cmocka_unit_test_setup(streams_fit_the_descriptors_of_the_hub_and_of_each_relay,
+                               empty_fleet),
         cmocka_unit_test(only_the_newest_delta_is_live),
         cmocka_unit_test(cold_transfers_wait_while_live_ones_move_for_at_most_half_a_step),
     };
