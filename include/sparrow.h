@@ -162,12 +162,13 @@ typedef struct spw_file {
 } spw_file;
 
 /* A publisher makes versions and keeps a copy of the newest. A hub has one publisher at a time, so
- * a new one locks out the old. Use it from one thread at a time; job calls may use another.
+ * a new one locks out the old once it commits a version, or submits jobs for an earlier one. Use it
+ * from one thread at a time; job calls may use another.
  *
  * A sharded trainer opens one part of a publisher in each process. Every part begins each version
  * with the same tensors and options, but puts and keeps only its own ranges. The version commits
  * once all parts have ended it. If a part fails, cancels or is away for 30 seconds, the others get
- * SPW_REFUSED. Only part 0 takes over the run, supplies the files and submits jobs. */
+ * SPW_REFUSED. Only part 0 supplies the files and submits jobs. */
 typedef struct spw_publisher spw_publisher;
 
 typedef struct spw_publish_options {

@@ -27,7 +27,7 @@ static spw_status publish(spw_publisher *p, const arguments *args, spw_error *er
 }
 
 spw_status run_publish(const arguments *args, spw_error *err) {
-    /* Connecting locks out the run's publisher, so a mistyped path must fail before that. */
+    /* A mistyped path fails before the hub's weights are downloaded. */
     model checkpoint;
     TRY(checkpoint_open(&checkpoint, args->operands[0], NULL, err));
     model_free(&checkpoint);

@@ -24,6 +24,9 @@ static spw_status on_message(void *owner, const message *m, spw_error *err) {
         if (upload_on_newest(&p->upload, &m->newest))
             weights_set_held(&p->client.weights, &m->newest.version);
         return SPW_OK;
+    case MSG_OUTDATED:
+        p->upload.outdated = true;
+        return SPW_OK;
     case MSG_READY:
     case MSG_COMMITTED:
     case MSG_WITHDRAWN:
@@ -39,8 +42,9 @@ static parcel *tick(void *owner) {
     spw_publisher *p = owner;
     conn *hub = p->client.link.up;
     if (hub) {
-        batch_list_tick(&p->batches, &p->client.options, hub);
+        /* The offer goes first, so that the hub knows which version the jobs wait for. */
         upload_tick(&p->upload, hub);
+        batch_list_tick(&p->batches, &p->client.options, hub);
     }
     return p->upload.parcel;
 }
@@ -120,6 +124,18 @@ static spw_status await_answer(spw_publisher *p, int64_t deadline, spw_error *er
     return client_unlock(c, SPW_OK);
 }
 
+/* Until this publisher has taken the run over, the one before it may make versions. */
+static void catch_up_if_outdated(spw_publisher *p) {
+    if (!p->upload.outdated || is_behind(p))
+        return;
+    p->upload.outdated = false;
+    if (p->upload.of_part)
+        upload_ask_newest(&p->upload);
+    else
+        weights_follow_again(&p->client.weights);
+    loop_wake(&p->client.loop);
+}
+
 spw_status spw_publisher_wait(spw_publisher *p, uint32_t timeout_ms, spw_version *newest,
                               spw_error *err) {
     client *c = &p->client;
@@ -129,7 +145,7 @@ spw_status spw_publisher_wait(spw_publisher *p, uint32_t timeout_ms, spw_version
     if (p->upload.stage == UPLOAD_SENDING)
         TRY(await_answer(p, deadline, err));
     client_lock(c);
-    while (is_behind(p))
+    for (catch_up_if_outdated(p); is_behind(p); catch_up_if_outdated(p))
         if (!client_wait(c, deadline))
             return client_unlock(c, client_timed_out(c, "the hub's newest weights", err));
     sized_write(newest, &c->weights.held, sizeof c->weights.held);

@@ -29,11 +29,15 @@ void upload_grow(outgoing_upload *u, uint64_t bytes, bool last) {
     parcel_scan(u->parcel, u->written, last);
 }
 
+void upload_ask_newest(outgoing_upload *u) {
+    u->told_given_up = u->knows_newest = false;
+}
+
 void upload_finish(outgoing_upload *u, const spw_error *why, conn *hub) {
     if (why && u->of_part) {
         /* The hub tells the other parts, and answers this one with its newest version. */
         u->given_up = (msg_give_up){u->round, *why};
-        u->told_given_up = u->knows_newest = false;
+        upload_ask_newest(u);
     } else if (why && hub && u->offered) {
         conn_send(hub, &(message){MSG_WITHDRAWN, .withdrawn = {u->parcel->id, *why}});
     }

@@ -19,6 +19,7 @@ typedef struct {
     bool offered, accepted; /* on the present connection */
     announcer announcer;
     spw_version committed;
+    bool outdated; /* another publisher has made a version, or has begun to */
 
     /* For a part of a sharded publisher. */
     bool of_part;
@@ -40,6 +41,9 @@ void upload_begin(outgoing_upload *u, parcel *p, msg_upload offer);
 void upload_grow(outgoing_upload *u, uint64_t bytes, bool last);
 /* Ends the upload. `why` is NULL if it was committed, and `hub` is NULL while disconnected. */
 void upload_finish(outgoing_upload *u, const spw_error *why, conn *hub);
+
+/* For a part: asks the hub for its newest version again. */
+void upload_ask_newest(outgoing_upload *u);
 
 void upload_on_down(outgoing_upload *u);
 /* Takes READY, COMMITTED or WITHDRAWN. */

@@ -14,6 +14,7 @@
 
 static void on_join(void *owner, peer *p) {
     hub *h = owner;
+    contest_on_join(&h->publishing.contest, p);
     serve_on_join(&h->serving, p);
     activity_on_join(&h->activity, p);
 }
@@ -21,12 +22,16 @@ static void on_join(void *owner, peer *p) {
 static void on_leave(void *owner, peer *p) {
     hub *h = owner;
     publish_on_leave(&h->publishing, p);
-    jobs_on_leave(&h->jobs, p);
+    if (!roster_is_contender(&h->access.roster, p))
+        jobs_on_leave(&h->jobs, p);
     serve_on_leave(&h->serving, p);
 }
 
 static spw_status on_message(void *owner, peer *p, const message *m, spw_error *err) {
     hub *h = owner;
+    const bool contends = roster_is_contender(&h->access.roster, p);
+    if (contends)
+        contest_on_message(&h->publishing.contest, p, m);
     switch (m->type) {
     case MSG_UPLOAD:
     case MSG_HASHES:
@@ -41,12 +46,9 @@ static spw_status on_message(void *owner, peer *p, const message *m, spw_error *
         serve_on_message(&h->serving, p, m);
         return jobs_on_message(&h->jobs, p, m, err);
     default:
-        return jobs_on_message(&h->jobs, p, m, err);
+        return contends ? contest_keep(&h->publishing.contest, p, m, err)
+                        : jobs_on_message(&h->jobs, p, m, err);
     }
-}
-
-static void on_takeover(void *owner) {
-    publish_on_takeover(&((hub *)owner)->publishing);
 }
 
 static void on_status_request(void *owner, conn *c) {
@@ -60,9 +62,32 @@ static void on_revoked(void *owner, peer *p) {
         jobs_on_message(&((hub *)owner)->jobs, p, &(message){.type = MSG_LEAVE}, NULL);
 }
 
+/* Lets a contender's version in, and gives it the run once it has earned it. */
+static void settle_contest(hub *h) {
+    contest *c = &h->publishing.contest;
+    if (h->access.roster.sessions.count < 2)
+        return;
+    contest_tell_fleet(c, ledger_describe(jobs_ledger(&h->jobs)).able_actors);
+    /* A publisher that loses its connection sends its version again, where a refusal would fail. */
+    if (contest_is_blocked(c)) {
+        access_disconnect(&h->access, h->publishing.upload.session,
+                          "its upload must wait for another publisher");
+        publish_drop_abandoned(&h->publishing);
+    }
+    const uint64_t winner = contest_winner(c);
+    if (!winner)
+        return;
+    access_hand_over(&h->access, winner);
+    publish_drop_abandoned(&h->publishing);
+    spw_error why;
+    if (contest_replay(c, on_message, h, &why) != SPW_OK)
+        access_disconnect(&h->access, winner, why.message);
+}
+
 static void tick(void *owner) {
     hub *h = owner;
     access_tick(&h->access);
+    settle_contest(h);
     publish_tick(&h->publishing);
     storage_tick(&h->storage);
     serve_tick(&h->serving);
@@ -74,8 +99,8 @@ static void tick(void *owner) {
 /* ---- Starting and stopping ------------------------------------------------------------------- */
 
 static void connect_parts(hub *h, uint32_t max_streams) {
-    static const peer_events events = {on_join,     on_leave,          on_message,
-                                       on_takeover, on_status_request, on_revoked};
+    static const peer_events events = {on_join, on_leave, on_message, on_status_request,
+                                       on_revoked};
     h->access = (access_control){
         .loop = &h->loop, .log = &h->log, .folder = h->folder, .events = &events, .owner = h};
     h->serving.loop = &h->loop;

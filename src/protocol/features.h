@@ -6,9 +6,10 @@
 /* One bit for each addition to protocol 1 that the other end must understand. */
 typedef uint64_t feature_set;
 
-#define FEATURE_PASSES ((feature_set)1 << 4) /* a relay admits only those whom the hub names */
+#define FEATURE_PASSES ((feature_set)1 << 4)   /* a relay admits only those whom the hub names */
+#define FEATURE_OUTDATED ((feature_set)1 << 5) /* a publisher hears of another's version */
 
-#define KNOWN_FEATURES FEATURE_PASSES
+#define KNOWN_FEATURES (FEATURE_PASSES | FEATURE_OUTDATED)
 
 /* What one end announces in HELLO or WELCOME. The first release sends none of it: all zeros. */
 typedef struct {

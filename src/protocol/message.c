@@ -352,6 +352,7 @@ static const struct {
     [MSG_GIVE_UP] = {FROM_PART, 0, code_give_up},
     [MSG_NEWEST] = {FROM_HUB, 0, code_newest},
     [MSG_PASSES] = {FROM_HUB, FEATURE_PASSES, code_passes},
+    [MSG_OUTDATED] = {FROM_HUB, FEATURE_OUTDATED, NULL},
     [MSG_WANT] = {FROM_STREAM, 0, code_want},
     [MSG_PIECE] = {FROM_STREAM, 0, code_piece},
     [MSG_MISSING] = {FROM_STREAM, 0, code_missing},

@@ -32,6 +32,7 @@ typedef enum {
     MSG_GIVE_UP = 21,
     MSG_NEWEST = 22,
     MSG_PASSES = 23,
+    MSG_OUTDATED = 24,
 
     MSG_WANT = 30,
     MSG_PIECE = 31,
@@ -269,7 +270,7 @@ typedef struct {
     char refusal[64]; /* empty if the result was taken */
 } msg_verdict;
 
-/* The member that is named after the type holds the body. REPLACED, DRAIN and LEAVE have none. */
+/* The member that is named after the type holds the body. Some types have none. */
 typedef struct {
     message_type type;
     union {

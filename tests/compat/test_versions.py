@@ -7,9 +7,10 @@ import resource
 import pytest
 
 import command
+import sparrowrl
 from cluster import wait_for
 from releases import NEW, OLD, other_than
-from sync_lab import assert_same, stored, wait_for_follower
+from sync_lab import assert_same, save_steps, stored, wait_for_follower
 
 
 def test_publishers_and_followers_of_both_releases_share_a_hub(lab, small, hub_release):
@@ -121,3 +122,20 @@ def test_a_relay_with_few_descriptors_serves_old_followers_that_ask_for_more(lab
     for follower in (relay, *followers):
         lab.assert_reaches(follower, 0, small[0])
     assert [name for name, each in hub.followers().items() if each["sent_bytes"]] == ["relay"]
+
+
+def test_an_old_publisher_takes_the_run_over_only_with_a_good_version(lab, small, programs):
+    hub = NEW.hub(lab)
+    live = lab.enter_context(sparrowrl.Publisher(hub.trainer_url, timeout=60))
+    live.publish(small[0])
+    live.wait()
+    [wrong] = save_steps(lab.folder, {"x": ("F32", (9,)), "y": ("U8", (9,))}, 1)
+    assert "lacks 3" in OLD.run("publish", wrong, "--hub", hub.trainer_url, status=1).stderr
+    parts = [OLD.start(lab, f"part-{i}", programs / "part", hub.trainer_url, i) for i in range(2)]
+    for part in parts:
+        assert part.wait() == 1 and "lacks 3" in part.log
+    live.publish(small[1])
+    assert live.wait().number == 1
+    OLD.run("publish", small[2], "--hub", hub.trainer_url)
+    with pytest.raises(sparrowrl.DeniedError, match="taken over"), live:
+        live.publish(small[3])

@@ -176,6 +176,11 @@ static void connect_all(unsigned skipped) {
     /* The part has the whole publisher's session, so that neither locks the other out. */
     join_hub(FROM_A_PUBLISHER, FROM_A_PUBLISHER_STREAM,
              (msg_hello){.purpose = FOR_PUBLISHER, .token = trainer_token, .client = 1});
+    if (run.hub->access.roster.session != 1) {
+        loop_lock(&run.hub->loop);
+        access_hand_over(&run.hub->access, 1);
+        loop_unlock(&run.hub->loop);
+    }
     join_hub(FROM_A_PART, FROM_A_PART_STREAM,
              (msg_hello){.purpose = FOR_PUBLISHER,
                          .token = trainer_token,
@@ -248,7 +253,7 @@ static void disconnect_all(void) {
         loop_stop(&h->loop);
     }
     assert_int_equal(h->access.roster.count, 0);
-    h->publishing.parts.given_up = (msg_give_up){0};
+    contest_close(&h->publishing.contest);
     storage_clear_suspect(&h->storage);
     path_remove(store_incoming_path(&h->storage.blobs).text);
 
@@ -334,7 +339,7 @@ static void add_handshake_seeds(void) {
     ADD(FROM_A_FOLLOWER, MSG_RELAY_FAILED, .relay_failed = 1);
     ADD(TO_RELAY, MSG_HELLO, .hello = {FOR_STREAM, relay_token, .capabilities = later});
     ADD(TO_FOLLOWER, MSG_WELCOME, .welcome = later);
-    ADD(TO_FOLLOWER, MSG_SOURCE, .source = {1, 1, relay_url});
+    ADD(TO_FOLLOWER, MSG_SOURCE, .source = {1, 1, relay_url, 1});
     ADD(TO_FOLLOWER_STREAM, MSG_WELCOME, .welcome = later);
     ADD(TO_FOLLOWER_STREAM, MSG_DENY, .deny = reason);
     ADD(TO_PUBLISHER, MSG_WELCOME, .welcome = demanding);
@@ -393,7 +398,7 @@ static void add_job_seeds(holding newest) {
     const submitted_job jobs[] = {{false, one_byte}, {false, one_byte}};
     const job_output output = {&newest, 1, one_byte};
     next_seed(0);
-    ADD(FROM_A_FOLLOWER, MSG_REPORT, .report = {newest, newest.version, 4});
+    ADD(FROM_A_FOLLOWER, MSG_REPORT, .report = {newest, newest.version, .capacity = 4});
     ADD(FROM_A_FOLLOWER, MSG_JOIN, .join = {0});
     ADD(FROM_A_PUBLISHER, MSG_SUBMIT, .submit = {.max_attempts = 1, .jobs = jobs, .count = 2});
     ADD(FROM_A_FOLLOWER, MSG_PROGRESS, .progress = {1, 5});
@@ -414,12 +419,37 @@ static void add_job_seeds(holding newest) {
     ADD(TO_PUBLISHER, MSG_OUTCOME, .outcome = {0, 1, false, "n", output});
 }
 
+static void add_access_seeds(holding newest) {
+    const capabilities today = capabilities_of_this_release();
+    const token pass = {{4}};
+    next_seed(UINT8_MAX);
+    ADD(TO_FOLLOWER, MSG_WELCOME, .welcome = today);
+    ADD(TO_RELAY, MSG_HELLO, .hello = {FOR_STREAM, pass, .client = 1});
+    ADD(TO_FOLLOWER, MSG_PASSES, .passes = {&pass, 1});
+    ADD(TO_FOLLOWER, MSG_PASSES, .passes = {&relay_token, 1});
+    ADD(TO_PUBLISHER, MSG_WELCOME, .welcome = today);
+    ADD(TO_PUBLISHER, .type = MSG_OUTDATED);
+    ADD(TO_HUB, MSG_HELLO,
+        .hello = {FOR_FOLLOWER, actor_token, 9, .region = "r", .offers_relay = true,
+                  .relay = relay_url, .capabilities = today});
+    ADD(TO_HUB, MSG_REPORT, .report = {newest, newest.version, 0, "failed", 1});
+
+    /* A contender displaces an upload, and then takes the run over with a job. */
+    next_seed(1 << TO_HUB);
+    ADD(FROM_A_PUBLISHER, MSG_UPLOAD, .upload = {UPLOAD_ID, newest, .step = 5});
+    ADD(TO_HUB, MSG_HELLO, .hello = {FOR_PUBLISHER, trainer_token, 20, .capabilities = today});
+    ADD(TO_HUB, MSG_UPLOAD, .upload = {UPLOAD_ID + 1, newest, .step = 5});
+    ADD(TO_HUB, MSG_AWAIT, .await = 0);
+    ADD(TO_HUB, MSG_SUBMIT, .submit = {.jobs = &(submitted_job){false, one_byte}, .count = 1});
+}
+
 static void add_seeds(const spw_version *v) {
     const holding newest = {true, v->number, v->digest};
     add_handshake_seeds();
     add_sync_seeds(newest, v);
     add_part_seeds(newest, v);
     add_job_seeds(newest);
+    add_access_seeds(newest);
     next_seed(0);
     buffer_free(&seed);
     /* A new message needs a seed. */

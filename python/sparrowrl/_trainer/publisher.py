@@ -63,7 +63,7 @@ class PublisherBase:
         with ExitStack() as on_failure:
             on_failure.callback(self._ranks.close)
             session = int.from_bytes(self._ranks.broadcast(os.urandom(8)), "little") | 1
-            # Rank 0 takes the run over, and only then does the hub admit the others.
+            # The hub admits the other ranks only after rank 0.
             for my_turn in (self._ranks.rank == 0, self._ranks.rank > 0):
                 with self._ranks.together():
                     if not my_turn:
@@ -204,7 +204,7 @@ class PublisherBase:
 
 
 class Publisher(PublisherBase):
-    """Publishes weights to a hub. A hub has one publisher: opening another locks this one out.
+    """Publishes weights to a hub. A good version from a later publisher locks this one out.
 
     `hub` is the line in the hub's trainer.url, or "@" and that file's path; by default it is
     $SPARROW_HUB. Opening waits for the hub, and raises DeniedError or UnreachableError.

@@ -67,7 +67,7 @@ class Trainer(PublisherBase):
         connect_timeout: float | None = None,
         timeout: float | None = None,
     ) -> None:
-        # Check the arguments first, since connecting locks out the previous trainer.
+        # Check the arguments first, since connecting may download the hub's weights.
         if files is None:
             files = _engine_files(model, tokenizer, dtype)
         elif tokenizer is not None:

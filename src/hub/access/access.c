@@ -82,47 +82,46 @@ static void lock_out(conn *c) {
     conn_close(c);
 }
 
-static void save_publisher(task *t) {
-    access_control *a = CONTAINER_OF(t, access_control, takeover.task);
-    identity_save_publisher(a->folder, a->takeover.client, &a->takeover.failure);
+void access_hand_over(access_control *a, uint64_t session) {
+    const int rank = roster_rank(&a->roster, session);
+    for (size_t i = a->roster.count; i-- > 0;) {
+        peer *p = a->roster.peers[i];
+        if (!peer_publishes(p) || roster_rank(&a->roster, peer_session(p)) >= rank)
+            continue;
+        if (p->hello.part == 0)
+            log_line(a->log, "%s was locked out: another publisher has taken over", p->hello.name);
+        lock_out(p->control);
+        remove_peer(a, p);
+    }
+    succession_promote(&a->succession, session);
 }
 
-static void on_publisher_saved(task *t) {
-    access_control *a = CONTAINER_OF(t, access_control, takeover.task);
-    a->takeover.saving = false;
-    if (a->takeover.failure.status != SPW_OK)
-        return;
-    a->roster.session = a->takeover.client;
+void access_disconnect(access_control *a, uint64_t session, const char *why) {
     for (size_t i = a->roster.count; i-- > 0;) {
-        if (peer_publishes(a->roster.peers[i])) {
-            lock_out(a->roster.peers[i]->control);
-            remove_peer(a, a->roster.peers[i]);
+        peer *p = a->roster.peers[i];
+        if (peer_publishes(p) && peer_session(p) == session) {
+            conn_deny(p->control, SPW_UNREACHABLE, "%s", why);
+            remove_peer(a, p);
         }
     }
-    a->events->on_takeover(a->owner);
 }
 
-/* A new publisher takes the run over. One that reconnects after being replaced is locked out,
+/* A new publisher comes in as a contender. One that reconnects after being replaced is locked out,
  * unless the folder records no publisher, as in an early backup. False means "ask again". */
 static bool admit_publisher(access_control *a, conn *c, const msg_hello *hello) {
-    struct takeover *takeover = &a->takeover;
-    if (hello->client - hello->part == a->roster.session) {
+    spw_error why;
+    if (roster_rank(&a->roster, hello->client - hello->part) >= 0) {
         add_peer(a, c, hello, ROLE_TRAINER, NULL);
-    } else if (takeover->saving) {
+    } else if (a->succession.saving) {
         return false;
     } else if (hello->returning && a->roster.session) {
         lock_out(c);
     } else if (hello->part) {
-        /* Only part 0 may take over, or a late part of an old launch could take the run back. */
+        /* Only part 0 may enter, or a late part of an old launch could take the run back. */
         conn_deny(c, SPW_UNREACHABLE, "part 0 of this publisher has not connected");
-    } else if (takeover->client == hello->client && takeover->failure.status != SPW_OK) {
-        conn_deny(c, SPW_REFUSED, "%s", takeover->failure.message);
-        takeover->failure.status = SPW_OK;
+    } else if (succession_enter(&a->succession, hello->client, &why) != SPW_OK) {
+        conn_deny(c, SPW_REFUSED, "%s", why.message);
     } else {
-        *takeover = (struct takeover){{.run = save_publisher, .done = on_publisher_saved},
-                                      .saving = true,
-                                      .client = hello->client};
-        loop_submit(a->loop, WORKER_LOOKUPS, &takeover->task);
         return false;
     }
     return true;
@@ -242,7 +241,9 @@ spw_status access_open(access_control *a, const address *at, spw_error *err) {
     TRY(identity_create(a->folder, err));
     TRY(identity_load_tokens(a->folder, &a->tokens, err));
     TRY(invitations_load(a->folder, &a->invitations, err));
-    TRY(identity_load_publisher(a->folder, &a->roster.session, err));
+    a->succession =
+        (succession){.loop = a->loop, .log = a->log, .folder = a->folder, .roster = &a->roster};
+    TRY(succession_open(&a->succession, err));
     buffer pem = {0};
     spw_status status = identity_load_certificate(a->folder, &pem, err);
     if (status == SPW_OK)

@@ -5,6 +5,7 @@
 #include "hub/access/capacity.h"
 #include "hub/access/invitations.h"
 #include "hub/access/names.h"
+#include "hub/access/succession.h"
 #include "net/listener.h"
 
 /* Callbacks that tell the rest of the hub about clients. */
@@ -12,7 +13,6 @@ typedef struct {
     void (*on_join)(void *owner, peer *p);
     void (*on_leave)(void *owner, peer *p); /* it is off the roster already */
     spw_status (*on_message)(void *owner, peer *p, const message *m, spw_error *err);
-    void (*on_takeover)(void *owner); /* a new publisher has the run */
     void (*on_status_request)(void *owner, conn *c);
     void (*on_revoked)(void *owner, peer *p); /* it is about to leave, and cannot return */
 } peer_events;
@@ -28,6 +28,7 @@ typedef struct {
     listener listener;
     roster roster;
     hub_capacity capacity;
+    succession succession;
     follower_names names;
     role_tokens tokens;
     invitation_list invitations;
@@ -43,19 +44,15 @@ typedef struct {
         invitation_list invitations;
         spw_error invitations_failure;
     } token_read;
-
-    /* A new publisher takes over only once its id is on disk. */
-    struct takeover {
-        task task;
-        bool saving;
-        uint64_t client;
-        spw_error failure;
-    } takeover;
 } access_control;
 
 /* Creates the run's identity where it is missing, and listens. Call access_close() even if this
  * fails. */
 spw_status access_open(access_control *a, const address *at, spw_error *err);
 void access_tick(access_control *a);
+/* Gives the run to a contender, and locks out the publishers that came before it. */
+void access_hand_over(access_control *a, uint64_t session);
+/* Hangs up on each part of a publisher, which then reconnects and repeats what it has asked for. */
+void access_disconnect(access_control *a, uint64_t session, const char *why);
 /* Call it once the loop has stopped. It frees the peers without calling `on_leave`. */
 void access_close(access_control *a);

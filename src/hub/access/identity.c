@@ -142,22 +142,40 @@ spw_status identity_load_status_token(const char *run, token *out, spw_error *er
     return status;
 }
 
-spw_status identity_load_publisher(const char *run, uint64_t *client, spw_error *err) {
+static bool read_sessions(const json_t *record, session_list *out) {
+    const json_t *contenders = json_object_get(record, "contenders");
+    const size_t count = json_array_size(contenders);
+    if (count >= MAX_SESSIONS || !stored_json_hex(record, "client", out->items, sizeof(uint64_t)))
+        return false;
+    for (size_t i = 0; i < count; i++)
+        if (!stored_json_hex(json_array_get(contenders, i), "client", &out->items[1 + i],
+                             sizeof(uint64_t)))
+            return false;
+    out->count = 1 + count;
+    return true;
+}
+
+spw_status identity_load_publishers(const char *run, session_list *out, spw_error *err) {
     char path[PATH_MAX];
     json_t *record;
-    *client = 0;
+    *out = (session_list){0};
     TRY(path_join(path, run, PUBLISHER_FILE, err));
     if (!path_exists(path))
         return SPW_OK;
     TRY(stored_json_load(path, &record, err));
-    bool sound = stored_json_hex(record, "client", client, sizeof *client);
+    const bool sound = read_sessions(record, out);
     json_decref(record);
     return sound ? SPW_OK : FAIL(err, SPW_FORMAT, "%s is damaged", path);
 }
 
-spw_status identity_save_publisher(const char *run, uint64_t client, spw_error *err) {
+spw_status identity_save_publishers(const char *run, const session_list *list, spw_error *err) {
     char path[PATH_MAX];
     TRY(path_join(path, run, PUBLISHER_FILE, err));
-    return identity_save_private(
-        path, json_pack("{s:o}", "client", json_hex(&client, sizeof client)), err);
+    json_t *contenders = json_array();
+    for (size_t i = 1; i < list->count; i++)
+        json_array_append_new(
+            contenders, json_pack("{s:o}", "client", json_hex(&list->items[i], sizeof(uint64_t))));
+    json_t *record = json_pack("{s:o,s:o}", "client", json_hex(list->items, sizeof(uint64_t)),
+                               "contenders", contenders);
+    return identity_save_private(path, record, err);
 }

@@ -1,4 +1,4 @@
-/* A run's credentials on disk: its certificate, its tokens, and its current publisher's id. */
+/* A run's credentials on disk: its certificate, its tokens, and its publishers' ids. */
 #pragma once
 
 #include "checkpoint/checkpoint.h"
@@ -45,6 +45,15 @@ spw_status identity_rotate(const char *run, role r, spw_error *err);
 spw_status identity_renew_status_token(const char *run, spw_error *err);
 spw_status identity_load_status_token(const char *run, token *out, spw_error *err);
 
-/* The client id of the only publisher that may reconnect, or zero if there has been none. */
-spw_status identity_load_publisher(const char *run, uint64_t *client, spw_error *err);
-spw_status identity_save_publisher(const char *run, uint64_t client, spw_error *err);
+/* Publishers by their session, which is the client id of a whole one or of part 0. The first has
+ * the run. The others are contenders, oldest first: they came later, and may yet take it over. */
+#define MAX_SESSIONS 16
+
+typedef struct {
+    uint64_t items[MAX_SESSIONS];
+    size_t count;
+} session_list;
+
+/* The only publishers that may reconnect. The list is empty if there has been none. */
+spw_status identity_load_publishers(const char *run, session_list *out, spw_error *err);
+spw_status identity_save_publishers(const char *run, const session_list *list, spw_error *err);

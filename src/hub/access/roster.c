@@ -49,7 +49,7 @@ peer *roster_add(roster *r, loop *l, conn *control, const msg_hello *hello, role
         p->slot++;
     r->in_slot[p->slot] = r->peers[r->count++] = p;
     r->publisher_count += publishes;
-    if (publishes && hello->part == 0)
+    if (publishes && hello->part == 0 && hello->client == r->session)
         r->publisher = p;
     return p;
 }
@@ -70,6 +70,31 @@ void roster_remove(roster *r, const peer *p) {
 void peer_free(peer *p) {
     streams_reset(&p->streams);
     free(p);
+}
+
+int roster_rank(const roster *r, uint64_t session) {
+    for (size_t i = 0; i < r->sessions.count; i++)
+        if (r->sessions.items[i] == session)
+            return (int)i;
+    return -1;
+}
+
+bool roster_is_contender(const roster *r, const peer *p) {
+    return peer_publishes(p) && peer_session(p) != r->session;
+}
+
+bool roster_has_session(const roster *r, uint64_t session) {
+    for (size_t i = 0; i < r->count; i++)
+        if (peer_publishes(r->peers[i]) && peer_session(r->peers[i]) == session)
+            return true;
+    return false;
+}
+
+const peer *roster_find_trainer(const roster *r) {
+    for (size_t i = r->count; !r->publisher && r->publisher_count && i-- > 0;)
+        if (peer_publishes(r->peers[i]) && r->peers[i]->hello.part == 0)
+            return r->peers[i];
+    return r->publisher;
 }
 
 peer *roster_find(const roster *r, uint64_t client) {

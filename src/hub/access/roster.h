@@ -28,8 +28,10 @@ typedef struct {
     descriptor_plan descriptors;
     peer *in_slot[MAX_PEERS];
     uint64_t connections;
-    peer *publisher;  /* or its part 0, if that is connected */
-    uint64_t session; /* the client id of the publisher that has the run, or zero */
+    session_list sessions;
+    uint64_t session;      /* the first of those, which has the run, or zero */
+    peer *publisher;       /* that publisher or its part 0, if it is connected */
+    bool takeover_unsaved; /* `session` is not on disk yet */
 } roster;
 
 static inline bool peer_publishes(const peer *p) {
@@ -38,6 +40,10 @@ static inline bool peer_publishes(const peer *p) {
 
 static inline bool peer_is_part(const peer *p) {
     return p->hello.parts > 1;
+}
+
+static inline uint64_t peer_session(const peer *p) {
+    return p->hello.client - p->hello.part;
 }
 
 static inline bool peer_has(const peer *p, feature_set feature) {
@@ -68,6 +74,16 @@ peer *roster_add(roster *r, loop *l, conn *control, const msg_hello *hello, role
 /* Takes the peer off the roster. Free it once the hub's parts have forgotten it. */
 void roster_remove(roster *r, const peer *p);
 void peer_free(peer *p);
+
+/* Its place in `sessions`, or -1 for a publisher that has been replaced. */
+int roster_rank(const roster *r, uint64_t session);
+/* Whether it is a publisher, or a part of one, that has yet to take the run over. */
+bool roster_is_contender(const roster *r, const peer *p);
+/* Whether any part of that publisher is connected. */
+bool roster_has_session(const roster *r, uint64_t session);
+
+/* The publisher that has the run, or while that is away, the latest contender, or NULL. */
+const peer *roster_find_trainer(const roster *r);
 
 /* Each gives NULL if there is none. */
 peer *roster_find(const roster *r, uint64_t client);

@@ -1,24 +1,23 @@
 #include "hub/publish/parts.h"
 
-/* Whether the upload under way is sharded, and belongs to the current publisher. */
-static bool is_receiving_parts(const sharded_publisher *s) {
-    return s->upload->portions && s->upload->session == s->roster->session;
+/* Whether the upload under way is sharded, and belongs to this part's publisher. */
+static bool is_receiving_parts(const sharded_publisher *s, const peer *p) {
+    return s->upload->portions && s->upload->session == peer_session(p);
 }
 
-static void give_up(sharded_publisher *s, uint64_t round, const spw_error *why) {
-    if (round > s->given_up.round)
-        s->given_up = (msg_give_up){round, *why};
-    if (is_receiving_parts(s) && s->upload->offer.round <= round)
+static msg_give_up *given_up_by(const sharded_publisher *s, const peer *p) {
+    return &contest_entrant(s->contest, peer_session(p))->given_up;
+}
+
+static void give_up(sharded_publisher *s, const peer *p, uint64_t round, const spw_error *why) {
+    if (round > given_up_by(s, p)->round)
+        *given_up_by(s, p) = (msg_give_up){round, *why};
+    if (is_receiving_parts(s, p) && s->upload->offer.round <= round)
         upload_cancel(s->upload, why);
 }
 
 void parts_on_leave(sharded_publisher *s, const peer *p) {
     s->requests[p->slot] = (part_requests){0};
-}
-
-void parts_on_takeover(sharded_publisher *s) {
-    upload_cancel(s->upload, &(spw_error){SPW_CANCELLED, "another publisher has taken over"});
-    s->given_up = (msg_give_up){0};
 }
 
 spw_status parts_on_message(sharded_publisher *s, peer *p, const message *m, spw_error *err) {
@@ -30,7 +29,7 @@ spw_status parts_on_message(sharded_publisher *s, peer *p, const message *m, spw
     if (m->type == MSG_GIVE_UP) {
         spw_error why = m->give_up.why;
         error_prefix(&why, "part %u", p->hello.part);
-        give_up(s, m->give_up.round, &why);
+        give_up(s, p, m->give_up.round, &why);
         *asked = (part_requests){.asks_newest = true, .given_up = m->give_up.round};
         return SPW_OK;
     }
@@ -41,7 +40,7 @@ spw_status parts_on_message(sharded_publisher *s, peer *p, const message *m, spw
 
 static void refuse(sharded_publisher *s, const peer *p, const msg_upload *offer,
                    const spw_error *why) {
-    give_up(s, offer->round, why);
+    give_up(s, p, offer->round, why);
     upload_answer(p, offer->parcel, NULL, why);
 }
 
@@ -67,12 +66,12 @@ static bool answer_offer(sharded_publisher *s, peer *p, const msg_upload *offer)
     spw_error why;
     if (upload_answer_repeat(p, offer, s->storage))
         return true;
-    if (offer->round <= s->given_up.round)
-        upload_answer(p, offer->parcel, NULL, &s->given_up.why);
-    else if (!u->parcel &&
-             upload_open(u, s->storage, offer, p->hello.parts, s->roster->session, &why) != SPW_OK)
+    if (offer->round <= given_up_by(s, p)->round)
+        upload_answer(p, offer->parcel, NULL, &given_up_by(s, p)->why);
+    else if (!u->parcel && contest_allows_upload(s->contest, peer_session(p)) &&
+             upload_open(u, s->storage, offer, p->hello.parts, peer_session(p), &why) != SPW_OK)
         refuse(s, p, offer, &why);
-    else if (is_receiving_parts(s) && u->offer.parcel == offer->parcel &&
+    else if (is_receiving_parts(s, p) && u->offer.parcel == offer->parcel &&
              !parcel_failed(u->portions[0].parcel))
         join_upload(s, p, offer);
     else
@@ -103,13 +102,13 @@ void parts_tick(sharded_publisher *s) {
         if (!peer_is_part(p))
             continue;
         /* The answer cannot go stale: its own session's upload cannot commit without this part. */
-        if (asked->asks_newest && (!s->upload->parcel || is_receiving_parts(s))) {
+        if (asked->asks_newest && (!s->upload->parcel || is_receiving_parts(s, p))) {
             const catalog_entry *head = catalog_head(&s->storage->catalog);
             const msg_newest newest = {asked->given_up, head ? head->version : version_none()};
             peer_send(p, &(message){MSG_NEWEST, .newest = newest});
             asked->asks_newest = false;
         }
-        if (asked->has_offer)
+        if (asked->has_offer && !s->roster->takeover_unsaved)
             asked->has_offer = !answer_offer(s, p, &asked->offer);
         streams_tick(&p->streams);
     }

@@ -2,7 +2,7 @@
  * own, and the version fails for all once it has failed for one. All calls need the loop's lock. */
 #pragma once
 
-#include "hub/publish/upload.h"
+#include "hub/publish/contest.h"
 
 /* A part's requests that the hub has not answered yet. */
 typedef struct {
@@ -16,13 +16,12 @@ typedef struct {
     const roster *roster;
     storage *storage;
     incoming_upload *upload;
+    contest *contest;
 
     part_requests requests[MAX_PEERS];
-    msg_give_up given_up; /* the current publisher's last failed round, or round 0 */
 } sharded_publisher;
 
 void parts_on_leave(sharded_publisher *s, const peer *p);
-void parts_on_takeover(sharded_publisher *s);
 spw_status parts_on_message(sharded_publisher *s, peer *p, const message *m, spw_error *err);
 /* Tells the parts how the upload ended. `committed` is NULL if it failed. */
 void parts_on_upload_end(sharded_publisher *s, const spw_version *committed);

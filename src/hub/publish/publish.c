@@ -8,10 +8,13 @@ spw_status publish_open(publishing *p, const roster *r, storage *s, const logger
     p->roster = p->parts.roster = r;
     p->storage = p->parts.storage = s;
     p->parts.upload = &p->upload;
+    p->parts.contest = &p->contest;
+    p->contest = (contest){.roster = r, .storage = s, .upload = &p->upload};
     return verifier_open(&p->verifier, s, log, threads, err);
 }
 
 void publish_close(publishing *p) {
+    contest_close(&p->contest);
     upload_close(&p->upload);
     verifier_close(&p->verifier);
 }
@@ -23,13 +26,15 @@ static bool is_sender(const publishing *p, const peer *who) {
 
 void publish_on_leave(publishing *p, const peer *gone) {
     parts_on_leave(&p->parts, gone);
-    p->has_offer &= !peer_publishes(gone) || peer_is_part(gone);
+    contest_on_leave(&p->contest, gone);
+    p->offers[gone->slot].waits = false;
     if (is_sender(p, gone))
         upload_cancel(&p->upload, &(spw_error){SPW_CANCELLED, "the publisher was lost"});
 }
 
-void publish_on_takeover(publishing *p) {
-    parts_on_takeover(&p->parts);
+void publish_drop_abandoned(publishing *p) {
+    if (!roster_has_session(p->roster, p->upload.session))
+        upload_cancel(&p->upload, &(spw_error){SPW_CANCELLED, "it gave way to another publisher"});
 }
 
 static spw_status take_hashes(publishing *p, const msg_hashes *hashes, spw_error *err) {
@@ -44,11 +49,11 @@ static spw_status take_hashes(publishing *p, const msg_hashes *hashes, spw_error
 spw_status publish_on_message(publishing *p, peer *from, const message *m, spw_error *err) {
     if (peer_is_part(from))
         return parts_on_message(&p->parts, from, m, err);
+    struct waiting_offer *own = &p->offers[from->slot];
     if (m->type == MSG_UPLOAD) {
-        p->offer = m->upload;
-        p->has_offer = true;
+        *own = (struct waiting_offer){true, m->upload};
     } else if (m->type == MSG_WITHDRAWN) {
-        p->has_offer &= p->offer.parcel != m->withdrawn.parcel;
+        own->waits &= own->offer.parcel != m->withdrawn.parcel;
         if (is_sender(p, from) && p->upload.offer.parcel == m->withdrawn.parcel)
             upload_cancel(&p->upload, &m->withdrawn.why);
     } else if (is_sender(p, from) && p->upload.offer.parcel == m->hashes.parcel) {
@@ -58,23 +63,27 @@ spw_status publish_on_message(publishing *p, peer *from, const message *m, spw_e
 }
 
 static void answer_offer(publishing *p, peer *publisher) {
-    spw_error why;
-    p->has_offer = false;
-    if (upload_answer_repeat(publisher, &p->offer, p->storage))
+    const msg_upload *offer = &p->offers[publisher->slot].offer;
+    const uint64_t session = peer_session(publisher);
+    const bool repeated = upload_answer_repeat(publisher, offer, p->storage);
+    p->offers[publisher->slot].waits = !repeated && !contest_allows_upload(&p->contest, session);
+    if (repeated || p->offers[publisher->slot].waits)
         return;
-    if (upload_open(&p->upload, p->storage, &p->offer, 0, p->roster->session, &why) != SPW_OK) {
-        upload_answer(publisher, p->offer.parcel, NULL, &why);
+    spw_error why;
+    if (upload_open(&p->upload, p->storage, offer, 0, session, &why) != SPW_OK) {
+        upload_answer(publisher, offer->parcel, NULL, &why);
         return;
     }
     streams_want(&publisher->streams, p->upload.parcel);
-    peer_send(publisher, &(message){MSG_READY, .ready.parcel = p->offer.parcel});
+    peer_send(publisher, &(message){MSG_READY, .ready.parcel = offer->parcel});
 }
 
 static void end_upload(publishing *p) {
     incoming_upload *u = &p->upload;
     const catalog_entry *entry = catalog_find(&p->storage->catalog, u->number);
     const spw_version *v = entry ? &entry->version : NULL;
-    peer *sender = is_sender(p, p->roster->publisher) ? p->roster->publisher : NULL;
+    peer *publisher = roster_find(p->roster, u->session);
+    peer *sender = is_sender(p, publisher) ? publisher : NULL;
     if (v)
         log_line(p->log, "version %" PRId64 ": %.3f%% changed, %" PRIu64 " bytes, digest %s",
                  v->number, v->elements ? 100.0 * (double)v->changed / (double)v->elements : 0,
@@ -90,16 +99,22 @@ static void end_upload(publishing *p) {
         streams_want(&sender->streams, NULL);
     }
     parts_on_upload_end(&p->parts, v);
+    contest_on_upload_end(&p->contest, v != NULL);
     storage_end_reservation(p->storage, WRITING_UPLOAD);
     upload_close(u);
 }
 
 void publish_tick(publishing *p) {
-    peer *publisher = p->roster->publisher;
-    if (verifier_take_ended_upload(&p->verifier))
+    const roster *r = p->roster;
+    /* Nobody hears that a version is committed until the takeover that it caused is on disk. */
+    if (!r->takeover_unsaved && verifier_take_ended_upload(&p->verifier))
         end_upload(p);
-    if (publisher && !peer_is_part(publisher)) {
-        if (p->has_offer && !p->upload.parcel)
+    contest_tick(&p->contest);
+    for (size_t i = 0; i < r->count; i++) {
+        peer *publisher = r->peers[i];
+        if (!peer_publishes(publisher) || peer_is_part(publisher))
+            continue;
+        if (p->offers[publisher->slot].waits && !p->upload.parcel && !r->takeover_unsaved)
             answer_offer(p, publisher);
         streams_tick(&publisher->streams);
     }

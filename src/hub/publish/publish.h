@@ -13,9 +13,12 @@ typedef struct {
     incoming_upload upload;
     verifier verifier;
     sharded_publisher parts;
-    /* A whole publisher's offer that waits for its turn. */
-    bool has_offer;
-    msg_upload offer;
+    contest contest;
+    /* The offers of whole publishers that wait for their turn, by the peer's slot. */
+    struct waiting_offer {
+        bool waits;
+        msg_upload offer;
+    } offers[MAX_PEERS];
 } publishing;
 
 /* Call publish_close() even if this fails, once the loop has stopped. */
@@ -24,7 +27,8 @@ spw_status publish_open(publishing *p, const roster *r, storage *s, const logger
 void publish_close(publishing *p);
 
 void publish_on_leave(publishing *p, const peer *gone);
-void publish_on_takeover(publishing *p);
+/* Ends the upload under way if its publisher is not connected, though its parts might return. */
+void publish_drop_abandoned(publishing *p);
 /* Takes UPLOAD, HASHES, WITHDRAWN or GIVE_UP. */
 spw_status publish_on_message(publishing *p, peer *from, const message *m, spw_error *err);
 void publish_tick(publishing *p);

@@ -51,6 +51,13 @@ static parcel *sent_parcel(const incoming_upload *u, size_t index) {
     return u->portions ? u->portions[index].parcel : u->parcel;
 }
 
+bool upload_is_arriving(const incoming_upload *u) {
+    for (size_t i = 0; i < count_sent(u); i++)
+        if (!parcel_complete(sent_parcel(u, i)) && !parcel_failed(sent_parcel(u, i)))
+            return true;
+    return false;
+}
+
 void upload_cancel(incoming_upload *u, const spw_error *why) {
     bool complete = true;
     for (size_t i = 0; i < count_sent(u); i++)
@@ -61,9 +68,9 @@ void upload_cancel(incoming_upload *u, const spw_error *why) {
 
 static void note_connected_parts(incoming_upload *u, const roster *r, int64_t now) {
     bool anyone = false;
-    for (size_t i = 0; u->session == r->session && i < r->count; i++) {
+    for (size_t i = 0; i < r->count; i++) {
         const peer *p = r->peers[i];
-        if (peer_is_part(p) && p->hello.part < u->portion_count) {
+        if (peer_is_part(p) && peer_session(p) == u->session && p->hello.part < u->portion_count) {
             u->portions[p->hello.part].seen_at = now;
             anyone = true;
         }

@@ -36,6 +36,8 @@ spw_status upload_open(incoming_upload *u, storage *s, const msg_upload *offer, 
                        uint64_t session, spw_error *err);
 void upload_close(incoming_upload *u);
 
+/* Whether some of it has yet to come, and it has not failed. */
+bool upload_is_arriving(const incoming_upload *u);
 /* Does nothing if the whole upload has arrived, since the verifier may already be committing it. */
 void upload_cancel(incoming_upload *u, const spw_error *why);
 /* Cancels it if a piece was forged, a part has gone, or nothing comes. Call it at each turn. */

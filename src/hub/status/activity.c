@@ -111,7 +111,7 @@ static fleet_summary note_followers(activity *a) {
 
 static phase present_phase(const activity *a, const fleet_summary *fleet) {
     ledger_batch_view batch;
-    if (!a->hub.roster->publisher)
+    if (!roster_find_trainer(a->hub.roster))
         return PHASE_NO_TRAINER;
     if (!jobs_awaited_batch(a->hub.jobs, &batch))
         return a->hub.upload->parcel ? PHASE_UPLOAD : PHASE_TRAINING;

@@ -112,14 +112,14 @@ static json_t *describe_jobs(const ledger *l) {
 
 json_t *status_describe(const activity *a, const char *page) {
     const catalog *s = a->hub.catalog;
+    const peer *trainer = roster_find_trainer(a->hub.roster);
     json_t *status = json_pack(
         "{s:s,s:o,s:s?,s:o,s:o,s:I,s:I,s:s?}", "release", spw_release(), "uptime_seconds",
         seconds_or_null(a->hub.loop->now - a->opened_at), "page", page[0] ? page : NULL, "version",
         describe_version(a), "oldest_version", version_or_null(catalog_oldest_whole(s)),
         "disk_bytes", (json_int_t)retention_used_bytes(s), "disk_limit_bytes",
-        (json_int_t)retention_limit_bytes(s, 0), "publisher",
-        a->hub.roster->publisher ? a->hub.roster->publisher->hello.name : NULL);
-    json_object_set_new(status, "publisher_release", release_of(a->hub.roster->publisher));
+        (json_int_t)retention_limit_bytes(s, 0), "publisher", trainer ? trainer->hello.name : NULL);
+    json_object_set_new(status, "publisher_release", release_of(trainer));
     json_object_update_new(status, diagnose_run(a));
     json_object_update_new(status, describe_jobs(jobs_ledger(a->hub.jobs)));
     json_t *followers = json_array();

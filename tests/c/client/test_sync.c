@@ -362,12 +362,13 @@ static void a_replaced_publisher_is_locked_out(void **state) {
     begin_version(replaced, &trained.weights);
     put_tensors(replaced, &trained.weights);
     publisher = loopback_publisher(&run);
+    assert_int_equal(publish_step(0.01).number, 1);
     spw_status status = spw_publisher_end(replaced, &test_error);
     if (status == SPW_OK)
         status = spw_publisher_wait(replaced, PATIENCE_MS, NULL, &test_error);
     assert_fails(status, SPW_DENIED, "another publisher has taken over");
     spw_publisher_close(replaced);
-    assert_int_equal(publish_step(0.01).number, 1);
+    assert_int_equal(publish_step(0.01).number, 2);
 }
 
 static void a_version_that_is_begun_outlasts_a_restart_of_the_hub(void **state) {

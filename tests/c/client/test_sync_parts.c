@@ -354,6 +354,7 @@ static void a_restarted_job_locks_out_every_old_part(void **state) {
     trainer = (team){0};
     spw_client_options late = part_options(1, 3);
     assert_int_equal(open_trainer(2).number, 0);
+    assert_int_equal(publish_step(0.01).number, 1);
     spw_publisher_cancel(replaced.parts[1]);
     for (size_t i = 0; i < 3; i++)
         assert_fails(spw_publisher_wait(replaced.parts[i], PATIENCE_MS, NULL, &test_error),

@@ -216,7 +216,7 @@ static void a_replaced_trainers_job_has_no_lease(void **state) {
     dial(r->actor_url, FOR_FOLLOWER);
     join(good);
     uint64_t lease = next_lease();
-    rig_trainer(r, (spw_client_options){0});
+    publish_fill(rig_trainer(r, (spw_client_options){0}), 0);
     expect_verdict(lease, &good, 1, "x", "no-lease");
 }
 

@@ -132,6 +132,7 @@ static void a_rollback_locks_out_the_old_trainer_and_its_results(void **state) {
     const spw_job *late = take(actor);
 
     spw_publisher *resumed = rig_trainer(r, DEFAULTS);
+    spw_version again = publish_fill(resumed, 80);
     await_revocation(actor, late);
     assert_int_equal(jobs_in(r, 100, "done"), -1);
     const spw_result *results;
@@ -141,7 +142,6 @@ static void a_rollback_locks_out_the_old_trainer_and_its_results(void **state) {
     assert_fails(spw_publisher_submit(old, 101, 1, &(spw_bytes){0}, 1, &test_error), SPW_DENIED,
                  "taken over");
 
-    spw_version again = publish_fill(resumed, 80);
     assert_int_equal(again.number, 2);
     assert_memory_equal(&again.digest, &saved.digest, sizeof saved.digest);
     SUBMIT(resumed, 80, again.number, "new 0");
@@ -168,7 +168,7 @@ static void a_trainer_replaced_while_away_stays_out(void **state) {
     AWAIT(jobs_in(r, 0, "waiting") == 1);
     rig_stop_hub(r);
     rig_start_hub(r);
-    rig_trainer(r, DEFAULTS);
+    publish_fill(rig_trainer(r, DEFAULTS), 0);
     rig_stop_hub(r);
     rig_start_hub(r);
     copy_file(r->trainer_url + 1, own_url + 1);

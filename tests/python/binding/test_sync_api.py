@@ -140,7 +140,9 @@ def test_close_waits_for_the_last_version(hub):
 
 
 def test_a_replaced_publisher_is_locked_out(hub, publisher):
-    with sparrowrl.Publisher(hub.trainer_url), pytest.raises(sparrowrl.DeniedError), publisher:
+    with sparrowrl.Publisher(hub.trainer_url) as second:
+        second.publish({"w": torch.zeros(4)})
+    with pytest.raises(sparrowrl.DeniedError), publisher:
         publisher.publish({"w": torch.ones(4)})
 
 
