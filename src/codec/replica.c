@@ -107,7 +107,7 @@ spw_status replica_begin_applying(replica *r, slice record, spw_error *err) {
     applier_config config = {.codec = &r->codec,
                              .base = header.has_base ? &r->weights : NULL,
                              .target = &r->next,
-                             .undo = &r->undo};
+                             .undo = r->without_undo ? NULL : &r->undo};
     return applier_open(&config, &r->applier, err);
 }
 
@@ -139,12 +139,14 @@ spw_status replica_apply_records(replica *r, delta_reader *in, spw_error *err) {
 spw_status replica_apply_file(replica *r, const char *path, spw_error *err) {
     delta_reader in;
     TRY(delta_reader_open(&in, path, err));
+    r->without_undo = true;
     spw_status status = replica_apply_records(r, &in, err);
     if (status == SPW_OK)
         replica_commit(r);
     else
         error_prefix(err, "%s", path);
     replica_abort(r);
+    r->without_undo = false;
     delta_reader_close(&in);
     return status;
 }
@@ -189,7 +191,8 @@ void replica_commit(replica *r) {
 }
 
 void replica_abort(replica *r) {
-    if (r->stepping && (r->partial || journal_undo(&r->undo, &r->next, NULL) != SPW_OK))
+    if (r->stepping &&
+        (r->partial || r->without_undo || journal_undo(&r->undo, &r->next, NULL) != SPW_OK))
         replica_clear(r);
     end_step(r);
 }

@@ -24,6 +24,7 @@ typedef struct {
 
     /* The step under way. Until it ends, `weights` are partly the next version's. */
     bool stepping;
+    bool without_undo; /* it keeps no journal, so aborting it drops the weights */
     model next;
     journal undo;
     applier *applier;
@@ -55,7 +56,8 @@ spw_status replica_begin_records(replica *r, delta_reader *in, spw_error *err);
 spw_status replica_finish_records(replica *r, delta_reader *in, spw_error *err);
 spw_status replica_apply_records(replica *r, delta_reader *in, spw_error *err);
 
-/* Applies a delta file, checks it and commits it. */
+/* Applies a delta file, checks it and commits it. It needs no disk, as it keeps no undo journal: a
+ * failure may drop the weights. */
 spw_status replica_apply_file(replica *r, const char *path, spw_error *err);
 
 /* Starts a step towards `next`, which it copies, and sends the header. Put the tensors of
