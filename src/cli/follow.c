@@ -1,8 +1,11 @@
 /* follow: keeps a model folder at the newest version. */
+#include "base/room.h"
 #include "cli/commands.h"
 #include "cli/hook.h"
 #include "cli/model_folder.h"
 #include "client/follower.h"
+
+#include <stdlib.h>
 
 /* With --until and --timeout, a reachable hub that sends nothing new also times out. */
 static spw_status await_update(spw_follower *f, const arguments *args, const spw_update **update,
@@ -58,6 +61,19 @@ static spw_status follow(spw_follower *f, model_folder *folder, const arguments 
     }
 }
 
+/* Its own folder, which may be all that it can write. NULL means the default, which is better if
+ * the user has set it, or if it spares a folder that is in RAM. */
+static const char *choose_scratch(const model_folder *folder) {
+    const char *chosen = getenv("TMPDIR");
+    if (chosen && *chosen)
+        return NULL;
+    file tried = {0};
+    const bool spares_ram =
+        disk_room_read(&folder->lock).in_ram && file_create_scratch(&tried, NULL, NULL) == SPW_OK;
+    file_close(&tried);
+    return spares_ram ? NULL : folder->path;
+}
+
 spw_status run_follow(const arguments *args, spw_error *err) {
     model_folder folder;
     spw_follower *f = NULL;
@@ -69,8 +85,10 @@ spw_status run_follow(const arguments *args, spw_error *err) {
                             .kept = folder.shown[0] ? folder.current : NULL,
                             .target = SPW_NO_VERSION,
                             .models_on_disk = 2};
-    if (status == SPW_OK)
+    if (status == SPW_OK) {
+        options.scratch = choose_scratch(&folder);
         status = follower_open(&options, &extras, &f, err);
+    }
     if (status == SPW_OK)
         status = follow(f, &folder, args, err);
     spw_follower_close(f);

@@ -97,6 +97,18 @@ static bool keep_text(char **out, const char *text) {
     return *out || !text;
 }
 
+/* The first scratch file may not be needed for hours, so try one now. */
+static spw_status require_scratch(const char *folder, spw_error *err) {
+    file tried;
+    spw_error why;
+    if (file_create_scratch(&tried, folder, &why) != SPW_OK)
+        return FAIL(err, why.status, "%s. %s", why.message,
+                    folder ? "Choose a folder that can be written"
+                           : "Set TMPDIR to a folder that can be written");
+    file_close(&tried);
+    return SPW_OK;
+}
+
 spw_status client_open(client *c, const spw_client_options *options, const client_extras *extras,
                        purpose aim, const client_role *role, void *owner, spw_error *err) {
     const client_extras none = {.target = SPW_NO_VERSION};
@@ -135,6 +147,7 @@ spw_status client_open(client *c, const spw_client_options *options, const clien
     c->weights.replica.drafts_patches = aim == FOR_FOLLOWER && !c->options.whole_tensors;
     c->weights.replica.shared = aim == FOR_FOLLOWER && c->options.shared_weights;
     TRY(set_up_part(c, aim, err));
+    TRY(require_scratch(c->scratch, err));
     TRY(weights_start(&c->weights, err));
     return loop_start(&c->loop, CLIENT_WORKERS, err);
 }
