@@ -26,7 +26,8 @@ spw_status run_hub(const arguments *args, spw_error *err) {
 spw_status run_backup(const arguments *args, spw_error *err) {
     progress work = {.report = console_file_options(args).progress};
     int64_t newest;
-    TRY(hub_backup(args->text[FLAG_DIR], args->text[FLAG_OUT], &work, &newest, err));
+    TRY(hub_backup(args->text[FLAG_DIR], args->text[FLAG_OUT], &(logger){.write = console_log},
+                   &work, &newest, err));
     console_clear_progress();
     if (args->text[FLAG_JSON])
         return console_print_json(

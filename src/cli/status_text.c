@@ -94,6 +94,17 @@ static void write_versions(const json_t *status, FILE *to) {
             size_of(status, "disk_limit_bytes").text, plain(status, "oldest_version").text);
 }
 
+static void write_damage(const json_t *status, FILE *to) {
+    json_t *found = json_object_get(status, "damage_found");
+    if (sum_of(found) == 0)
+        return;
+    fputs("damage      found: ", to);
+    write_counts(found, "", 1, to);
+    fputs("; mended: ", to);
+    write_counts(json_object_get(status, "damage_mended"), "", 1, to);
+    fprintf(to, "; last: %s\n", plain(status, "last_damage").text);
+}
+
 static void write_jobs(const json_t *status, FILE *to) {
     size_t i;
     const json_t *b;
@@ -207,6 +218,7 @@ void status_write_text(const json_t *status, FILE *to) {
     write_bottleneck(status, to);
     write_reasons(followers, to);
     write_versions(status, to);
+    write_damage(status, to);
     write_jobs(status, to);
     fprintf(to, "publisher   %s\n", plain(status, "publisher").text);
     fprintf(to, "releases    hub %s, publisher %s\n", plain(status, "release").text,

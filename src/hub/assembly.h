@@ -4,8 +4,11 @@
 
 #include "hub/access/access.h"
 #include "hub/hub.h"
+#include "hub/jobs/ledger_watch.h"
 #include "hub/publish/publish.h"
 #include "hub/status/web.h"
+#include "hub/storage/credential_watch.h"
+#include "hub/storage/scrubber.h"
 
 struct hub {
     char *folder;
@@ -15,9 +18,12 @@ struct hub {
 
     access_control access;
     storage storage;
+    scrubber scrubber;
+    credential_watch credential_watch;
     publishing publishing;
     serving serving;
     job_service jobs;
+    ledger_watch ledger_watch;
     activity activity;
     web web;
 };

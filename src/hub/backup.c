@@ -1,20 +1,35 @@
 /* A consistent copy of a run's folder, taken while its hub may be running. Stored files never
- * change, so it is enough to open them all before copying any. */
+ * change, so it is enough to open them all before copying any. What is checked is the copy, so
+ * that damage on the way is found too. */
 #include "base/output.h"
 #include "hub/access/identity.h"
 #include "hub/hub.h"
 #include "hub/jobs/ledger_db.h"
-#include "store/store.h"
+#include "hub/storage/credentials.h"
+#include "store/listing.h"
+#include "store/scan.h"
+#include "store/version_record.h"
 
 #include <stdlib.h>
 
 #define MAX_TRIES 5
 #define COPY_BYTES (4 * MIB)
+#define MEND_ADVICE                                                                                \
+    "Nothing was backed up. A running hub mends this from RAM: keep it running, and back up "      \
+    "again once its log says \"mended\""
 
 typedef struct {
     file *items;
     size_t count, capacity;
 } file_list;
+
+typedef struct {
+    const char *run, *copy;
+    progress *work;
+    damage_log damage;
+    file_list files;
+    catalog catalog;
+} backup;
 
 static void close_all(file_list *files) {
     while (files->count)
@@ -27,38 +42,6 @@ static spw_status add_file(file_list *files, const char *path, spw_error *err) {
     TRY(file_open(&files->items[files->count], path, err));
     files->count++;
     return SPW_OK;
-}
-
-/* The newest anchor and the deltas since are all that a hub needs. */
-static spw_status open_chain(const blobs *b, const catalog *c, file_list *files, spw_error *err) {
-    const int64_t head = catalog_head_number(c);
-    const catalog_file *anchor = catalog_anchor_for(c, head);
-    if (!anchor)
-        return c->count ? FAIL(err, SPW_IO, "an anchor or a delta is missing from %s", b->folder)
-                        : SPW_OK;
-    for (const catalog_file *f = anchor; f < c->files + c->file_count; f++) {
-        TRY(add_file(files, store_path(b, f->key).text, err));
-        TRY(add_file(files, store_record_path(b, f->key.to.number).text, err));
-    }
-    return SPW_OK;
-}
-
-static spw_status open_versions(const char *versions, file_list *files, int64_t *newest,
-                                spw_error *err) {
-    blobs b;
-    TRY(blobs_open(&b, versions, err));
-    spw_status status = SPW_IO;
-    /* The hub's clean-up can get in between listing and opening. */
-    for (int tries = 0; status == SPW_IO && tries < MAX_TRIES; tries++) {
-        catalog c = {0};
-        close_all(files);
-        status = store_list(&b, &c, err);
-        if (status == SPW_OK)
-            status = open_chain(&b, &c, files, err);
-        *newest = catalog_head_number(&c);
-        catalog_free(&c);
-    }
-    return status;
 }
 
 static spw_status copy_contents(const file *from, file *to, uint8_t *chunk, progress *work,
@@ -92,40 +75,124 @@ static spw_status copy_all(const file_list *files, const char *folder, progress 
     return status == SPW_OK ? folder_sync(folder, err) : status;
 }
 
-static spw_status back_up(const char *run, const char *copy, file_list *files, progress *work,
-                          int64_t *newest, spw_error *err) {
+/* ---- Versions -------------------------------------------------------------------------------- */
+
+/* The newest anchor and the deltas since are all that a hub needs. They end the catalog's list. */
+static size_t chain_start(const catalog *c) {
+    const catalog_file *anchor = catalog_anchor_for(c, catalog_head_number(c));
+    return anchor ? (size_t)(anchor - c->files) : c->file_count;
+}
+
+static spw_status open_chain(backup *b, const blobs *from, spw_error *err) {
+    catalog *c = &b->catalog;
+    catalog_free(c);
+    close_all(&b->files);
+    TRY(listing_read(from, c, &b->damage, err));
+    if (c->count && chain_start(c) == c->file_count)
+        return FAIL(err, SPW_IO, "an anchor or a delta is missing from %s. " MEND_ADVICE,
+                    from->folder);
+    for (size_t i = chain_start(c); i < c->file_count; i++)
+        TRY(add_file(&b->files, store_path(from, c->files[i].key).text, err));
+    return SPW_OK;
+}
+
+static spw_status check_copy(const blobs *from, const blobs *to, file_key key, spw_error *err) {
+    const spw_status status = store_check(to, key, err);
+    if (status != SPW_FORMAT)
+        return status;
+    if (store_check(from, key, NULL) == SPW_OK)
+        return FAIL(err, SPW_IO, "the copy of %s came out damaged: check its disk, and try again",
+                    store_path(from, key).text);
+    scan_request(from, key.to.number);
+    return FAIL(err, SPW_FORMAT, "%s is damaged. " MEND_ADVICE, store_path(from, key).text);
+}
+
+static spw_status open_versions(const char *run, blobs *out, spw_error *err) {
+    char path[PATH_MAX];
+    TRY(path_join(path, run, VERSIONS_FOLDER, err));
+    return blobs_open(out, path, err);
+}
+
+static spw_status copy_versions(backup *b, spw_error *err) {
+    const catalog *c = &b->catalog;
+    blobs from, to;
+    TRY(open_versions(b->run, &from, err));
+    TRY(open_versions(b->copy, &to, err));
+    spw_status status = SPW_IO;
+    /* The hub's clean-up can get in between listing and opening. */
+    for (int tries = 0; status == SPW_IO && tries < MAX_TRIES; tries++)
+        status = open_chain(b, &from, err);
+    TRY(status);
+    TRY(copy_all(&b->files, to.folder, b->work, err));
+    for (size_t i = chain_start(c); i < c->file_count; i++) {
+        const int64_t number = c->files[i].key.to.number;
+        TRY(check_copy(&from, &to, c->files[i].key, err));
+        TRY(version_record_write(store_record_path(&to, number).text, catalog_find(c, number),
+                                 err));
+        TRY(progress_add(b->work, 0, err));
+    }
+    return SPW_OK;
+}
+
+/* ---- The rest -------------------------------------------------------------------------------- */
+
+static spw_status copy_credentials(backup *b, spw_error *err) {
     static const char *const names[] = {IDENTITY_FILE, TOKENS_FILE, PUBLISHER_FILE,
                                         STATUS_TOKEN_FILE, INVITATIONS_FILE};
     const size_t always_there = 2;
-    char from[PATH_MAX], to[PATH_MAX];
+    char from[PATH_MAX];
     for (size_t i = 0; i < COUNT_OF(names); i++) {
-        TRY(path_join(from, run, names[i], err));
+        TRY(path_join(from, b->run, names[i], err));
         if (i < always_there || path_exists(from))
-            TRY(add_file(files, from, err));
+            TRY(add_file(&b->files, from, err));
     }
-    TRY(copy_all(files, copy, work, err));
-    /* The ledger goes first, so that every version that it names is in the copy. */
-    TRY(path_join(from, run, LEDGER_FILE, err));
-    TRY(path_join(to, copy, LEDGER_FILE, err));
-    TRY(ledger_db_copy(from, to, err));
-    TRY(path_join(from, run, VERSIONS_FOLDER, err));
-    TRY(path_join(to, copy, VERSIONS_FOLDER, err));
-    TRY(open_versions(from, files, newest, err));
-    TRY(copy_all(files, to, work, err));
-    return folder_sync(copy, err);
+    TRY(copy_all(&b->files, b->copy, b->work, err));
+    for (size_t i = 0; i < b->files.count; i++) {
+        const char *path = b->files.items[i].path;
+        if (!credential_is_sound(b->copy, strrchr(path, '/') + 1))
+            return FAIL(err, SPW_FORMAT,
+                        "%s is damaged. Nothing was backed up. The hub mends it, or says in its "
+                        "log what to do: then back up again",
+                        path);
+    }
+    return SPW_OK;
 }
 
-spw_status hub_backup(const char *folder, const char *out, progress *work, int64_t *newest,
-                      spw_error *err) {
+/* A hub can do without its ledger, so a damaged one must not cost the weights their backup. */
+static spw_status copy_ledger(backup *b, spw_error *err) {
+    char from[PATH_MAX], to[PATH_MAX];
+    TRY(path_join(from, b->run, LEDGER_FILE, err));
+    TRY(path_join(to, b->copy, LEDGER_FILE, err));
+    spw_error damage = {0};
+    TRY(ledger_db_copy(from, to, &damage, err));
+    if (damage.status != SPW_OK)
+        damage_found(&b->damage, DAMAGE_LEDGER,
+                     "%s: %s. The backup leaves it out: the trainer submits its open batches again",
+                     from, damage.message);
+    return SPW_OK;
+}
+
+static spw_status back_up(backup *b, spw_error *err) {
+    TRY(copy_credentials(b, err));
+    /* The ledger goes first, so that every version that it names is in the copy. */
+    TRY(copy_ledger(b, err));
+    TRY(copy_versions(b, err));
+    return folder_sync(b->copy, err);
+}
+
+spw_status hub_backup(const char *folder, const char *out, const logger *log, progress *work,
+                      int64_t *newest, spw_error *err) {
     pending_output d;
-    file_list files = {0};
     TRY(folder_check_vacant(out, err));
     TRY(output_begin(&d, out, err));
-    spw_status status = back_up(folder, d.path, &files, work, newest, err);
+    backup b = {folder, d.path, work, .damage.log = log};
+    spw_status status = back_up(&b, err);
     if (status == SPW_OK)
         status = output_commit(&d, err);
     output_discard(&d, err);
-    close_all(&files);
-    free(files.items);
+    *newest = catalog_head_number(&b.catalog);
+    catalog_free(&b.catalog);
+    close_all(&b.files);
+    free(b.files.items);
     return status;
 }

@@ -90,6 +90,9 @@ static void tick(void *owner) {
     settle_contest(h);
     publish_tick(&h->publishing);
     storage_tick(&h->storage);
+    scrubber_tick(&h->scrubber);
+    credential_watch_tick(&h->credential_watch);
+    ledger_watch_tick(&h->ledger_watch);
     serve_tick(&h->serving);
     jobs_tick(&h->jobs);
     activity_tick(&h->activity);
@@ -103,6 +106,8 @@ static void connect_parts(hub *h, uint32_t max_streams) {
                                        on_revoked};
     h->access = (access_control){
         .loop = &h->loop, .log = &h->log, .folder = h->folder, .events = &events, .owner = h};
+    h->storage.damage.log = &h->log;
+    h->scrubber.storage = &h->storage;
     h->serving.loop = &h->loop;
     h->serving.log = &h->log;
     h->serving.roster = &h->access.roster;
@@ -146,17 +151,20 @@ static spw_status start(hub *h, const hub_options *options, spw_error *err) {
     TRY(loop_open(&h->loop, tick, h, err));
     connect_parts(h, options->max_streams);
     TRY(open_folder(h, options->max_disk, err));
+    TRY(credentials_mend(h->folder, &h->storage.damage, err));
     TRY(access_open(&h->access, &listen, err));
     TRY(web_open(&h->web, options->http, err));
     TRY(publish_open(&h->publishing, &h->access.roster, &h->storage, &h->log, options->threads,
                      err));
     TRY(jobs_open(&h->jobs, &h->serving, h->folder,
                   options->max_job_bytes ? options->max_job_bytes : DEFAULT_MAX_JOB_BYTES, err));
+    TRY(ledger_watch_open(&h->ledger_watch, &h->jobs, &h->access, &h->storage.damage, err));
     if (!options->advertise)
         advertised = own_address(h);
     TRY(identity_write_urls(h->folder, &advertised, &port->fingerprint, &h->access.tokens, err));
     activity_open(&h->activity);
     TRY(web_start(&h->web, &advertised, err));
+    credential_watch_open(&h->credential_watch, &h->loop, h->folder, &h->storage.damage);
     log_line(&h->log, "listening on %s; the URLs are in %s, as trainer.url and actor.url",
              address_format(&port->bound).text, h->folder);
     if (storage_newest(&h->storage) != SPW_NO_VERSION)
@@ -204,6 +212,7 @@ void hub_close(hub *h) {
     jobs_close(&h->jobs);
     serve_close(&h->serving);
     publish_close(&h->publishing);
+    credential_watch_close(&h->credential_watch);
     storage_close(&h->storage);
     access_close(&h->access);
     loop_close(&h->loop);

@@ -22,6 +22,7 @@ spw_status hub_wait(hub *h, uint32_t timeout_ms, spw_error *err);
 
 void hub_close(hub *h);
 
-/* Copies a run's folder, live or not, as of one moment. A hub can be started on the copy. */
-spw_status hub_backup(const char *folder, const char *out, progress *work, int64_t *newest,
-                      spw_error *err);
+/* Copies a run's folder, live or not, as of one moment, and checks the copy. A hub can be started
+ * on it. Damage that the copy can do without is logged, and other damage fails it. */
+spw_status hub_backup(const char *folder, const char *out, const logger *log, progress *work,
+                      int64_t *newest, spw_error *err);

@@ -24,6 +24,7 @@ typedef enum {
     CLIENT_WORKERS,
     WORKER_WEIGHTS = CLIENT_WORKERS, /* owns the hub's copy of the weights */
     WORKER_LEDGER,                   /* owns the ledger's database */
+    WORKER_CHECKS,                   /* reads the stored versions in the background */
     HUB_WORKERS
 } worker_kind;
 

@@ -2,7 +2,7 @@
 
 #include "base/output.h"
 #include "codec/survey.h"
-#include "store/stored_json.h"
+#include "store/version_record.h"
 
 #include <assert.h>
 #include <inttypes.h>
@@ -43,70 +43,17 @@ blob_path store_incoming_path(const blobs *b) {
     return blobs_path(b, "incoming");
 }
 
-/* ---- Records --------------------------------------------------------------------------------- */
-
-static bool read_count(const json_t *record, const char *key, uint64_t *out) {
-    const json_t *count = json_object_get(record, key);
-    *out = (uint64_t)json_integer_value(count);
-    return json_is_integer(count) && json_integer_value(count) >= 0;
+uint64_t store_size(const blobs *b, file_key key) {
+    return blobs_size(b, name_of_file(key).text);
 }
 
-static bool read_record(const json_t *record, catalog_entry *entry) {
-    spw_version *v = &entry->version;
-    return json_integer_value(json_object_get(record, "number")) == v->number &&
-           read_count(record, "step", &v->step) && read_count(record, "elements", &v->elements) &&
-           read_count(record, "changed", &v->changed) &&
-           read_count(record, "dense_bytes", &v->dense_bytes) &&
-           read_count(record, "delta_bytes", &v->delta_bytes) &&
-           stored_json_hex(record, "digest", &v->digest, sizeof v->digest) &&
-           stored_json_hex(record, "parent", &v->parent, sizeof v->parent) &&
-           stored_json_hex(record, "upload", &entry->upload, sizeof entry->upload);
-}
-
-static json_t *make_record(const catalog_entry *entry) {
-    const spw_version *v = &entry->version;
-    return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I,s:o,s:o,s:o}", "number", (json_int_t)v->number,
-                     "step", (json_int_t)v->step, "elements", (json_int_t)v->elements, "changed",
-                     (json_int_t)v->changed, "dense_bytes", (json_int_t)v->dense_bytes,
-                     "delta_bytes", (json_int_t)v->delta_bytes, "digest",
-                     json_hex(&v->digest, sizeof v->digest), "parent",
-                     json_hex(&v->parent, sizeof v->parent), "upload",
-                     json_hex(&entry->upload, sizeof entry->upload));
-}
-
-typedef struct {
-    const blobs *blobs;
-    catalog *catalog;
-} listing;
-
-static spw_status list_file(const listing *l, file_key key, spw_error *err) {
-    const uint64_t bytes = blobs_size(l->blobs, name_of_file(key).text);
-    return bytes ? catalog_add_file(l->catalog, key, bytes, err) : SPW_OK;
-}
-
-static spw_status list_version(void *context, const char *name, spw_error *err) {
-    const listing *l = context;
-    if (strspn(name, "0123456789") != NUMBER_DIGITS ||
-        strcmp(name + NUMBER_DIGITS, RECORD_ENDING) != 0)
-        return SPW_OK;
-    catalog_entry entry = {
-        .version = {.size = sizeof entry.version, .number = strtoll(name, NULL, 10)}};
-    const blob_path path = blobs_path(l->blobs, name);
-    json_t *record;
-    spw_status status = stored_json_load(path.text, &record, err);
-    if (status != SPW_OK) /* A live hub may have deleted it a moment ago. */
-        return path_exists(path.text) ? status : SPW_OK;
-    bool sound = read_record(record, &entry);
-    json_decref(record);
-    if (!sound)
-        return FAIL(err, SPW_FORMAT, "%s is damaged: a field is missing or wrong", path.text);
-    TRY(catalog_add(l->catalog, &entry, err));
-    TRY(list_file(l, key_of_step(&entry.version), err));
-    return list_file(l, key_of_anchor(&entry.version), err);
-}
-
-spw_status store_list(const blobs *b, catalog *c, spw_error *err) {
-    return blobs_visit(b, list_version, &(listing){b, c}, err);
+bool store_parse_name(const char *name, int64_t *number, bool *is_record) {
+    if (strspn(name, "0123456789") != NUMBER_DIGITS)
+        return false;
+    const char *ending = name + NUMBER_DIGITS;
+    *number = strtoll(name, NULL, 10);
+    *is_record = strcmp(ending, RECORD_ENDING) == 0;
+    return *is_record || strcmp(ending, ANCHOR_ENDING) == 0 || strcmp(ending, DELTA_ENDING) == 0;
 }
 
 /* ---- Writing --------------------------------------------------------------------------------- */
@@ -116,17 +63,13 @@ spw_status store_commit(const blobs *b, const catalog_entry *entry, spw_error *e
                     record = name_of(entry->version.number, RECORD_ENDING);
     /* A version whose record was lost may have left an anchor of other weights here. */
     blobs_remove(b, name_of(entry->version.number, ANCHOR_ENDING).text);
-    buffer text = {0};
-    spw_status status = stored_json_write(make_record(entry), &text, err);
+    spw_status status = blobs_put(b, step.text, store_incoming_path(b).text, err);
     if (status == SPW_OK)
-        status = blobs_put(b, step.text, store_incoming_path(b).text, err);
-    if (status == SPW_OK)
-        status = blobs_put_bytes(b, record.text, buffer_slice(&text), err);
+        status = version_record_write(blobs_path(b, record.text).text, entry, err);
     if (status != SPW_OK) {
         blobs_remove(b, record.text);
         blobs_remove(b, step.text);
     }
-    buffer_free(&text);
     return status;
 }
 
@@ -214,37 +157,65 @@ static spw_status replay(const blobs *b, file_key key, replica *r, spw_error *er
 
 /* Damaged anchors are deleted once an older anchor has rebuilt the newest version. Otherwise
  * retention would trust them, and delete the good anchor before them. */
-static spw_status rebuild(const blobs *b, catalog *c, replica *r, const logger *log,
-                          spw_error *err) {
+static void delete_anchors_after(const blobs *b, catalog *c, int64_t sound, damage_log *damage) {
+    for (int64_t number = sound + 1; number <= catalog_head_number(c); number++) {
+        const file_key damaged = key_of_anchor(&catalog_find(c, number)->version);
+        if (!catalog_find_file(c, damaged))
+            continue;
+        blobs_remove(b, name_of_file(damaged).text);
+        catalog_remove_file(c, damaged);
+        damage_mended(damage, DAMAGE_ANCHOR, "deleted %s, as an older anchor takes its place",
+                      store_path(b, damaged).text);
+    }
+}
+
+static spw_status name_missing_file(const blobs *b, const catalog *c, spw_error *err) {
+    const catalog_entry *entry = catalog_head(c);
+    while (entry > c->entries && catalog_find_file(c, key_of_step(&entry->version)))
+        entry--;
+    const file_key step = key_of_step(&entry->version);
+    const file_key key = entry > c->entries ? step : key_of_anchor(&entry->version);
+    return FAIL(err, SPW_FORMAT, "an anchor or a delta is missing, such as %s",
+                store_path(b, key).text);
+}
+
+/* `reached` is the last version that came out right. */
+static spw_status rebuild(const blobs *b, catalog *c, replica *r, damage_log *damage,
+                          int64_t *reached, spw_error *err) {
     const int64_t head = catalog_head_number(c);
     const catalog_file *anchor = catalog_anchor_for(c, head);
     if (!anchor)
-        return FAIL(err, SPW_FORMAT, "an anchor or a delta is missing from %s", b->folder);
+        return name_missing_file(b, c, err);
     for (spw_status status; (status = replay(b, anchor->key, r, err)) != SPW_OK;) {
         const spw_version *v = &catalog_find(c, anchor->key.to.number)->version;
         anchor = catalog_anchor_for(c, v->number - 1);
-        if (!anchor || !catalog_find_file(c, key_of_step(v)))
+        if (status == SPW_NO_MEMORY || !anchor || !catalog_find_file(c, key_of_step(v)))
             return status;
-        log_line(log, "%s; trying an older anchor", err->message);
+        damage_found(damage, DAMAGE_ANCHOR, "%s; trying an older anchor", err->message);
         replica_clear(r);
     }
-    const int64_t first = anchor->key.to.number + 1;
-    for (int64_t number = first; number <= head; number++)
-        TRY(replay(b, key_of_step(&catalog_find(c, number)->version), r, err));
-    for (int64_t number = first; number <= head; number++) {
-        const file_key damaged = key_of_anchor(&catalog_find(c, number)->version);
-        blobs_remove(b, name_of_file(damaged).text);
-        catalog_remove_file(c, damaged);
-    }
+    const int64_t start = anchor->key.to.number;
+    for (*reached = start; *reached < head; ++*reached)
+        TRY(replay(b, key_of_step(&catalog_find(c, *reached + 1)->version), r, err));
+    delete_anchors_after(b, c, start, damage);
     return SPW_OK;
 }
 
-spw_status store_load_head(const blobs *b, catalog *c, replica *r, const logger *log,
+spw_status store_load_head(const blobs *b, catalog *c, replica *r, damage_log *damage,
                            spw_error *err) {
     spw_error why;
-    const spw_status status = c->count ? rebuild(b, c, r, log, &why) : SPW_OK;
-    if (status != SPW_OK)
-        error_set(err, status, "cannot rebuild version %" PRId64 ": %s", catalog_head_number(c),
-                  why.message);
-    return status;
+    int64_t reached = SPW_NO_VERSION;
+    const spw_status status = c->count ? rebuild(b, c, r, damage, &reached, &why) : SPW_OK;
+    if (status == SPW_OK)
+        return SPW_OK;
+    char advice[128] = "";
+    if (status != SPW_NO_MEMORY && reached == SPW_NO_VERSION)
+        snprintf(advice, sizeof advice, ". Restore a backup, or publish the weights to a new run");
+    else if (status != SPW_NO_MEMORY)
+        snprintf(advice, sizeof advice,
+                 ". Restore a backup, or go on from version %" PRId64
+                 " by deleting the later versions' .json files",
+                 reached);
+    return FAIL(err, status, "cannot rebuild version %" PRId64 ": %s%s", catalog_head_number(c),
+                why.message, advice);
 }

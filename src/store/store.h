@@ -6,20 +6,26 @@
 
 #include "codec/replica.h"
 #include "store/blobs.h"
+#include "store/damage.h"
 #include "store/retention.h"
-
-/* Adds what the blobs hold to an empty catalog, and changes nothing. */
-spw_status store_list(const blobs *b, catalog *c, spw_error *err);
 
 /* Rebuilds the newest version in RAM, if there is one. If an anchor is damaged and an older one
  * works, the damaged one is deleted. */
-spw_status store_load_head(const blobs *b, catalog *c, replica *r, const logger *log,
+spw_status store_load_head(const blobs *b, catalog *c, replica *r, damage_log *damage,
                            spw_error *err);
 
 blob_path store_path(const blobs *b, file_key key);
 blob_path store_record_path(const blobs *b, int64_t number);
 /* The file that receives an upload until it is committed. */
 blob_path store_incoming_path(const blobs *b);
+/* Zero if the file is not there. */
+uint64_t store_size(const blobs *b, file_key key);
+/* False unless it is the name of a version's record, delta or anchor. */
+bool store_parse_name(const char *name, int64_t *number, bool *is_record);
+
+static inline damage_kind damage_kind_of(const file_key *key) {
+    return key_is_anchor(key) ? DAMAGE_ANCHOR : DAMAGE_DELTA;
+}
 
 /* Commits the incoming file, which must have been synced, as a new version. */
 spw_status store_commit(const blobs *b, const catalog_entry *entry, spw_error *err);

@@ -11,6 +11,11 @@ static void remove_peer(access_control *a, peer *p) {
     peer_free(p);
 }
 
+void access_disconnect(access_control *a, peer *p, const char *why) {
+    conn_deny(p->control, SPW_UNREACHABLE, "%s", why);
+    remove_peer(a, p);
+}
+
 static spw_status on_message(void *owner, conn *c, const message *m, spw_error *err) {
     (void)c;
     const access_control *a = ((peer *)owner)->owner;

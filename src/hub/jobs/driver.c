@@ -32,6 +32,17 @@ void driver_close(ledger_driver *d) {
     free(d->grants);
 }
 
+spw_status driver_forget_all(ledger_driver *d, spw_error *err) {
+    assert(!d->committing);
+    ledger *empty;
+    TRY(ledger_open(&empty, err));
+    ledger_close(d->ledger);
+    d->ledger = empty;
+    transaction_free(&d->next);
+    d->grant_count = d->outcome_count = d->stored_bytes = 0;
+    return SPW_OK;
+}
+
 /* ---- Events ---------------------------------------------------------------------------------- */
 
 /* The ledger's clock skips long pauses of the hub and long commits. Renewals go unread or grants

@@ -46,6 +46,8 @@ typedef struct {
 spw_status driver_open(ledger_driver *d, loop *l, const roster *r, const char *path,
                        spw_error *err);
 void driver_close(ledger_driver *d);
+/* Goes on with an empty ledger, between two commits. No trainer or actor may be connected. */
+spw_status driver_forget_all(ledger_driver *d, spw_error *err);
 
 /* Steps the ledger and carries out its actions. `verdict` may be NULL. */
 spw_status driver_step_with(ledger_driver *d, ledger_event event, event_bytes bytes,

@@ -36,6 +36,14 @@ void jobs_close(job_service *j) {
     driver_close(&j->driver);
 }
 
+spw_status jobs_forget_all(job_service *j, spw_error *err) {
+    TRY(driver_forget_all(&j->driver, err));
+    j->told_version =
+        j->catalog->count ? j->catalog->entries[0].version.number - 1 : SPW_NO_VERSION;
+    tell_versions(j);
+    return SPW_OK;
+}
+
 /* Releases a replaced trainer's batches at once, since the new trainer may never submit one. */
 static void discard_if_replaced(job_service *j) {
     if (ledger_run(jobs_ledger(j))->trainer != j->driver.roster->session)

@@ -20,6 +20,8 @@ typedef struct {
 spw_status jobs_open(job_service *j, const serving *s, const char *folder,
                      uint64_t max_stored_bytes, spw_error *err);
 void jobs_close(job_service *j);
+/* As driver_forget_all(), for when the ledger's file has been set aside. */
+spw_status jobs_forget_all(job_service *j, spw_error *err);
 
 /* Handles any message about jobs, and a REPORT after `serving` has recorded it. */
 spw_status jobs_on_message(job_service *j, const peer *p, const message *m, spw_error *err);

@@ -1,10 +1,15 @@
 #include "hub/jobs/ledger_db.h"
 
+#include "base/file.h"
+#include "hub/jobs/ledger_seal.h"
+
 #include <inttypes.h>
-#include <sqlite3.h>
+#include <stdio.h>
 #include <stdlib.h>
 
-#define BUSY_LIMIT_MS 10000
+/* In SQLite's header, the byte that says who may write the file, and its value with a log. */
+#define WRITE_VERSION_AT 18
+#define WRITE_VERSION_OF_WAL 2
 #define TEXT_OF(number) #number
 #define SET_FORMAT(number) "PRAGMA user_version = " TEXT_OF(number) ";"
 
@@ -19,13 +24,12 @@ static const char schema[] =
         LEDGER_FORMAT) "COMMIT;";
 
 typedef enum {
-    BEGIN,
-    COMMIT,
     SAVE_RUN,
     ADD_BATCH,
     SAVE_JOB,
     PUT_PART,
     GET_PART,
+    SIZE_OF_PART,
     SIZE_OF_PARTS,
     DELETE_PARTS,
     DELETE_JOBS,
@@ -37,13 +41,12 @@ typedef enum {
 } statement;
 
 static const char *const statement_texts[STATEMENT_COUNT] = {
-    [BEGIN] = "BEGIN IMMEDIATE",
-    [COMMIT] = "COMMIT",
-    [SAVE_RUN] = "INSERT OR REPLACE INTO run VALUES (0, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+    [SAVE_RUN] = "INSERT OR REPLACE INTO run VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
     [ADD_BATCH] = "INSERT INTO batches VALUES (?, ?)",
     [SAVE_JOB] = "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
     [PUT_PART] = "INSERT OR REPLACE INTO parts VALUES (?, ?, ?, ?)",
     [GET_PART] = "SELECT bytes FROM parts WHERE batch = ? AND job = ? AND part = ?",
+    [SIZE_OF_PART] = "SELECT length(bytes) FROM parts WHERE batch = ? AND job = ? AND part = ?",
     [SIZE_OF_PARTS] = "SELECT coalesce(sum(length(bytes)), 0) FROM parts WHERE batch = ?",
     [DELETE_PARTS] = "DELETE FROM parts WHERE batch = ?",
     [DELETE_JOBS] = "DELETE FROM jobs WHERE batch = ?",
@@ -54,102 +57,89 @@ static const char *const statement_texts[STATEMENT_COUNT] = {
 };
 
 struct ledger_db {
-    sqlite3 *sqlite;
+    char path[PATH_MAX];
+    sql sql;
     sqlite3_stmt *statements[STATEMENT_COUNT];
+    ledger_seal seal;
     uint64_t stored_bytes;
-    spw_error failure;
+    bool is_newer;    /* its format is refused, and the file is left alone */
+    spw_error damage; /* why the file was set aside, until the owner takes it */
 };
 
-static bool check(ledger_db *db, int result) {
-    bool fine = result == SQLITE_OK || result == SQLITE_ROW || result == SQLITE_DONE;
-    if (!fine && db->failure.status == SPW_OK)
-        error_set(&db->failure,
-                  result == SQLITE_CORRUPT || result == SQLITE_NOTADB ? SPW_FORMAT : SPW_IO, "%s",
-                  sqlite3_errmsg(db->sqlite));
-    return db->failure.status == SPW_OK;
-}
-
-#define VALUES(...) (const uint64_t[]){__VA_ARGS__}, COUNT_OF(((const uint64_t[]){__VA_ARGS__}))
-
-/* Unsigned values keep their bits in SQLite's signed integers. */
 static sqlite3_stmt *bound(ledger_db *db, statement which, const uint64_t *values, size_t count) {
-    sqlite3_stmt *s = db->statements[which];
-    sqlite3_reset(s);
-    for (size_t i = 0; i < count; i++)
-        sqlite3_bind_int64(s, (int)i + 1, (sqlite3_int64)values[i]);
-    return s;
-}
-
-static bool next_row(ledger_db *db, sqlite3_stmt *s) {
-    if (db->failure.status != SPW_OK)
-        return false;
-    int result = sqlite3_step(s);
-    return check(db, result) && result == SQLITE_ROW;
-}
-
-static void change(ledger_db *db, sqlite3_stmt *s) {
-    if (sqlite3_get_autocommit(db->sqlite))
-        next_row(db, bound(db, BEGIN, NULL, 0));
-    next_row(db, s);
-}
-
-static uint64_t column(sqlite3_stmt *s, int index) {
-    return (uint64_t)sqlite3_column_int64(s, index);
+    return sql_bind(db->statements[which], values, count);
 }
 
 static uint32_t small_column(sqlite3_stmt *s, int index) {
-    return (uint32_t)min_u64(column(s, index), UINT32_MAX);
+    return (uint32_t)min_u64(sql_column(s, index), UINT32_MAX);
 }
 
-static uint64_t size_of_parts(ledger_db *db, uint64_t batch) {
-    sqlite3_stmt *s = bound(db, SIZE_OF_PARTS, VALUES(batch));
-    uint64_t bytes = next_row(db, s) ? column(s, 0) : 0;
+static uint64_t read_size(ledger_db *db, sqlite3_stmt *s) {
+    const uint64_t bytes = sql_next_row(&db->sql, s) ? sql_column(s, 0) : 0;
     sqlite3_reset(s);
     return bytes;
+}
+
+bool ledger_db_is_set_aside(const ledger_db *db) {
+    return db->damage.status != SPW_OK;
+}
+
+/* ---- Rows and fields ------------------------------------------------------------------------- */
+
+static void put_row(ledger_db *db, sealed_table table, const uint64_t *values, size_t count) {
+    static const statement writes[SEALED_TABLES] = {SAVE_RUN, ADD_BATCH, SAVE_JOB};
+    seal_put_row(&db->seal, table, values, count);
+    sql_change(&db->sql, bound(db, writes[table], values, count));
 }
 
 void ledger_db_write(ledger_db *db, const ledger_action *row) {
     const ledger_run_row *run = &row->run;
     const ledger_options *o = &run->options;
     const ledger_job_row *job = &row->job;
+    if (ledger_db_is_set_aside(db))
+        return;
     if (row->kind == LEDGER_SAVE_RUN) {
-        change(db, bound(db, SAVE_RUN,
-                         VALUES(run->epoch, run->trainer, run->next_batch, run->lease_ceiling,
-                                o->policy, o->max_attempts, o->first_lease_ms, o->least_lease_ms,
-                                o->deadline_ms, o->in_flight)));
+        put_row(db, SEALED_RUN,
+                VALUES(0, run->epoch, run->trainer, run->next_batch, run->lease_ceiling, o->policy,
+                       o->max_attempts, o->first_lease_ms, o->least_lease_ms, o->deadline_ms,
+                       o->in_flight));
     } else if (row->kind == LEDGER_ADD_BATCH) {
-        change(db, bound(db, ADD_BATCH, VALUES(row->batch.number, row->batch.min_version)));
+        put_row(db, SEALED_BATCHES, VALUES(row->batch.number, row->batch.min_version));
     } else if (row->kind == LEDGER_DELETE_BATCH) {
-        db->stored_bytes -= size_of_parts(db, row->batch.number);
+        db->stored_bytes -= read_size(db, bound(db, SIZE_OF_PARTS, VALUES(row->batch.number)));
+        seal_delete_batch(&db->seal, row->batch.number);
         for (statement which = DELETE_PARTS; which <= DELETE_BATCH; which++)
-            change(db, bound(db, which, VALUES(row->batch.number)));
+            sql_change(&db->sql, bound(db, which, VALUES(row->batch.number)));
     } else {
-        change(db, bound(db, SAVE_JOB,
-                         VALUES(job->batch, job->index, job->size, job->state, job->attempts,
-                                job->cause, job->lease, job->actor)));
+        put_row(db, SEALED_JOBS,
+                VALUES(job->batch, job->index, job->size, job->state, job->attempts, job->cause,
+                       job->lease, job->actor));
     }
 }
 
 void ledger_db_put(ledger_db *db, uint64_t batch, uint32_t index, job_field field, slice bytes) {
-    buffer replaced = {0};
-    if (field == JOB_FAILURE_TEXT)
-        ledger_db_get(db, batch, index, field, &replaced);
-    db->stored_bytes += bytes.size - replaced.size;
-    buffer_free(&replaced);
+    if (ledger_db_is_set_aside(db))
+        return;
+    const uint64_t replaced = read_size(db, bound(db, SIZE_OF_PART, VALUES(batch, index, field)));
+    db->stored_bytes += bytes.size - replaced;
+    seal_put_field(&db->seal, (field_key){batch, index, field}, bytes);
     sqlite3_stmt *s = bound(db, PUT_PART, VALUES(batch, index, field));
-    check(db, sqlite3_bind_blob64(s, 4, bytes.data, bytes.size, SQLITE_STATIC));
-    change(db, s);
+    sql_check(&db->sql, sqlite3_bind_blob64(s, 4, bytes.data, bytes.size, SQLITE_STATIC));
+    sql_change(&db->sql, s);
 }
 
 void ledger_db_get(ledger_db *db, uint64_t batch, uint32_t index, job_field field, buffer *out) {
+    if (ledger_db_is_set_aside(db))
+        return;
     sqlite3_stmt *s = bound(db, GET_PART, VALUES(batch, index, field));
-    if (next_row(db, s)) {
-        const void *bytes = sqlite3_column_blob(s, 0);
-        buffer_put(out, bytes, (size_t)sqlite3_column_bytes(s, 0));
-    } else if (field != JOB_FAILURE_TEXT && db->failure.status == SPW_OK) {
-        error_set(&db->failure, SPW_FORMAT, "job %" PRIu32 " of batch %" PRIu64 " is damaged",
+    const bool found = sql_next_row(&db->sql, s);
+    const slice bytes = found ? sql_blob(&db->sql, s, 0) : (slice){0};
+    seal_check_field(&db->seal, (field_key){batch, index, field}, found ? &bytes : NULL);
+    if (!found && field != JOB_FAILURE_TEXT && sql_is_sound(&db->sql))
+        error_set(&db->sql.failure, SPW_FORMAT, "job %" PRIu32 " of batch %" PRIu64 " is damaged",
                   index, batch);
-    }
+    if (sql_is_sound(&db->sql))
+        buffer_put(out, bytes.data, bytes.size);
     sqlite3_reset(s);
 }
 
@@ -157,80 +147,165 @@ uint64_t ledger_db_stored_bytes(const ledger_db *db) {
     return db->stored_bytes;
 }
 
-spw_status ledger_db_commit(ledger_db *db, spw_error *err) {
-    if (!sqlite3_get_autocommit(db->sqlite))
-        next_row(db, bound(db, COMMIT, NULL, 0));
-    return db->failure.status == SPW_OK ? SPW_OK : error_copy(err, &db->failure);
+void ledger_db_check_some(ledger_db *db) {
+    seal_check_some(&db->seal);
 }
+
+/* ---- Restoring ------------------------------------------------------------------------------- */
 
 static spw_status restore_batch(ledger_db *db, ledger *l, const ledger_batch_row *batch,
                                 int64_t now, spw_error *err) {
     TRY(ledger_restore_batch(l, batch, err));
-    db->stored_bytes += size_of_parts(db, batch->number);
-    for (sqlite3_stmt *s = bound(db, LOAD_JOBS, VALUES(batch->number)); next_row(db, s);) {
+    db->stored_bytes += read_size(db, bound(db, SIZE_OF_PARTS, VALUES(batch->number)));
+    for (sqlite3_stmt *s = bound(db, LOAD_JOBS, VALUES(batch->number));
+         sql_next_row(&db->sql, s);) {
         ledger_job_row job = {.batch = batch->number,
                               .index = small_column(s, 1),
                               .size = small_column(s, 2),
                               .state = small_column(s, 3),
                               .attempts = small_column(s, 4),
                               .cause = small_column(s, 5),
-                              .lease = column(s, 6),
-                              .actor = column(s, 7)};
+                              .lease = sql_column(s, 6),
+                              .actor = sql_column(s, 7)};
         TRY(ledger_restore_job(l, &job, now, err));
     }
     return SPW_OK;
 }
 
 static spw_status restore(ledger_db *db, ledger *l, int64_t now, spw_error *err) {
-    for (sqlite3_stmt *s = bound(db, LOAD_RUN, NULL, 0); next_row(db, s);) {
-        ledger_run_row run = {.epoch = column(s, 1),
-                              .trainer = column(s, 2),
-                              .next_batch = column(s, 3),
-                              .lease_ceiling = column(s, 4),
+    for (sqlite3_stmt *s = bound(db, LOAD_RUN, NULL, 0); sql_next_row(&db->sql, s);) {
+        ledger_run_row run = {.epoch = sql_column(s, 1),
+                              .trainer = sql_column(s, 2),
+                              .next_batch = sql_column(s, 3),
+                              .lease_ceiling = sql_column(s, 4),
                               .options = {.policy = small_column(s, 5),
                                           .max_attempts = small_column(s, 6),
                                           .first_lease_ms = small_column(s, 7),
                                           .least_lease_ms = small_column(s, 8),
                                           .deadline_ms = small_column(s, 9),
-                                          .in_flight = column(s, 10)}};
+                                          .in_flight = sql_column(s, 10)}};
         TRY(ledger_restore_run(l, &run, err));
     }
-    for (sqlite3_stmt *s = bound(db, LOAD_BATCHES, NULL, 0); next_row(db, s);)
-        TRY(restore_batch(db, l, &(ledger_batch_row){column(s, 0), column(s, 1)}, now, err));
-    return ledger_db_commit(db, err);
+    for (sqlite3_stmt *s = bound(db, LOAD_BATCHES, NULL, 0); sql_next_row(&db->sql, s);)
+        TRY(restore_batch(db, l, &(ledger_batch_row){sql_column(s, 0), sql_column(s, 1)}, now,
+                          err));
+    return error_copy(err, &db->sql.failure);
 }
 
-static void run_text(ledger_db *db, const char *text) {
-    if (db->failure.status == SPW_OK)
-        check(db, sqlite3_exec(db->sqlite, text, NULL, NULL, NULL));
+/* Restores into a ledger of its own, so that bad rows leave nothing behind in the real one. */
+static void try_restoring(ledger_db *db) {
+    ledger *trial = NULL;
+    spw_error why;
+    if (!sql_is_sound(&db->sql))
+        return;
+    if (ledger_open(&trial, &why) != SPW_OK || restore(db, trial, 0, &why) != SPW_OK)
+        db->sql.failure = why;
+    ledger_close(trial);
+    db->stored_bytes = 0;
 }
 
-static spw_status connect_to(ledger_db *db, const char *path, int flags, spw_error *err) {
-    if (check(db, sqlite3_open_v2(path, &db->sqlite, flags, NULL)))
-        sqlite3_busy_timeout(db->sqlite, BUSY_LIMIT_MS);
-    return error_copy(err, &db->failure);
+/* ---- The file -------------------------------------------------------------------------------- */
+
+/* SQLite would open such a file, but only for reading. Closing a descriptor drops the process's
+ * locks on the file, so this must come before SQLite has it open. */
+static bool header_forbids_writing(const char *path) {
+    file f = {0};
+    uint8_t version = 0;
+    if (file_open(&f, path, NULL) == SPW_OK)
+        file_read(&f, WRITE_VERSION_AT, &version, sizeof version, NULL);
+    file_close(&f);
+    return version > WRITE_VERSION_OF_WAL;
 }
 
-static spw_status prepare(ledger_db *db, const char *path, spw_error *err) {
-    TRY(connect_to(db, path, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, err));
-    sqlite3_stmt *s = NULL;
-    check(db, sqlite3_prepare_v2(db->sqlite, "PRAGMA user_version", -1, &s, NULL));
-    uint32_t format = next_row(db, s) ? small_column(s, 0) : 0;
-    sqlite3_finalize(s);
-    if (format > LEDGER_FORMAT)
-        return FAIL(err, SPW_FORMAT, "its format, %u, needs a newer Sparrow than %s", format,
-                    spw_release());
-    run_text(db, "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
-                 "PRAGMA journal_size_limit = 67108864");
+static uint32_t read_format(ledger_db *db) {
+    const uint32_t format = (uint32_t)sql_number(&db->sql, "PRAGMA user_version");
+    if (format <= LEDGER_FORMAT)
+        return format;
+    db->is_newer =
+        __builtin_popcount(format ^ LEDGER_FORMAT) > 1 || !seal_names_this_format(&db->sql);
+    if (db->is_newer)
+        error_set(&db->sql.failure, SPW_FORMAT,
+                  "its format, %u, needs a newer Sparrow than %s. If none has used it, it is "
+                  "damaged: delete it, and the trainer submits its open batches again",
+                  format, spw_release());
+    else
+        sql_fail_damaged(&db->sql, "its header names the wrong format");
+    return format;
+}
+
+static void open_file(ledger_db *db) {
+    sql *s = &db->sql;
+    const bool forbidden = header_forbids_writing(db->path);
+    sql_open(s, db->path, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE);
+    if (forbidden)
+        sql_fail_damaged(s, "its header is wrong");
+    const uint32_t format = read_format(db);
+    sql_run(s, "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+               "PRAGMA journal_size_limit = 67108864; PRAGMA cell_size_check = ON");
     /* Results pass through once. Some distributions' SQLite would write each again as zeros, and
      * the default cache and checkpoint interval hold only a few hundred of them. */
-    run_text(db, "PRAGMA secure_delete = OFF; PRAGMA cache_size = -16384;"
-                 "PRAGMA wal_autocheckpoint = 4096");
+    sql_run(s, "PRAGMA secure_delete = OFF; PRAGMA cache_size = -16384;"
+               "PRAGMA wal_autocheckpoint = 4096");
     if (format == 0)
-        run_text(db, schema);
-    for (statement i = 0; i < STATEMENT_COUNT && db->failure.status == SPW_OK; i++)
-        check(db, sqlite3_prepare_v2(db->sqlite, statement_texts[i], -1, &db->statements[i], NULL));
-    return error_copy(err, &db->failure);
+        sql_run(s, schema);
+    sql_prepare(s, statement_texts, db->statements, STATEMENT_COUNT);
+    seal_open(&db->seal, s);
+    s->was_writable = sql_is_sound(s);
+    try_restoring(db);
+}
+
+static void close_file(ledger_db *db) {
+    seal_close(&db->seal);
+    sql_finalize(db->statements, STATEMENT_COUNT);
+    sql_close(&db->sql);
+}
+
+static bool is_damaged(const ledger_db *db) {
+    return db->sql.failure.status == SPW_FORMAT && !db->is_newer;
+}
+
+typedef struct {
+    char text[PATH_MAX + 16];
+} sibling_path;
+
+static sibling_path sibling(const char *path, const char *ending) {
+    sibling_path out;
+    snprintf(out.text, sizeof out.text, "%s%s", path, ending);
+    return out;
+}
+
+static void remove_log(const char *path) {
+    path_remove(sibling(path, "-wal").text);
+    path_remove(sibling(path, "-shm").text);
+}
+
+static void set_aside_if_damaged(ledger_db *db) {
+    if (!is_damaged(db))
+        return;
+    error_set(&db->damage, SPW_FORMAT, "%s: %s", db->path, db->sql.failure.message);
+    close_file(db);
+    /* The log goes first, or a crash could leave it beside the new file. */
+    remove_log(db->path);
+    if (rename(db->path, sibling(db->path, SET_ASIDE_ENDING).text) != 0 && path_exists(db->path))
+        error_set_errno(&db->sql.failure, SPW_IO, "it is damaged, and cannot be set aside");
+    else
+        open_file(db);
+}
+
+spw_status ledger_db_commit(ledger_db *db, spw_error *err) {
+    seal_save(&db->seal);
+    sql_commit(&db->sql);
+    if (!ledger_db_is_set_aside(db))
+        set_aside_if_damaged(db);
+    return sql_is_sound(&db->sql) ? SPW_OK : error_copy(err, &db->sql.failure);
+}
+
+bool ledger_db_take_damage(ledger_db *db, spw_error *damage) {
+    if (!ledger_db_is_set_aside(db))
+        return false;
+    *damage = db->damage;
+    db->damage.status = SPW_OK;
+    return true;
 }
 
 spw_status ledger_db_open(const char *path, ledger *l, int64_t now, ledger_db **out,
@@ -238,9 +313,10 @@ spw_status ledger_db_open(const char *path, ledger *l, int64_t now, ledger_db **
     ledger_db *db = calloc(1, sizeof *db);
     if (!db)
         return FAIL_MEMORY(err);
-    spw_status status = prepare(db, path, err);
-    if (status == SPW_OK)
-        status = restore(db, l, now, err);
+    snprintf(db->path, sizeof db->path, "%s", path);
+    open_file(db);
+    set_aside_if_damaged(db);
+    const spw_status status = restore(db, l, now, err);
     if (status == SPW_OK) {
         *out = db;
         return SPW_OK;
@@ -251,29 +327,39 @@ spw_status ledger_db_open(const char *path, ledger *l, int64_t now, ledger_db **
 }
 
 void ledger_db_close(ledger_db *db) {
-    if (!db)
-        return;
-    for (statement i = 0; i < STATEMENT_COUNT; i++)
-        sqlite3_finalize(db->statements[i]);
-    sqlite3_close(db->sqlite);
+    if (db)
+        close_file(db);
     free(db);
 }
 
-spw_status ledger_db_copy(const char *from, const char *to, spw_error *err) {
-    ledger_db source = {0}, copy = {0};
-    spw_status status = connect_to(&source, from, SQLITE_OPEN_READWRITE, err);
-    if (status == SPW_OK)
-        status = connect_to(&copy, to, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, err);
-    if (status == SPW_OK) {
-        sqlite3_backup *backup = sqlite3_backup_init(copy.sqlite, "main", source.sqlite, "main");
-        int stepped = backup ? sqlite3_backup_step(backup, -1) : SQLITE_ERROR;
+static void copy_pages(const char *from, ledger_db *copy) {
+    sql source, *to = &copy->sql;
+    if (!sql_open(&source, from, SQLITE_OPEN_READWRITE)) {
+        to->failure = source.failure;
+    } else if (sql_open(to, copy->path, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE)) {
+        sqlite3_backup *backup = sqlite3_backup_init(to->sqlite, "main", source.sqlite, "main");
+        const int stepped = backup ? sqlite3_backup_step(backup, -1) : SQLITE_ERROR;
         sqlite3_backup_finish(backup);
-        check(&copy, stepped);
-        status = error_copy(err, &copy.failure);
+        sql_check(to, stepped);
     }
-    if (status != SPW_OK)
-        error_prefix(err, "cannot copy the ledger %s", from);
-    sqlite3_close(copy.sqlite);
-    sqlite3_close(source.sqlite);
-    return status;
+    sql_close(to);
+    sql_close(&source);
+}
+
+spw_status ledger_db_copy(const char *from, const char *to, spw_error *damage, spw_error *err) {
+    ledger_db copy = {0};
+    snprintf(copy.path, sizeof copy.path, "%s", to);
+    copy_pages(from, &copy);
+    if (sql_is_sound(&copy.sql))
+        open_file(&copy);
+    close_file(&copy);
+    if (is_damaged(&copy)) {
+        *damage = copy.sql.failure;
+        remove_log(to);
+        path_remove(to);
+    } else if (!sql_is_sound(&copy.sql)) {
+        return FAIL(err, copy.sql.failure.status, "cannot copy the ledger %s: %s", from,
+                    copy.sql.failure.message);
+    }
+    return SPW_OK;
 }

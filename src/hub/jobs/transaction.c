@@ -31,6 +31,15 @@ void transaction_reply(transaction *t, const peer *to, const message *m, job_fie
         t->out_of_memory = true;
 }
 
+void transaction_check_file(transaction *t) {
+    t->checks_file = true;
+}
+
+static void drop_replies(transaction *t) {
+    while (t->reply_count)
+        buffer_free(&t->replies[--t->reply_count].bytes);
+}
+
 static void read_field(ledger_db *db, reply *r) {
     const message *m = &r->message;
     if (m->type == MSG_GRANT)
@@ -42,6 +51,8 @@ static void read_field(ledger_db *db, reply *r) {
 spw_status transaction_commit(transaction *t, ledger_db *db, size_t result_bytes, spw_error *err) {
     if (t->out_of_memory)
         return FAIL_MEMORY(err);
+    if (t->checks_file)
+        ledger_db_check_some(db);
     for (reader in = reader_of(buffer_slice(&t->writes)); in.left;) {
         write_head w;
         read_into(&in, &w, sizeof w);
@@ -58,7 +69,10 @@ spw_status transaction_commit(transaction *t, ledger_db *db, size_t result_bytes
         TRY(buffer_status(&r->bytes, err));
         bytes += r->field == JOB_RESULT ? r->bytes.size : 0;
     }
-    return ledger_db_commit(db, err);
+    TRY(ledger_db_commit(db, err));
+    if (ledger_db_is_set_aside(db))
+        drop_replies(t);
+    return SPW_OK;
 }
 
 static void send_result(message *m, slice stored, const peer *to) {
@@ -91,8 +105,7 @@ void reply_send(reply *r, const peer *to) {
 }
 
 void transaction_free(transaction *t) {
-    for (size_t i = 0; i < t->reply_count; i++)
-        buffer_free(&t->replies[i].bytes);
+    drop_replies(t);
     free(t->replies);
     buffer_free(&t->writes);
     *t = (transaction){0};

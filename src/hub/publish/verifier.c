@@ -13,7 +13,7 @@ spw_status verifier_open(verifier *v, storage *s, const logger *log, uint32_t th
     *v = (verifier){
         .loop = s->loop, .log = log, .storage = s, .last_anchor_attempt = SPW_NO_VERSION};
     TRY(replica_open(&v->replica, threads, s->blobs.folder, err));
-    return storage_load_head(s, &v->replica, log, err);
+    return storage_load_head(s, &v->replica, err);
 }
 
 void verifier_close(verifier *v) {
@@ -32,6 +32,15 @@ static verifier *finish(task *t) {
     verifier *v = CONTAINER_OF(t, verifier, task);
     v->busy = false;
     return v;
+}
+
+static void end_suspicion(verifier *v, const char *remedy) {
+    storage *s = v->storage;
+    if (v->damage_counted)
+        damage_mended(&s->damage, damage_kind_of(&v->checked), "%s %s",
+                      store_path(&s->blobs, v->checked).text, remedy);
+    v->damage_counted = false;
+    storage_clear_suspect(s);
 }
 
 /* ---- Uploads --------------------------------------------------------------------------------- */
@@ -153,7 +162,7 @@ static void on_anchor_done(task *t) {
     const file_key written = key_of_anchor(head);
     if (!key_equal(&v->checked, &written))
         storage_discard(v->storage, v->checked);
-    storage_clear_suspect(v->storage);
+    end_suspicion(v, "is replaced by an anchor of the weights in RAM");
 }
 
 static void request_anchor(verifier *v, bool urgent, bool repairs) {
@@ -185,18 +194,26 @@ static bool head_depends_on(const catalog *c, const file_key *key) {
 /* The weights in RAM are correct, so a new anchor can replace any damaged file. */
 static void on_check_done(task *t) {
     verifier *v = finish(t);
-    if (v->failure.status == SPW_FORMAT) {
-        log_line(v->log, "giving up a damaged file: %s", v->failure.message);
-        if (head_depends_on(&v->storage->catalog, &v->checked)) {
-            request_anchor(v, true, true);
-            return;
-        }
-        storage_discard(v->storage, v->checked);
-    } else if (v->failure.status != SPW_OK) {
+    storage *s = v->storage;
+    /* Retention may have deleted the file while it was being read. */
+    if (v->failure.status == SPW_OK || !catalog_find_file(&s->catalog, v->checked)) {
+        end_suspicion(v, "is sound again, or is no longer needed");
+        return;
+    }
+    if (v->failure.status != SPW_FORMAT) {
         v->check_at = v->loop->now + REPAIR_RETRY_MS;
         return;
     }
-    storage_clear_suspect(v->storage);
+    if (!v->damage_counted)
+        damage_found(&s->damage, damage_kind_of(&v->checked), "%s", v->failure.message);
+    v->damage_counted = true;
+    if (head_depends_on(&s->catalog, &v->checked)) {
+        log_line(v->log, "writing an anchor from RAM: keep the hub running until it is mended");
+        request_anchor(v, true, true);
+        return;
+    }
+    storage_discard(s, v->checked);
+    end_suspicion(v, "is deleted, as only older versions needed it");
 }
 
 void verifier_tick(verifier *v, incoming_upload *u) {
@@ -206,7 +223,7 @@ void verifier_tick(verifier *v, incoming_upload *u) {
         if (catalog_find_file(&s->catalog, s->suspect))
             request(v, check_file, on_check_done);
         else
-            storage_clear_suspect(s);
+            end_suspicion(v, "is no longer needed");
     }
     if (!v->busy && v->last_anchor_attempt != storage_newest(s)) {
         v->last_anchor_attempt = storage_newest(s);

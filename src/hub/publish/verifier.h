@@ -13,6 +13,7 @@ typedef struct {
 
     int64_t last_anchor_attempt; /* the last version considered for an anchor */
     int64_t check_at;            /* when to retry a failed check or repair */
+    bool damage_counted;         /* of the suspect, which is checked again until it is mended */
     bool busy;
     bool upload_ended; /* it is committed, or its parcel has failed */
 

@@ -2,6 +2,7 @@
 
 #include "checkpoint/json.h"
 #include "hub/status/diagnosis.h"
+#include "hub/status/disk.h"
 
 static json_t *version_or_null(int64_t number) {
     return number == SPW_NO_VERSION ? json_null() : json_integer(number);
@@ -120,6 +121,7 @@ json_t *status_describe(const activity *a, const char *page) {
         "disk_bytes", (json_int_t)retention_used_bytes(s), "disk_limit_bytes",
         (json_int_t)retention_limit_bytes(s, 0), "publisher", trainer ? trainer->hello.name : NULL);
     json_object_set_new(status, "publisher_release", release_of(trainer));
+    json_object_update_new(status, disk_describe_damage(a->hub.serving->storage));
     json_object_update_new(status, diagnose_run(a));
     json_object_update_new(status, describe_jobs(jobs_ledger(a->hub.jobs)));
     json_t *followers = json_array();

@@ -1,6 +1,7 @@
 #include "hub/storage/storage.h"
 
 #include "store/layout.h"
+#include "store/listing.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -12,15 +13,28 @@ typedef struct open_file {
     layout_plan layout;
 } open_file;
 
+/* An upload that a crash cut short can resume from this file, but only if the disk can spare it. */
+static void drop_incoming_if_short_of_room(const storage *s) {
+    const blob_path path = store_incoming_path(&s->blobs);
+    file leftover;
+    if (file_open(&leftover, path.text, NULL) != SPW_OK)
+        return;
+    if (disk_room_read(&leftover).free < retention_limit_bytes(&s->catalog, 0))
+        path_remove(path.text);
+    file_close(&leftover);
+}
+
 spw_status storage_open(storage *s, loop *l, const char *folder, uint64_t limit, spw_error *err) {
     s->loop = l;
     s->catalog.limit = limit;
     TRY(blobs_open(&s->blobs, folder, err));
-    return store_list(&s->blobs, &s->catalog, err);
+    TRY(listing_read_and_mend(&s->blobs, &s->catalog, &s->damage, err));
+    drop_incoming_if_short_of_room(s);
+    return SPW_OK;
 }
 
-spw_status storage_load_head(storage *s, replica *r, const logger *log, spw_error *err) {
-    return store_load_head(&s->blobs, &s->catalog, r, log, err);
+spw_status storage_load_head(storage *s, replica *r, spw_error *err) {
+    return store_load_head(&s->blobs, &s->catalog, r, &s->damage, err);
 }
 
 /* ---- Open files ------------------------------------------------------------------------------ */

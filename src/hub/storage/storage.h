@@ -23,6 +23,8 @@ typedef struct {
     size_t deletions; /* tasks that have yet to free their space */
     bool has_suspect;
     file_key suspect;
+    damage_log damage;      /* of the whole folder; set its logger before opening */
+    uint64_t checked_bytes; /* by the scrubber */
 } storage;
 
 static inline parcel_kind parcel_kind_of(const file_key *key) {
@@ -35,7 +37,7 @@ static inline int64_t storage_newest(const storage *s) {
 
 /* These two block, and are for before the loop starts. The second rebuilds the newest version. */
 spw_status storage_open(storage *s, loop *l, const char *folder, uint64_t limit, spw_error *err);
-spw_status storage_load_head(storage *s, replica *r, const logger *log, spw_error *err);
+spw_status storage_load_head(storage *s, replica *r, spw_error *err);
 void storage_tick(storage *s);
 void storage_close(storage *s);
 

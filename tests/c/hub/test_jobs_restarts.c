@@ -278,16 +278,28 @@ static void the_golden_ledger_is_read(void **state) {
     ledger_close(l);
 }
 
-static void a_newer_or_damaged_ledger_is_refused(void **state) {
+static void a_newer_ledger_is_refused(void **state) {
     rig *r = *state;
     path ledger_path = inside(r, LEDGER_FILE);
-    const char *const harms[][2] = {{"PRAGMA user_version = 2", "needs a newer Sparrow"},
-                                    {"DELETE FROM jobs WHERE job = 1", "is damaged"},
-                                    {"UPDATE jobs SET state = 9", "is damaged"}};
+    copy_file(GOLDEN_FOLDER "/ledger-1/" LEDGER_FILE, ledger_path.text);
+    run_sql(ledger_path.text, "PRAGMA user_version = 2");
+    assert_fails(hub_open(&r->hub_options, &r->hub, &test_error), SPW_FORMAT,
+                 "needs a newer Sparrow");
+    assert_false(path_exists(inside(r, LEDGER_FILE SET_ASIDE_ENDING).text));
+}
+
+static void a_ledger_with_impossible_rows_is_set_aside(void **state) {
+    rig *r = *state;
+    path ledger_path = inside(r, LEDGER_FILE);
+    const char *const harms[] = {"DELETE FROM jobs WHERE job = 1", "UPDATE jobs SET state = 9"};
     for (size_t i = 0; i < COUNT_OF(harms); i++) {
         copy_file(GOLDEN_FOLDER "/ledger-1/" LEDGER_FILE, ledger_path.text);
-        run_sql(ledger_path.text, harms[i][0]);
-        assert_fails(hub_open(&r->hub_options, &r->hub, &test_error), SPW_FORMAT, harms[i][1]);
+        run_sql(ledger_path.text, harms[i]);
+        rig_start_hub(r);
+        const char *said = json_string_value(json_object_get(rig_status(r), "last_damage"));
+        assert_true(said && strstr(said, "is damaged"));
+        assert_true(path_exists(inside(r, LEDGER_FILE SET_ASIDE_ENDING).text));
+        rig_stop_hub(r);
     }
 }
 
@@ -301,7 +313,8 @@ int main(void) {
         RIG_TEST(a_hub_with_an_older_ledger_runs_only_what_is_missing),
         RIG_TEST(the_example_actor_hands_its_job_back_on_sigterm),
         RIG_TEST(the_golden_ledger_is_read),
-        RIG_TEST(a_newer_or_damaged_ledger_is_refused),
+        RIG_TEST(a_newer_ledger_is_refused),
+        RIG_TEST(a_ledger_with_impossible_rows_is_set_aside),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -124,8 +124,8 @@ def test_a_full_disk_keeps_the_hubs_last_version(lab, small, small_disk):
 
 def test_a_repair_that_finds_the_disk_full_is_tried_again(lab, small, small_disk):
     hub = lab.hub(name="disk/run", steps=small[:2])
-    flip_a_bit(stored(hub, 1, "delta"))
     fill(small_disk, leaving=16384)
+    flip_a_bit(stored(hub, 1, "delta"))
     follower = lab.follow("f", hub.actor_url)
     hub.wait_for_log("no anchor for version 1")
     (small_disk / "filler").unlink()
