@@ -9,6 +9,7 @@ import pytest
 import command
 import sparrowrl
 from cluster import wait_for
+from damage_lab import BusyRun
 from releases import NEW, OLD, other_than
 from sync_lab import assert_same, save_steps, stored, wait_for_follower
 
@@ -139,3 +140,16 @@ def test_an_old_publisher_takes_the_run_over_only_with_a_good_version(lab, small
     OLD.run("publish", small[2], "--hub", hub.trainer_url)
     with pytest.raises(sparrowrl.DeniedError, match="taken over"), live:
         live.publish(small[3])
+
+
+def test_a_folder_with_checksums_goes_to_the_old_release_and_back(lab, small):
+    with BusyRun(lab, small) as busy:
+        hub = busy.hub
+        hub.line[0] = OLD.sparrow
+        hub.start()
+        busy.assert_all_is_right()
+        hub.stop()
+        hub.line[0] = NEW.sparrow
+        hub.start()
+        busy.assert_weights_are_right([0, 1, 2])
+        assert hub.status()["batches"][0]["done"] == 3 and "damaged file" not in hub.log
