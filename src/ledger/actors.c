@@ -44,7 +44,9 @@ static void take_back_queued(ledger *l, actor *a) {
         lease_revoke(l, a->queued.last, LEDGER_CAUSE_MOVED);
 }
 
-spw_status actor_report(ledger *l, actor *a, const ledger_report *report, spw_error *err) {
+spw_status actor_report(ledger *l, actor *a, const ledger_event *event, spw_error *err) {
+    const ledger_report *report = &event->report;
+    a->round_trip_ms = event->round_trip_ms;
     if (report->staged != a->report.staged)
         a->staged_at = l->now;
     a->report = *report;
@@ -87,7 +89,7 @@ spw_status actor_join(ledger *l, const ledger_event *event, spw_error *err) {
     }
     keep_claimed(l, &a->queued);
     keep_claimed(l, &a->running);
-    return actor_report(l, a, &event->report, err);
+    return actor_report(l, a, event, err);
 }
 
 void actor_drain(ledger *l, actor *a) {
@@ -98,7 +100,7 @@ void actor_drain(ledger *l, actor *a) {
 void actor_disconnect(ledger *l, actor *a) {
     a->connected = false;
     take_back_queued(l, a);
-    int64_t grace = l->now + l->run.options.least_lease_ms;
+    int64_t grace = l->now + l->run.options.least_lease_ms + lease_link_allowance(a);
     for (job *j = a->running.first; j; j = j->next)
         timer_set(&l->expiries, &j->expiry, earlier(j->expiry.at, grace));
 }

@@ -76,7 +76,7 @@ static void assign_to_least_loaded(ledger *l, batch *b, double unmeasured) {
         double least = 0;
         for (size_t i = 0; i < l->actor_count; i++) {
             actor *a = l->actors[i];
-            if (!is_eligible(l, a, b) || (needs_room && in_flight(a) >= actor_slots(a)))
+            if (!is_eligible(l, a, b) || (needs_room && in_flight(a) >= actor_slots(l, a)))
                 continue;
             double load = (in_flight(a) + 1) / weight_of(l, a, unmeasured);
             if (!best || load < least) {
@@ -91,7 +91,7 @@ static void assign_to_least_loaded(ledger *l, batch *b, double unmeasured) {
 }
 
 static void grant_assigned(ledger *l, actor *a) {
-    for (job *j; (j = a->assigned.first) && actor_load(a) < actor_slots(a) &&
+    for (job *j; (j = a->assigned.first) && actor_load(a) < actor_slots(l, a) &&
                  actor_has(a, j->batch->row.min_version);) {
         baselines_unassign(a, j);
         lease_grant(l, j, a);

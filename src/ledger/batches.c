@@ -163,6 +163,15 @@ spw_status batches_release(ledger *l, const ledger_event *event, spw_error *err)
     return SPW_OK;
 }
 
+spw_status batches_refuse(ledger *l, const ledger_event *event, spw_error *err) {
+    TRY(check_epoch(l, event->epoch, err));
+    const batch *b = batch_find(l, event->batch);
+    job *j = b && event->first_index < b->count ? b->jobs[event->first_index] : NULL;
+    if (j && j->row.state == LEDGER_JOB_DONE && j->row.lease == event->lease)
+        lease_refuse_result(l, j);
+    return SPW_OK;
+}
+
 spw_status ledger_restore_run(ledger *l, const ledger_run_row *row, spw_error *err) {
     if ((unsigned)row->options.policy >= LEDGER_POLICY_COUNT)
         return FAIL(err, SPW_FORMAT, "the ledger names an unknown scheduling policy");

@@ -78,6 +78,13 @@ static pace pace_from(const ledger *l, const history *past) {
     return (pace){past->job_ms / jobs, past->busy_ms / jobs};
 }
 
+int64_t estimate_longest_ms(const ledger *l) {
+    int64_t longest = 0;
+    for (size_t i = 0; i < min_u64(l->duration_count, RECENT_DURATIONS); i++)
+        longest = later(longest, later(1, l->durations[i]));
+    return longest;
+}
+
 pace estimate_fleet(const ledger *l) {
     history sum = {0};
     for (size_t i = 0; i < l->actor_count; i++) {

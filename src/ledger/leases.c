@@ -7,12 +7,25 @@
 #define LEASES_PER_BLOCK 65536
 #define FIRST_REST_MS 250
 #define MOST_REST_DOUBLINGS 7
+#define MOST_LEASE_DOUBLINGS 10
+/* Enough to connect again and join, or for TCP to send a lost packet twice more. */
+#define ROUND_TRIPS_ALLOWED 4
 
 int64_t lease_length(const ledger *l) {
     const ledger_options *options = &l->run.options;
     int64_t length = l->median_ms ? later(options->least_lease_ms, MEDIANS_PER_LEASE * l->median_ms)
                                   : options->first_lease_ms;
     return earlier(length, options->deadline_ms);
+}
+
+int64_t lease_link_allowance(const actor *a) {
+    return ROUND_TRIPS_ALLOWED * a->round_trip_ms;
+}
+
+/* A proxy can hide a slow link. Each move doubles the time to start, so every job starts. */
+static int64_t length_for(const ledger *l, const job *j, const actor *a) {
+    const int64_t length = lease_length(l) + lease_link_allowance(a);
+    return j->started ? length : length << min_u64(j->moves, MOST_LEASE_DOUBLINGS);
 }
 
 job *lease_find(const ledger *l, const actor *a, uint64_t lease) {
@@ -29,7 +42,6 @@ static bool was_accepted(const ledger *l, const actor *a, uint64_t lease) {
 
 void lease_attach(ledger *l, job *j, actor *a, int64_t until) {
     j->holder = a;
-    j->started = false;
     j->granted_at = l->now;
     j->tokens = 0;
     jobs_insert(&a->queued, j, NULL);
@@ -41,6 +53,7 @@ static void detach(ledger *l, job *j) {
     jobs_remove(j->started ? &j->holder->running : &j->holder->queued, j);
     timer_cancel(&l->expiries, &j->expiry);
     j->holder = NULL;
+    j->started = j->recalled = false;
 }
 
 void lease_grant(ledger *l, job *j, actor *a) {
@@ -53,7 +66,8 @@ void lease_grant(ledger *l, job *j, actor *a) {
     j->row.lease = l->next_lease++;
     j->row.actor = a->id;
     l->out_of_memory |= !map_put(&l->jobs_by_lease, j->row.lease, j);
-    lease_attach(l, j, a, l->now + lease_length(l));
+    lease_attach(l, j, a, l->now + length_for(l, j, a));
+    trust_note_grant(l, a);
     ledger_emit_job(l, LEDGER_SAVE_JOB, j);
     ledger_emit_job(l, LEDGER_GRANT, j);
 }
@@ -72,20 +86,33 @@ static int64_t hard_deadline(const ledger *l, const job *j) {
 }
 
 void lease_renew(ledger *l, job *j) {
-    timer_set(&l->expiries, &j->expiry, earlier(l->now + lease_length(l), hard_deadline(l, j)));
+    timer_set(&l->expiries, &j->expiry,
+              earlier(l->now + length_for(l, j, j->holder), hard_deadline(l, j)));
+}
+
+void leases_renew_all(ledger *l, actor *a) {
+    for (job *j = a->queued.first; j; j = j->next)
+        lease_renew(l, j);
+    for (job *j = a->running.first; j; j = j->next)
+        lease_renew(l, j);
+    a->standing.productive_at = l->now;
+}
+
+static void revoke_by_id(ledger *l, const actor *a, uint64_t lease) {
+    ledger_emit(l, (ledger_action){.kind = LEDGER_REVOKE,
+                                   .cause = LEDGER_CAUSE_EXPIRED,
+                                   .job = {.lease = lease, .actor = a->id}});
 }
 
 void lease_revoke_unknown(ledger *l, const actor *a, uint64_t lease) {
     if (!was_accepted(l, a, lease))
-        ledger_emit(l, (ledger_action){.kind = LEDGER_REVOKE,
-                                       .cause = LEDGER_CAUSE_EXPIRED,
-                                       .job = {.lease = lease, .actor = a->id}});
+        revoke_by_id(l, a, lease);
 }
 
 void lease_progress(ledger *l, actor *a, const ledger_event *event) {
     job *j = lease_find(l, a, event->lease);
     if (!j) {
-        lease_revoke_unknown(l, a, event->lease);
+        revoke_by_id(l, a, event->lease);
         return;
     }
     if (!j->started)
@@ -113,14 +140,14 @@ static void strike(const ledger *l, actor *a) {
 static void end_without_result(ledger *l, job *j, ledger_cause cause) {
     l->lost_leases[cause]++;
     l->wasted_tokens += j->tokens;
-    detach(l, j);
+    if (j->holder)
+        detach(l, j);
     map_remove(&l->jobs_by_lease, j->row.lease);
     j->row.lease = j->row.actor = 0;
 }
 
-void lease_lose(ledger *l, job *j, ledger_cause cause) {
+static void retry_or_drop(ledger *l, job *j, ledger_cause cause) {
     if (cause <= LEDGER_CAUSE_REFUSED) {
-        strike(l, j->holder);
         j->row.attempts++;
         j->row.cause = cause;
     }
@@ -132,6 +159,19 @@ void lease_lose(ledger *l, job *j, ledger_cause cause) {
     job_enter(j, LEDGER_JOB_WAITING);
     jobs_insert(&j->batch->queue, j, j->row.attempts ? j->batch->queue.first : NULL);
     ledger_emit_job(l, LEDGER_SAVE_JOB, j);
+}
+
+void lease_lose(ledger *l, job *j, ledger_cause cause) {
+    if (cause <= LEDGER_CAUSE_REFUSED)
+        strike(l, j->holder);
+    retry_or_drop(l, j, cause);
+}
+
+void lease_refuse_result(ledger *l, job *j) {
+    const ledger_job_row done = j->row;
+    l->verdicts[LEDGER_REFUSED_BY_TRAINER]++;
+    retry_or_drop(l, j, LEDGER_CAUSE_REFUSED);
+    trust_note_refused(l, &done);
 }
 
 static void tell_holder(ledger *l, const job *j, ledger_cause cause) {
@@ -152,8 +192,10 @@ void leases_expire(ledger *l) {
             lease_revoke(l, j, LEDGER_CAUSE_DEADLINE);
         } else {
             j->holder->silent = true;
-            if (!j->started)
+            if (!j->started) {
                 strike(l, j->holder);
+                j->moves += j->moves < UINT8_MAX;
+            }
             lease_revoke(l, j, j->started ? LEDGER_CAUSE_EXPIRED : LEDGER_CAUSE_MOVED);
         }
         schedule_soon(l);
@@ -189,6 +231,8 @@ ledger_verdict lease_judge_result(ledger *l, actor *a, const ledger_event *event
         l->accepted_tokens += event->tokens;
         a->strikes = 0;
         a->resting_until = 0;
+        j->tokens = event->tokens;
+        trust_note_accepted(l, a, event->lease);
         estimate_result(l, j, event->tokens);
         detach(l, j);
         finish(l, j, LEDGER_JOB_DONE);
@@ -219,6 +263,7 @@ void lease_forget(ledger *l, job *j) {
         tell_holder(l, j, LEDGER_CAUSE_DISCARDED);
         end_without_result(l, j, LEDGER_CAUSE_DISCARDED);
     } else if (j->row.state == LEDGER_JOB_DONE) {
+        trust_note_released(l, &j->row);
         map_remove(&l->jobs_by_lease, j->row.lease);
         remember_accepted(l, j->row.lease);
     }

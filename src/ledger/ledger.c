@@ -72,7 +72,7 @@ static spw_status handle_actor_event(ledger *l, const ledger_event *event, ledge
     a->silent = false;
     switch (event->kind) {
     case LEDGER_REPORT:
-        return actor_report(l, a, &event->report, err);
+        return actor_report(l, a, event, err);
     case LEDGER_DRAIN:
         actor_drain(l, a);
         return SPW_OK;
@@ -84,6 +84,12 @@ static spw_status handle_actor_event(ledger *l, const ledger_event *event, ledge
         return SPW_OK;
     case LEDGER_PROGRESS:
         lease_progress(l, a, event);
+        return SPW_OK;
+    case LEDGER_TRANSFER:
+        leases_renew_all(l, a);
+        return SPW_OK;
+    case LEDGER_HAND_BACK:
+        moves_take_back(l, a, event->lease);
         return SPW_OK;
     case LEDGER_FAIL: {
         job *j = lease_find(l, a, event->lease);
@@ -112,6 +118,8 @@ static spw_status handle(ledger *l, const ledger_event *event, ledger_verdict *v
         return batches_submit(l, event, err);
     case LEDGER_RELEASE:
         return batches_release(l, event, err);
+    case LEDGER_REFUSE:
+        return batches_refuse(l, event, err);
     case LEDGER_JOIN:
         return actor_join(l, event, err);
     default:
@@ -130,7 +138,8 @@ spw_status ledger_step(ledger *l, const ledger_event *event, int64_t now, ledger
     leases_expire(l);
     spw_status status = handle(l, event, &out->verdict, err);
     /* Most events are progress reports, which free no slot and so need no scheduling pass. */
-    if (event->kind != LEDGER_TICK && event->kind != LEDGER_PROGRESS)
+    if (event->kind != LEDGER_TICK && event->kind != LEDGER_PROGRESS &&
+        event->kind != LEDGER_TRANSFER)
         schedule_soon(l);
     schedule_if_due(l);
     if (status == SPW_NO_MEMORY || l->out_of_memory) {

@@ -116,14 +116,17 @@ typedef enum {
     LEDGER_SUBMIT,  /* `epoch`, `batch`, `min_version`, `first_index`, `sizes`, `answered`, `count`
                      */
     LEDGER_RELEASE, /* `epoch`, `batch`: forgets it, finished or not */
+    LEDGER_REFUSE,  /* `epoch`, `batch`, `first_index`, `lease`: that accepted result is unusable */
 
     /* From `actor`. */
-    LEDGER_JOIN,       /* `report`, `leases`, `count`: all its leases, even if results were sent */
-    LEDGER_REPORT,     /* `report` */
+    LEDGER_JOIN,       /* as a report, with `leases`, `count`: all, even if results were sent */
+    LEDGER_REPORT,     /* `report`, `round_trip_ms` */
     LEDGER_DRAIN,      /* no more grants until it joins again; it finishes what it has started */
     LEDGER_DISCONNECT, /* it keeps what it has started for a while, in case it joins again */
     LEDGER_LEAVE,      /* its jobs go back at once */
     LEDGER_PROGRESS,   /* `lease`, `tokens` so far (0 if unknown); the first marks the start */
+    LEDGER_TRANSFER,   /* a job or a result is crossing its link, which renews all its leases */
+    LEDGER_HAND_BACK,  /* `lease`, which was recalled and has not started */
     LEDGER_FAIL,       /* `lease` */
     LEDGER_RESULT      /* `lease`, `tokens`, `used`, `count` */
 } ledger_event_kind;
@@ -141,6 +144,7 @@ typedef struct {
     uint32_t first_index; /* jobs that the batch already has are skipped; a gap is an error */
     uint64_t actor;       /* chosen per engine process */
     ledger_report report;
+    uint32_t round_trip_ms; /* 0 if not measured */
     uint64_t lease, tokens;
     const uint32_t *sizes; /* of the jobs' payloads */
     const bool *answered;  /* may be NULL; a new job marked here is a placeholder and never runs */
@@ -162,6 +166,10 @@ typedef enum {
     /* Messages. The driver may discard those for an actor that is not connected. */
     LEDGER_GRANT,   /* `job` to job.actor under job.lease; `batch` has the least version */
     LEDGER_REVOKE,  /* job.actor is to abandon job.lease, because of `cause` */
+    LEDGER_RECALL,  /* job.actor is to hand job.lease back, unless it has started; it may not answer
+                     */
+    LEDGER_SUSPEND, /* job.actor is suspended: `cause` is REFUSED for a result, MOVED for hoarding
+                     */
     LEDGER_FINISHED /* each job that `batch` has so far is done or dropped */
 } ledger_action_kind;
 
@@ -186,7 +194,8 @@ typedef enum {
     LEDGER_STALE_VERSION = 4,   /* older than the batch allows */
     LEDGER_UNKNOWN_VERSION = 5, /* none named, or one that was not committed */
     LEDGER_WRONG_DIGEST = 6,
-    LEDGER_MIXED_VERSIONS = 7, /* several, in a run that does not activate in flight */
+    LEDGER_MIXED_VERSIONS = 7,     /* several, in a run that does not activate in flight */
+    LEDGER_REFUSED_BY_TRAINER = 8, /* after it was accepted, as which it is counted too */
     LEDGER_VERDICT_COUNT
 } ledger_verdict;
 
@@ -246,7 +255,9 @@ typedef struct {
     uint64_t id;
     ledger_report report;
     bool connected, draining;
-    bool resting; /* it gets no jobs for now, as its last ones failed or ran out */
+    bool resting;   /* it gets no jobs for now, as its last ones failed or ran out */
+    bool suspended; /* it gets one job now and then, until the trainer has taken a result */
+    int64_t unproductive_ms; /* for how long it has run jobs and ended none */
     uint32_t leases, started;
     double tokens_per_second; /* 0 until measured */
     uint64_t verdicts[LEDGER_VERDICT_COUNT];

@@ -4,12 +4,8 @@
 #include "ledger/state.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #define SEARCH_ROUNDS 24
-#define REPLAN_MS 500
-/* A job not started after this long may be moved. It exceeds a round trip on any link. */
-#define UNSTARTED_MS 2000
 /* An actor that runs two batches is limited to this fraction of its share of one batch, but may
  * always hold LEAST_OVERLAP jobs. */
 #define OVERLAP_SHARE 0.4
@@ -19,25 +15,29 @@
 typedef struct {
     batch *batch;
     size_t count;        /* entries of the ledger's `forecasts` in use */
-    bool has_trusted;    /* some actor with no strikes could run its jobs */
+    bool has_trusted;    /* some actor without faults could run its jobs */
     double overlap_work; /* see overlap_room() */
 } plan;
+
+static bool may_get_more(const ledger *l, const actor *a, const batch *b) {
+    return schedule_counts_on(l, a) && trust_room(l, a, b) > 0;
+}
 
 static bool is_ready_for(const ledger *l, const actor *a, const batch *b) {
     return schedule_counts_on(l, a) && actor_has(a, b->row.min_version);
 }
 
-/* A failed job is retried on an actor with no strikes, so a drop is the job's own fault. */
+/* A failed job is retried on an actor without faults, so a drop is the job's own fault. */
 static job *next_job(const plan *p, const actor *a) {
     const job_list *queue = &p->batch->queue;
-    if (!a->strikes)
+    if (!actor_has_faults(a))
         return queue->first;
     return queue->last && queue->last->row.attempts && p->has_trusted ? NULL : queue->last;
 }
 
 /* Grants beyond the actor's slots, so that its engine need not wait a round trip for a job. */
 static uint32_t spare_grants(const actor *a) {
-    return a->strikes ? 0 : 1 + a->report.capacity / 8;
+    return actor_has_faults(a) ? 0 : 1 + a->report.capacity / 8;
 }
 
 static double jobs_by(const forecast *f, double ms) {
@@ -78,13 +78,17 @@ static void grant_until(ledger *l, const plan *p, double end, const batch *also)
             continue;
         /* An actor left out as slow gets a job now and then, in case it has recovered. */
         double share = fmax(jobs_by(f, end), estimate_is_stale(l, a));
-        uint32_t most = actor_slots(a) + (share > actor_slots(a) ? spare_grants(a) : 0);
+        uint32_t most = actor_slots(l, a) + (share > actor_slots(l, a) ? spare_grants(a) : 0);
         share = fmax(0, fmin(share, overlap_room(p, f)));
+        share = fmin(share, (double)trust_room(l, a, p->batch));
         job *j;
         for (uint32_t n = 0; n < share && actor_load(a) < most && (j = next_job(p, a)); n++) {
             lease_grant(l, j, a);
             f->base_ms += f->job_ms;
         }
+        /* This plan may have counted on it for more, so the next comes at once. */
+        if (share > 0 && !may_get_more(l, a, p->batch) && p->batch->queue.count)
+            schedule_by(l, l->now + 1);
     }
 }
 
@@ -94,8 +98,8 @@ static void schedule_batch(ledger *l, batch *b, pace fleet, bool overlaps, const
     for (size_t i = 0; i < l->actor_count; i++) {
         const actor *a = l->actors[i];
         if (is_ready_for(l, a, b)) {
-            has_room |= actor_load(a) < actor_slots(a) + spare_grants(a);
-            p.has_trusted |= !a->strikes;
+            has_room |= actor_load(a) < actor_slots(l, a) + spare_grants(a);
+            p.has_trusted |= !actor_has_faults(a);
         }
     }
     if (!has_room)
@@ -103,11 +107,13 @@ static void schedule_batch(ledger *l, batch *b, pace fleet, bool overlaps, const
     double jobs_per_ms = 0;
     for (size_t i = 0; i < l->actor_count; i++) {
         actor *a = l->actors[i];
-        if (schedule_counts_on(l, a) && next_job(&p, a)) {
+        if (may_get_more(l, a, b) && next_job(&p, a)) {
             l->forecasts[p.count] = estimate_forecast(l, a, b->row.min_version, fleet);
             jobs_per_ms += 1 / l->forecasts[p.count++].job_ms;
         }
     }
+    if (!p.count)
+        return;
     if (overlaps)
         p.overlap_work = OVERLAP_SHARE * (double)b->count / jobs_per_ms;
     double low, high;
@@ -120,53 +126,6 @@ static void schedule_batch(ledger *l, batch *b, pace fleet, bool overlaps, const
         grant_until(l, &p, TOLERATED_LATENESS * high, newer);
     if (b->queue.count)
         schedule_by(l, l->now + REPLAN_MS);
-}
-
-static int compare_next_ends(const void *left, const void *right) {
-    const forecast *a = left, *b = right;
-    double gap = (a->base_ms + a->job_ms) - (b->base_ms + b->job_ms);
-    if (gap == 0)
-        return a->actor->id < b->actor->id ? -1 : 1;
-    return gap < 0 ? -1 : 1;
-}
-
-static size_t find_takers(ledger *l, pace fleet) {
-    size_t count = 0;
-    for (size_t i = 0; i < l->actor_count; i++) {
-        actor *a = l->actors[i];
-        if (schedule_counts_on(l, a) && !a->strikes && !a->queued.count &&
-            actor_load(a) < actor_slots(a))
-            l->forecasts[count++] = estimate_forecast(l, a, 0, fleet);
-    }
-    qsort(l->forecasts, count, sizeof *l->forecasts, compare_next_ends);
-    return count;
-}
-
-/* Started jobs are never moved: restarting the slow ones would favour short rollouts. */
-static void move_unstarted(ledger *l, pace fleet) {
-    size_t takers = SIZE_MAX, used = 0;
-    for (size_t i = 0; i < l->actor_count; i++) {
-        actor *a = l->actors[i];
-        for (job *j; (j = a->queued.first) && j->granted_at + UNSTARTED_MS <= l->now;) {
-            if (takers == SIZE_MAX)
-                takers = find_takers(l, fleet);
-            size_t at = used;
-            while (at < takers && !actor_has(l->forecasts[at].actor, j->batch->row.min_version))
-                at++;
-            if (at == takers)
-                break;
-            forecast taker = l->forecasts[at];
-            double waited = (double)(l->now - j->granted_at);
-            if (taker.base_ms + taker.job_ms >= estimate_forecast(l, a, 0, fleet).base_ms + waited)
-                break;
-            l->forecasts[at] = l->forecasts[used++];
-            lease_revoke(l, j, LEDGER_CAUSE_MOVED);
-            lease_grant(l, j, taker.actor);
-            schedule_by(l, l->now + 1);
-        }
-        if (a->queued.first)
-            schedule_by(l, later(l->now + REPLAN_MS, a->queued.first->granted_at + UNSTARTED_MS));
-    }
 }
 
 static bool is_open(const ledger *l, const batch *b) {
@@ -193,5 +152,5 @@ void policy_schedule(ledger *l) {
         schedule_batch(l, l->batches[i], fleet, open == 2,
                        next < l->batch_count ? l->batches[next] : NULL);
     }
-    move_unstarted(l, fleet);
+    moves_recall_late_jobs(l, fleet);
 }

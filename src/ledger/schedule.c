@@ -14,7 +14,7 @@ void schedule_soon(ledger *l) {
 }
 
 bool schedule_counts_on(const ledger *l, const actor *a) {
-    return actor_is_able(a) && !a->silent && a->resting_until <= l->now;
+    return actor_is_able(a) && !a->silent && a->resting_until <= l->now && trust_allows_grant(l, a);
 }
 
 void schedule_if_due(ledger *l) {
@@ -22,6 +22,7 @@ void schedule_if_due(ledger *l) {
         return;
     l->scheduled_at = l->now;
     l->schedule_due = LEDGER_NEVER;
+    trust_review(l);
     actors_forget_absent(l);
     for (size_t i = 0; i < l->actor_count; i++)
         if (l->actors[i]->resting_until > l->now)

@@ -7,6 +7,7 @@
 
 #define RECENT_DURATIONS 64
 #define MEDIANS_PER_LEASE 3
+#define REPLAN_MS 500
 
 typedef struct job job;
 typedef struct batch batch;
@@ -24,7 +25,11 @@ struct job {
     job *previous, *next; /* links in its batch's queue, or in a list of its holder or assignee */
     actor *holder, *assignee;
     bool started;
-    bool claimed; /* temporary: its holder listed this lease when it joined */
+    bool claimed;      /* temporary: its holder listed this lease when it joined */
+    bool recalled;     /* its holder has been asked to hand it to `taker` */
+    uint8_t moves;     /* how often it has left an actor before it started */
+    uint8_t takebacks; /* how often it has been taken from a hoarder */
+    uint64_t taker;
     int64_t granted_at, started_at;
     uint64_t tokens;
 };
@@ -45,13 +50,27 @@ typedef struct {
     double busy_ms; /* time with at least one job running */
 } history;
 
+/* What trust.c knows of an actor. */
+typedef struct {
+    bool is_proven;    /* it has had a result accepted, since its last offence */
+    bool is_suspected; /* it has offended, and the trainer has not taken a later result */
+    uint32_t offences;
+    uint64_t first_new_lease; /* of those granted after its last offence */
+    uint64_t trial_lease;     /* of the result that will clear it, or 0 */
+    int64_t offended_at, next_trial_at;
+    int64_t productive_at; /* when a job of its own last ended, or was crossing its link */
+} standing;
+
 struct actor {
     uint64_t id;
     ledger_report report;
     bool connected, draining;
-    bool silent;           /* one of its leases expired, and it has sent nothing since */
-    uint32_t strikes;      /* failed attempts since its last accepted result */
-    int64_t resting_until; /* no grants before this */
+    bool silent;              /* one of its leases expired, and it has sent nothing since */
+    uint32_t strikes;         /* failed attempts since its last accepted result */
+    int64_t resting_until;    /* no grants before this */
+    int64_t awaits_job_until; /* a job has been recalled for it */
+    int64_t round_trip_ms;
+    standing standing;
     int64_t staged_at;
     job_list queued, running;
     job_list assigned; /* waiting jobs that a baseline keeps for it */
@@ -98,6 +117,9 @@ struct ledger {
     actor *actors[LEDGER_MAX_ACTORS]; /* in order of arrival */
     size_t actor_count;
     id_map actors_by_id;
+    /* As of the last scheduling pass. */
+    size_t able_actors;
+    bool has_trusted_actor;
 
     id_map jobs_by_lease; /* leased and done */
     timer_queue expiries;
@@ -173,9 +195,18 @@ static inline double actor_rate(const actor *a) {
     return a->past.busy_ms > 0 ? a->past.tokens / a->past.busy_ms : 0;
 }
 
+/* If no actor is trusted, the fault is more likely the jobs' or the trainer's, and all go on. */
+static inline bool actor_is_suspended(const ledger *l, const actor *a) {
+    return a->standing.is_suspected && l->has_trusted_actor;
+}
+
+static inline bool actor_has_faults(const actor *a) {
+    return a->strikes || a->standing.is_suspected;
+}
+
 /* An actor that keeps failing gets one job at a time. */
-static inline uint32_t actor_slots(const actor *a) {
-    return a->strikes > 1 ? 1 : a->report.capacity;
+static inline uint32_t actor_slots(const ledger *l, const actor *a) {
+    return a->strikes > 1 || actor_is_suspended(l, a) ? 1 : a->report.capacity;
 }
 
 /* ledger.c */
@@ -188,13 +219,14 @@ batch *batch_find(const ledger *l, uint64_t number);
 spw_status batches_open_epoch(ledger *l, const ledger_event *event, spw_error *err);
 spw_status batches_submit(ledger *l, const ledger_event *event, spw_error *err);
 spw_status batches_release(ledger *l, const ledger_event *event, spw_error *err);
+spw_status batches_refuse(ledger *l, const ledger_event *event, spw_error *err);
 void batches_free(ledger *l);
 ledger_options options_with_defaults(ledger_options options);
 
 /* actors.c: actors joining, reporting and leaving */
 spw_status actor_find_or_add(ledger *l, uint64_t id, actor **out, spw_error *err);
 spw_status actor_join(ledger *l, const ledger_event *event, spw_error *err);
-spw_status actor_report(ledger *l, actor *a, const ledger_report *report, spw_error *err);
+spw_status actor_report(ledger *l, actor *a, const ledger_event *event, spw_error *err);
 void actor_drain(ledger *l, actor *a);
 void actor_disconnect(ledger *l, actor *a);
 void actor_leave(ledger *l, actor *a);
@@ -202,13 +234,18 @@ void actors_forget_absent(ledger *l);
 
 /* leases.c: from a grant to its end */
 int64_t lease_length(const ledger *l);
+/* What an actor's link adds to each wait for it. */
+int64_t lease_link_allowance(const actor *a);
 job *lease_find(const ledger *l, const actor *a, uint64_t lease);
 void lease_attach(ledger *l, job *j, actor *a, int64_t until);
 void lease_grant(ledger *l, job *j, actor *a);
 void lease_start(ledger *l, job *j);
 void lease_renew(ledger *l, job *j);
+void leases_renew_all(ledger *l, actor *a);
 void lease_progress(ledger *l, actor *a, const ledger_event *event);
 ledger_verdict lease_judge_result(ledger *l, actor *a, const ledger_event *event);
+/* Takes back the job's accepted result, as a failed attempt. */
+void lease_refuse_result(ledger *l, job *j);
 /* lease_lose() requeues the job or drops it. lease_revoke() also tells the holder. */
 void lease_lose(ledger *l, job *j, ledger_cause cause);
 void lease_revoke(ledger *l, job *j, ledger_cause cause);
@@ -217,11 +254,30 @@ void leases_expire(ledger *l);
 /* For a job whose batch is going away. */
 void lease_forget(ledger *l, job *j);
 
+/* moves.c: jobs that have not started go to actors that would finish them sooner */
+void moves_recall_late_jobs(ledger *l, pace fleet);
+void moves_take_back(ledger *l, actor *a, uint64_t lease);
+
+/* trust.c: actors whose results the trainer refuses, or that end no jobs */
+void trust_note_grant(const ledger *l, actor *a);
+void trust_note_accepted(const ledger *l, actor *a, uint64_t lease);
+/* These two are for a job that is done, and whose actor may have gone. */
+void trust_note_refused(ledger *l, const ledger_job_row *done);
+void trust_note_released(const ledger *l, const ledger_job_row *done);
+/* Call at the start of each scheduling pass. */
+void trust_review(ledger *l);
+bool trust_allows_grant(const ledger *l, const actor *a);
+/* How many more of the batch's jobs it may hold: until it has ended a job, only an equal share. */
+int64_t trust_room(const ledger *l, const actor *a, const batch *b);
+int64_t trust_unproductive_ms(const ledger *l, const actor *a);
+
 /* estimates.c: speeds and durations, estimated from past results */
 /* Call before the number of jobs that the actor runs changes. */
 void estimate_advance(const ledger *l, actor *a);
 void estimate_result(ledger *l, const job *j, uint64_t tokens);
 
+/* The longest of the recent jobs' durations, or 0 if none has ended. */
+int64_t estimate_longest_ms(const ledger *l);
 /* All zeros until measured. */
 pace estimate_fleet(const ledger *l);
 forecast estimate_forecast(const ledger *l, actor *a, uint64_t min_version, pace fleet);

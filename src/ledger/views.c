@@ -62,7 +62,10 @@ bool ledger_find_actor(const ledger *l, uint64_t id, ledger_actor_view *out) {
                                .report = a->report,
                                .connected = a->connected,
                                .draining = a->draining,
-                               .resting = a->silent || a->resting_until > l->now,
+                               .resting = a->silent || a->resting_until > l->now ||
+                                          actor_is_suspended(l, a),
+                               .suspended = actor_is_suspended(l, a),
+                               .unproductive_ms = trust_unproductive_ms(l, a),
                                .leases = actor_load(a),
                                .started = a->running.count,
                                .tokens_per_second = 1000 * actor_rate(a)};
@@ -84,8 +87,8 @@ const char *ledger_cause_name(ledger_cause cause) {
 }
 
 const char *ledger_verdict_name(ledger_verdict verdict) {
-    static const char *const names[] = {"none",         "accepted",      "repeated",
-                                        "no-lease",     "stale-version", "unknown-version",
-                                        "wrong-digest", "mixed-versions"};
+    static const char *const names[] = {"none",         "accepted",       "repeated",
+                                        "no-lease",     "stale-version",  "unknown-version",
+                                        "wrong-digest", "mixed-versions", "refused-by-trainer"};
     return NAME_OF(names, verdict);
 }

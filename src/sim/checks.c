@@ -15,7 +15,8 @@
 /* One per prompt. It is updated at once, while the stored row waits for the hub's commit. */
 struct watched_lease {
     ledger_job_row row;
-    int64_t started_at; /* or LEDGER_NEVER */
+    int64_t started_at;                   /* or LEDGER_NEVER */
+    int64_t granted_at, first_granted_at; /* or LEDGER_NEVER */
 };
 
 static struct watched_lease *watched_for(const world *w, const ledger_job_row *row) {
@@ -25,9 +26,35 @@ static struct watched_lease *watched_for(const world *w, const ledger_job_row *r
 static void watch(world *w, const ledger_job_row *row, int64_t started_at) {
     struct watched_lease *watched = watched_for(w, row);
     map_remove(&w->live_leases, watched->row.lease);
-    *watched = (struct watched_lease){*row, started_at};
-    if (row->state == LEDGER_JOB_LEASED)
-        world_allocated(w, map_put(&w->live_leases, row->lease, watched));
+    watched->row = *row;
+    watched->started_at = started_at;
+    if (row->state != LEDGER_JOB_LEASED)
+        return;
+    watched->granted_at = w->now;
+    if (watched->first_granted_at == LEDGER_NEVER)
+        watched->first_granted_at = w->now;
+    world_allocated(w, map_put(&w->live_leases, row->lease, watched));
+}
+
+static void watch_anew(world *w, const ledger_job_row *row, int64_t started_at) {
+    watched_for(w, row)->first_granted_at = LEDGER_NEVER;
+    watch(w, row, started_at);
+}
+
+static void check_job_limit(world *w, const ledger_job_row *row) {
+    const int64_t limit = w->scenario->job_limit_ms;
+    REQUIRE(w, !limit || w->now - watched_for(w, row)->first_granted_at <= limit,
+            "job %" PRIu32 " of batch %" PRIu64 " did not end within its bound", row->index,
+            row->batch);
+}
+
+/* However slow its link is, only a fault may cost an actor a job that it has started. */
+static void check_expiry(world *w, const ledger_job_row *before) {
+    const host *h = map_get(&w->hosts_by_id, before->actor);
+    REQUIRE(w,
+            h->id != before->actor || !h->connection || !is_running(h) ||
+                h->troubled_at >= watched_for(w, before)->granted_at,
+            "the lease of a live actor expired");
 }
 
 static void check_weights(world *w, const ledger_weights *used, size_t count, uint64_t least) {
@@ -59,8 +86,12 @@ static void check_saved_job(world *w, const ledger_event *event, const ledger_ac
     const ledger_job_row *before = &watched_for(w, &action->job)->row, *after = &action->job;
     if (after->state == LEDGER_JOB_DONE)
         check_acceptance(w, event, action);
-    REQUIRE(w, before->state < LEDGER_JOB_DONE, "a finished job was changed");
+    const bool is_refused = event->kind == LEDGER_REFUSE && event->lease == before->lease;
+    REQUIRE(w, before->state < LEDGER_JOB_DONE || is_refused, "a finished job was changed");
     REQUIRE(w, before->state != after->state, "a job was leased or put back twice");
+    check_job_limit(w, after);
+    if (after->attempts > before->attempts && after->cause == LEDGER_CAUSE_EXPIRED)
+        check_expiry(w, before);
     watch(w, after, LEDGER_NEVER);
 }
 
@@ -92,7 +123,7 @@ void check_step(world *w, const ledger_event *event, const ledger_outcome *outco
         if (action->kind == LEDGER_SAVE_RUN)
             w->deadline_ms = action->run.options.deadline_ms;
         else if (action->kind == LEDGER_ADD_JOB)
-            watch(w, &action->job, LEDGER_NEVER);
+            watch_anew(w, &action->job, LEDGER_NEVER);
         else if (action->kind == LEDGER_SAVE_JOB)
             check_saved_job(w, event, action);
         else if (action->kind == LEDGER_GRANT)
@@ -131,7 +162,7 @@ void check_restored(world *w) {
     for (size_t step = 0; step < work->steps; step++) {
         check_rows_match(w, &w->steps[step]);
         for (size_t i = 0; i < w->steps[step].job_count; i++)
-            watch(w, &w->steps[step].prompts[i].row, w->now);
+            watch_anew(w, &w->steps[step].prompts[i].row, w->now);
     }
 }
 

@@ -75,7 +75,9 @@ bool engine_admit(world *w, host *h, task *t) {
     rng own = random_fork((rng){w->scenario->seed}, (uint64_t)step << 32 | index);
     if (random_chance(&own, work->poison_share) || h->active_incidents[SIM_BREAK])
         return false;
-    t->endless = random_chance(&own, work->endless_share);
+    t->endless = random_chance(&own, work->endless_share) || h->active_incidents[SIM_HOARD];
+    t->output.is_garbled = h->active_incidents[SIM_GARBLE];
+    w->result->restarts += w->steps[step].prompts[index].starts > 0;
     draw_lengths(work, random_fork(own, w->steps[step].prompts[index].starts++), t);
     t->state = TASK_RUNNING;
     t->began = h->position;

@@ -145,6 +145,8 @@ static void beat(world *w, void *owner) {
             is_idle = false;
         }
     }
+    if (queues_are_busy(w, h))
+        send_to_hub(w, h, (ledger_event){.kind = LEDGER_TRANSFER}, NULL);
     if (is_idle)
         send_report(w, h, LEDGER_REPORT);
     host_work(w, h);
@@ -156,7 +158,14 @@ void host_receive(world *w, const message *m) {
     size_t at = 0;
     while (at < h->task_count && h->tasks[at].lease != m->job.lease)
         at++;
-    if (m->kind != TO_HOST_GRANT) {
+    if (m->kind == TO_HOST_RECALL) {
+        if (at < h->task_count && h->tasks[at].state == TASK_QUEUED &&
+            !(h->link && h->link->is_first_release)) {
+            remove_task(h, at);
+            send_to_hub(w, h, (ledger_event){.kind = LEDGER_HAND_BACK, .lease = m->job.lease},
+                        NULL);
+        }
+    } else if (m->kind != TO_HOST_GRANT) {
         if (at < h->task_count)
             remove_task(h, at);
     } else if (at == h->task_count && !h->draining &&
@@ -172,6 +181,8 @@ void host_connect(world *w, host *h) {
     if (h->connection || !is_running(h) || h->active_incidents[SIM_PARTITION] || !w->hub.ledger)
         return;
     h->connection = ++w->last_id;
+    h->troubled_at = w->now;
+    queues_reset(h);
     send_report(w, h, LEDGER_JOIN);
     if (h->draining)
         send_to_hub(w, h, (ledger_event){.kind = LEDGER_DRAIN}, NULL);

@@ -29,6 +29,9 @@ static void store_row(world *w, const pending *p) {
         return;
     }
     prompt *stored = &s->prompts[action->job.index];
+    /* The trainer has refused the result that was acknowledged. */
+    if (stored->row.state == LEDGER_JOB_DONE && stored->output.is_garbled)
+        stored->acknowledged = 0;
     stored->row = action->job;
     stored->output = p->output;
     if (action->kind == LEDGER_ADD_JOB) {
@@ -53,7 +56,9 @@ static void commit(world *w, void *owner) {
             send_if_connected(w, p, TO_HOST_GRANT);
         else if (p->action.kind == LEDGER_REVOKE)
             send_if_connected(w, p, TO_HOST_REVOKE);
-        else if (p->action.kind != LEDGER_FINISHED)
+        else if (p->action.kind == LEDGER_RECALL)
+            send_if_connected(w, p, TO_HOST_RECALL);
+        else if (p->action.kind <= LEDGER_SAVE_JOB)
             store_row(w, p);
     }
     bool trainer_has_news = !w->trainer.epoch;

@@ -29,6 +29,7 @@ static void end(world *w, void *owner) {
     const sim_incident *incident = ((incident_run *)owner)->incident;
     host *h = victim_of(w, incident);
     tell_of(w, incident, false);
+    h->troubled_at = w->now;
     engine_advance(w, h);
     bool is_last = --h->active_incidents[incident->kind] == 0;
     if (incident->kind == SIM_SLOW) {

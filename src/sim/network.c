@@ -51,6 +51,7 @@ static int64_t upstream_ms(world *w, host *h, uint64_t tokens) {
 static void post_and_repeat(world *w, const message *m, bool may_repeat) {
     int64_t latency =
         m->kind == TO_HUB ? upstream_ms(w, m->host, m->output.tokens) : m->host->spec->latency_ms;
+    latency += queue_message(w, m);
     post(w, m, latency);
     if (may_repeat && random_chance(&w->noise, w->scenario->repeat_share))
         post(w, m, latency + random_between(&w->noise, 0, LATEST_REPEAT_MS));
@@ -61,6 +62,7 @@ void send_to_hub(world *w, host *h, ledger_event event, const rollout *output) {
         return;
     message m = {.kind = TO_HUB, .host = h, .connection = h->connection, .event = event};
     m.event.actor = h->id;
+    m.event.round_trip_ms = (uint32_t)(2 * h->spec->latency_ms);
     if (output)
         m.output = *output;
     post_and_repeat(w, &m, event.lease != 0);
@@ -80,6 +82,7 @@ void connection_break(world *w, host *h) {
                  .event = {.kind = LEDGER_DISCONNECT, .actor = h->id}};
     post(w, &m, upstream_ms(w, h, 0) + random_between(&w->noise, 0, LATEST_NOTICE_MS));
     h->connection = 0;
+    queues_reset(h);
     wake_cancel(w, &h->fetch);
 }
 

@@ -19,6 +19,13 @@ typedef struct {
     int64_t latency_ms;         /* one way */
 } sim_host;
 
+/* What jobs and results meet between the hub and one host. Each direction has its own queue. */
+typedef struct {
+    uint64_t down, up; /* bytes a second, from the hub and to it */
+    /* Small messages then wait behind large ones, and the actor cannot hand a grant back. */
+    bool is_first_release;
+} sim_link;
+
 typedef enum {
     SIM_CRASH,     /* the actor dies without notice; a new one starts after the duration */
     SIM_PREEMPT,   /* like a crash, but the actor first tells the hub that it is leaving */
@@ -29,6 +36,8 @@ typedef enum {
     SIM_BREAK,     /* its engine fails every job */
     SIM_CORRUPT,   /* its engine has damaged weights, which only its results show */
     SIM_REVERT,    /* its engine is back on version 0, which only its results show */
+    SIM_GARBLE,    /* its results look sound to the hub, and the trainer refuses them */
+    SIM_HOARD,     /* the jobs that it starts never end */
     SIM_HUB_CRASH,
     SIM_TRAINER_CRASH, /* a new trainer resumes from the last checkpoint */
     SIM_INCIDENT_KINDS
@@ -51,6 +60,10 @@ typedef struct {
     double poison_share;  /* of prompts that fail on any engine */
     double endless_share; /* of prompts that never end, and keep reporting progress */
     double replace_share; /* of batches in which the trainer asks for one more group */
+    /* Sizes count only over links. This share of jobs, and of results, has the size given here,
+     * and the rest a hundredth of it. */
+    double large_share;
+    uint32_t job_bytes, result_bytes;
 } sim_workload;
 
 typedef spw_status (*sim_step_fn)(ledger *l, const ledger_event *event, int64_t now,
@@ -65,14 +78,16 @@ typedef struct {
     int64_t train_ms;          /* from a finished batch to the next version's commit */
     int64_t activation_ms;     /* the engine's pause */
     int64_t heartbeat_ms;
-    int64_t commit_ms; /* how long the hub gathers rows before it writes them */
-    int64_t stall_ms;  /* the run has failed if the trainer waits longer for a batch */
+    int64_t commit_ms;    /* how long the hub gathers rows before it writes them */
+    int64_t stall_ms;     /* the run has failed if the trainer waits longer for a batch */
+    int64_t job_limit_ms; /* or if a job ends later than this after its first grant; 0: no limit */
     uint64_t delta_bytes, anchor_bytes;
     uint64_t dense_bytes; /* of the weights; raised to `anchor_bytes` if it is less */
     double repeat_share;  /* of messages that arrive again, late */
 
     const sim_host *hosts; /* each starts with version 0 active */
     size_t host_count;
+    const sim_link *links; /* one for each host; if NULL, messages take only their latency */
     const sim_incident *incidents;
     size_t incident_count;
     /* If NULL, each host has its own link and encoding takes no time. Otherwise there are no
@@ -92,6 +107,7 @@ typedef struct {
     /* Shares of what the engines could have generated. */
     double idle_share, draining_share, wasted_share;
     uint64_t tokens, dropped_jobs;
+    uint64_t restarts; /* starts of jobs that had been started before */
     uint64_t verdicts[LEDGER_VERDICT_COUNT], lost_leases[LEDGER_CAUSE_COUNT];
     double *mean_lengths; /* set by the caller: NULL, or room for one per step */
     wan_result *wan;      /* set by the caller, if the scenario has one */

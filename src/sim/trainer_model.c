@@ -43,6 +43,24 @@ static bool is_whole(const world *w, uint32_t step) {
     return true;
 }
 
+/* Returns whether it refused any. The batch is whole again once they have been made anew. */
+static bool refuse_garbled(world *w, const step_record *s) {
+    bool any = false;
+    for (uint32_t i = 0; i < s->job_count; i++) {
+        const prompt *p = &s->prompts[i];
+        if (p->row.state != LEDGER_JOB_DONE || !p->output.is_garbled)
+            continue;
+        const ledger_event event = {.kind = LEDGER_REFUSE,
+                                    .epoch = w->trainer.epoch,
+                                    .batch = s->row.number,
+                                    .first_index = i,
+                                    .lease = p->row.lease};
+        hub_model_step(w, &event, NULL);
+        any = true;
+    }
+    return any;
+}
+
 static void consume(world *w, step_record *s) {
     s->tokens = s->sequences = s->longest = 0;
     for (size_t i = 0; i < s->job_count; i++) {
@@ -62,7 +80,7 @@ static void consume(world *w, step_record *s) {
 static void train_if_whole(world *w) {
     trainer_model *t = &w->trainer;
     step_record *s = &w->steps[t->step];
-    if (t->training || !is_whole(w, t->step))
+    if (t->training || !is_whole(w, t->step) || refuse_garbled(w, s))
         return;
     if (!s->extended && random_chance(&w->noise, w->scenario->work.replace_share)) {
         s->extended = true;

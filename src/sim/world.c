@@ -55,6 +55,8 @@ static spw_status check_scenario(const sim_scenario *s, spw_error *err) {
         if (!(h->speed > 0 && h->stream_speed > 0) || !h->capacity || !h->bandwidth ||
             h->latency_ms < 0)
             return FAIL(err, SPW_INVALID, "host %zu needs speeds, a capacity and a bandwidth", i);
+        if (s->links && (!s->links[i].down || !s->links[i].up))
+            return FAIL(err, SPW_INVALID, "the link of host %zu needs a rate each way", i);
     }
     for (size_t i = 0; i < s->incident_count; i++) {
         const sim_incident *incident = &s->incidents[i];
@@ -79,6 +81,7 @@ static bool populate(world *w) {
     for (size_t i = 0; i < s->host_count; i++)
         w->hosts[i] = (host){.spec = &s->hosts[i],
                              .slowdown = 1,
+                             .link = s->links ? &s->links[i] : NULL,
                              .place = s->wan ? &s->wan->places[i] : NULL,
                              .preemption_rng = random_fork((rng){~s->seed}, i)};
     return true;

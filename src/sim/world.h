@@ -22,6 +22,7 @@ typedef struct {
 typedef struct {
     uint64_t tokens;
     uint32_t step, index, longest, used_count;
+    bool is_garbled;
     ledger_weights used[KEPT_USED_VERSIONS]; /* the earliest ones and the last */
 } rollout;
 
@@ -68,6 +69,11 @@ typedef struct {
     uint64_t bandwidth; /* measured on the last transfer */
 } transfer;
 
+/* One direction of a host's link. */
+typedef struct {
+    int64_t free_at; /* when all that is queued has left */
+} lane;
+
 struct host {
     const sim_host *spec;
     uint64_t id;         /* of its process, or 0 while there is none */
@@ -81,6 +87,10 @@ struct host {
     size_t task_count, task_capacity;
     double position; /* tokens that one sequence would have by now, had it always run */
     int64_t advanced_at;
+
+    const sim_link *link; /* may be NULL */
+    lane down, up;
+    int64_t troubled_at; /* when an incident last befell it, or its connection was last made */
 
     /* The hub's side. */
     uint64_t hub_connection, hub_id, reported_version;
@@ -102,6 +112,7 @@ typedef enum {
     TO_HUB,
     TO_HOST_GRANT,
     TO_HOST_REVOKE,
+    TO_HOST_RECALL,
     TO_HOST_ANSWER
 } message_kind;
 
@@ -247,6 +258,13 @@ void send_to_host(world *w, host *h, message_kind kind, const ledger_job_row *jo
 void connection_break(world *w, host *h);
 int64_t transfer_ms(const sim_host *spec, uint64_t bytes);
 void network_free(world *w);
+
+/* queues.c */
+/* How long a message that is sent now waits for its host's link, and takes to get onto it. */
+int64_t queue_message(world *w, const message *m);
+/* Whether a job or a result is on its way. */
+bool queues_are_busy(const world *w, const host *h);
+void queues_reset(host *h);
 
 /* transfers.c */
 void transfer_publish(world *w);

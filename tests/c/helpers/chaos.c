@@ -2,6 +2,8 @@
 
 #include "sim/random.h"
 
+#define MBIT (1000 * 1000 / 8.0)
+
 static sim_host random_host(rng *r) {
     sim_host host = {.stream_speed = random_between(r, 20, 100)};
     host.speed = host.stream_speed * random_between(r, 1, 8);
@@ -9,6 +11,26 @@ static sim_host random_host(rng *r) {
     host.bandwidth = random_between(r, 1, 100) * MIB;
     host.latency_ms = random_between(r, 0, 300);
     return host;
+}
+
+static uint64_t random_rate(rng *r) {
+    return (uint64_t)(MBIT * pow(100, random_unit(r)));
+}
+
+/* Each direction has 1 to 100 Mbit/s, and a round trip takes up to 3 s. */
+static void add_thin_links(sim_chaos *chaos, rng *r) {
+    sim_scenario *s = &chaos->scenario;
+    for (size_t i = 0; i < s->host_count; i++) {
+        chaos->hosts[i].latency_ms = random_between(r, 0, 1500);
+        chaos->links[i].down = random_rate(r);
+        chaos->links[i].up = random_rate(r);
+        chaos->links[i].is_first_release = random_chance(r, 0.25);
+    }
+    s->links = chaos->links;
+    s->work.large_share = 0.2;
+    s->work.job_bytes = 2 * MIB;
+    s->work.result_bytes = 8 * MIB;
+    s->options.deadline_ms *= 5;
 }
 
 static sim_incident random_incident(rng *r, const sim_scenario *s) {
@@ -38,6 +60,7 @@ void sim_chaos_init(sim_chaos *chaos, uint64_t seed) {
                                  .replace_share = 0.2},
                         .heartbeat_ms = 2000,
                         .stall_ms = 60 * 60 * 1000,
+                        .job_limit_ms = 60 * 60 * 1000,
                         .delta_bytes = 5 * MIB,
                         .anchor_bytes = 50 * MIB,
                         .repeat_share = 0.05,
@@ -64,4 +87,6 @@ void sim_chaos_init(sim_chaos *chaos, uint64_t seed) {
     s->incident_count = random_between(r, 2, COUNT_OF(chaos->incidents));
     for (size_t i = 0; i < s->incident_count; i++)
         chaos->incidents[i] = random_incident(r, s);
+    if (random_chance(r, 0.5))
+        add_thin_links(chaos, r);
 }

@@ -7,6 +7,7 @@
 typedef struct {
     sim_scenario scenario;
     sim_host hosts[5];
+    sim_link links[5];
     sim_incident incidents[12];
 } sim_chaos;
 

@@ -58,6 +58,12 @@ static void describe(const ledger_action *action) {
     case LEDGER_REVOKE:
         add_word(traced_messages, "-#%" PRIu64 ":%s", job->lease, ledger_cause_name(action->cause));
         break;
+    case LEDGER_RECALL:
+        add_word(traced_messages, "?#%" PRIu64, job->lease);
+        break;
+    case LEDGER_SUSPEND:
+        add_word(traced_messages, "suspended%" PRIu64, job->actor);
+        break;
     case LEDGER_FINISHED:
         add_word(traced_messages, "finished%" PRIu64, action->batch.number);
         break;

@@ -5,15 +5,15 @@
 static logger trace;
 
 static void trace_event(int64_t now, const ledger_event *e, ledger_verdict verdict) {
-    static const char *const names[] = {"tick",     "version", "open",  "submit",     "release",
-                                        "join",     "report",  "drain", "disconnect", "leave",
-                                        "progress", "fail",    "result"};
+    static const char *const names[] = {
+        "tick",  "version",    "open",  "submit",   "release",  "refuse",    "join", "report",
+        "drain", "disconnect", "leave", "progress", "transfer", "hand back", "fail", "result"};
     const char *name = names[e->kind];
     if (e->kind == LEDGER_TICK || e->kind == LEDGER_OPEN)
         log_line(&trace, "%8" PRId64 " %s", now, name);
     else if (e->kind == LEDGER_VERSION)
         log_line(&trace, "%8" PRId64 " version %" PRIu64, now, e->weights.version);
-    else if (e->kind == LEDGER_SUBMIT || e->kind == LEDGER_RELEASE)
+    else if (e->kind == LEDGER_SUBMIT || e->kind == LEDGER_RELEASE || e->kind == LEDGER_REFUSE)
         log_line(&trace, "%8" PRId64 " %s batch %" PRIu64 " in epoch %" PRIu64, now, name, e->batch,
                  e->epoch);
     else if (e->kind == LEDGER_JOIN || e->kind == LEDGER_REPORT)
@@ -47,14 +47,19 @@ static void trace_step(int64_t now, const ledger_event *event, const ledger_outc
         else if (action->kind == LEDGER_REVOKE)
             log_line(&trace, "           revoke %" PRIu64 ": %s", job->lease,
                      ledger_cause_name(action->cause));
+        else if (action->kind == LEDGER_RECALL)
+            log_line(&trace, "           recall %" PRIu64, job->lease);
+        else if (action->kind == LEDGER_SUSPEND)
+            log_line(&trace, "           suspend actor %" PRIu64, job->actor);
     }
 }
 
 static void trace_incident(const sim_incident *incident, bool begins, uint64_t actor, int64_t now) {
     const char *phase = begins ? "begins" : "ends";
-    static const char *const names[] = {"crash",     "preemption", "drain",         "pause",
-                                        "partition", "slowdown",   "broken engine", "corruption",
-                                        "reversion", "hub crash",  "trainer crash"};
+    static const char *const names[] = {"crash",        "preemption", "drain",         "pause",
+                                        "partition",    "slowdown",   "broken engine", "corruption",
+                                        "reversion",    "garbling",   "hoarding",      "hub crash",
+                                        "trainer crash"};
     if (incident->kind >= SIM_HUB_CRASH)
         log_line(&trace, "%8" PRId64 " -- %s %s", now, names[incident->kind], phase);
     else

@@ -161,7 +161,8 @@ static void a_spare_grant_moves_to_an_idle_actor(void **state) {
     AT(1000, join(FAST, 0, 4), "0.2>1#3");
     AT(1010, from(FAST, LEDGER_PROGRESS, 3), "");
     assert_int_equal(ledger_deadline(traced), 2000);
-    AT(2000, TICK, "-#2:moved 0.1>1#4");
+    AT(2000, TICK, "?#2");
+    AT(2005, from(SLOW, LEDGER_HAND_BACK, 2), "0.1>1#4");
     AT(2010, from(FAST, LEDGER_PROGRESS, 4), "");
     AT(60000, report(FAST, 0, 4), "");
     assert_int_equal(ledger_describe(traced).lost_leases[LEDGER_CAUSE_MOVED], 1);

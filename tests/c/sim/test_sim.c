@@ -44,6 +44,7 @@ static void faults_never_break_a_promise(void **state) {
     assert_true(seen.dropped_jobs > 0);
     assert_true(seen.verdicts[LEDGER_REPEATED] > 0 && seen.verdicts[LEDGER_NO_LEASE] > 0);
     assert_true(seen.verdicts[LEDGER_STALE_VERSION] > 0 && seen.verdicts[LEDGER_WRONG_DIGEST] > 0);
+    assert_true(seen.verdicts[LEDGER_REFUSED_BY_TRAINER] > 0);
     for (size_t cause = LEDGER_CAUSE_FAILED; cause < LEDGER_CAUSE_COUNT; cause++)
         assert_true(seen.lost_leases[cause] > 0);
 }
