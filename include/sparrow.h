@@ -134,6 +134,9 @@ typedef struct spw_client_options {
     uint32_t capacity;      /* how many jobs the engine runs at once; 0 takes no jobs */
     /* Nonzero keeps the weights where an engine's other processes can map them: see spw_place. */
     uint32_t shared_weights;
+
+    /* A publisher's jobs go only to the followers that give the same name. Default: to any. */
+    const char *task;
 } spw_client_options;
 
 #define SPW_NO_VERSION (-1)
@@ -313,10 +316,16 @@ SPW_API spw_status spw_publisher_submit(spw_publisher *publisher, uint64_t batch
                                         spw_error *err);
 
 /* Waits until every job of the batch has a result or is dropped. Results are in job order, and
- * valid until the batch is added to or released. On a timeout, the message says what is missing. */
+ * valid until the batch is changed or released. On a timeout, the message says what is missing. */
 SPW_API spw_status spw_publisher_collect(spw_publisher *publisher, uint64_t batch,
                                          uint32_t timeout_ms, const spw_result **results,
                                          size_t *count, spw_error *err);
+
+/* Refuses a collected result that cannot be used. That is a failed attempt: the job runs again on
+ * another actor, or is dropped if it has no attempts left, and its actor is suspended. Collect the
+ * batch again. A hub of the first release cannot do that, so there the job is dropped at once. */
+SPW_API spw_status spw_publisher_refuse(spw_publisher *publisher, uint64_t batch, uint64_t index,
+                                        const char *why, spw_error *err);
 
 /* The caller sets `size` to the struct's sizeof. */
 typedef struct spw_job_state {

@@ -1,8 +1,9 @@
 # make bench-wan                 delivery over an emulated WAN, against its targets
 # make soak-versions             10,000 versions through random kills and partitions
-# Both need root, for network namespaces, and take ARGS=--help.
+# make soak-links                large jobs and results over thin, long links
+# All need root, for network namespaces, and take ARGS=--help.
 
-.PHONY: wan-lab bench-wan soak soak-versions
+.PHONY: wan-lab bench-wan soak soak-versions soak-links
 
 wan-lab: $(VENV)/demo-installed
 	@$(INSTALL) $(BUILD_PACKAGES) iproute2 util-linux
@@ -16,4 +17,9 @@ bench-wan: wan-lab
 soak-versions: wan-lab
 	@PYTHONPATH=bench/wan:bench/codec $(PYTHON) tests/soak/versions.py $(ARGS)
 
-soak: soak-versions
+soak-links:
+	@$(INSTALL) $(BUILD_PACKAGES) libcmocka-dev python3 iproute2 util-linux
+	@$(call build,build/checked,$(CHECKED),sparrow_cli wan_line sized_jobs) >&2
+	@SPARROW_BUILD=build/checked PYTHONPATH=bench/wan python3 tests/soak/links.py $(ARGS)
+
+soak: soak-versions soak-links

@@ -18,7 +18,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -194,6 +194,8 @@ class Shape:
     # Makes a miniature of a faster link, where a few packets stand for a whole TCP window. They
     # cross one by one, and the queue drops none: recovering takes timers that do not shrink.
     window_packets: int | None = None
+    # The rate from the second host to the first, if it differs.
+    bits_per_second_back: float | None = None
 
 
 class Link:
@@ -235,8 +237,9 @@ class Link:
             f"link set {far} up txqueuelen {DEVICE_QUEUE_PACKETS}",
             f"route add {a.address} dev {far} {control}",
         )
-        for device in (near, far):
-            router.run("tc", "qdisc", "replace", "dev", device, "root", *_queue(shape).split())
+        back = replace(shape, bits_per_second=shape.bits_per_second_back or shape.bits_per_second)
+        for device, own in ((near, back), (far, shape)):
+            router.run("tc", "qdisc", "replace", "dev", device, "root", *_queue(own).split())
         if shape.window_packets:
             self._make_miniature(a, b)
 

@@ -122,16 +122,24 @@ static void write_jobs(const json_t *status, FILE *to) {
     fputc('\n', to);
 }
 
-static void write_reasons(const json_t *followers, FILE *to) {
-    size_t i, behind = 0;
+/* `key` is "behind" or "fault". */
+static void write_reasons(const json_t *followers, const char *key, FILE *to) {
+    size_t i, found = 0;
     const json_t *f;
     json_array_foreach(followers, i, f) {
-        const json_t *reason = json_object_get(f, "behind");
-        if (json_is_object(reason) && ++behind <= MOST_EXPLAINED)
-            fprintf(to, "behind      %s: %s\n", plain(f, "name").text, plain(reason, "why").text);
+        const json_t *reason = json_object_get(f, key);
+        if (json_is_object(reason) && ++found <= MOST_EXPLAINED)
+            fprintf(to, "%-12s%s: %s\n", key, plain(f, "name").text, plain(reason, "why").text);
     }
-    if (behind > MOST_EXPLAINED)
-        fprintf(to, "behind      and %zu more\n", behind - MOST_EXPLAINED);
+    if (found > MOST_EXPLAINED)
+        fprintf(to, "%-12sand %zu more\n", key, found - MOST_EXPLAINED);
+}
+
+static void write_task(const json_t *status, FILE *to) {
+    if (json_is_string(json_object_get(status, "task")))
+        fprintf(to, "task        %s\n", plain(status, "task").text);
+    else if (json_is_true(json_object_get(status, "mixed_tasks")))
+        fputs("task        the actors run different tasks, and the trainer names none\n", to);
 }
 
 /* ---- The fleet ------------------------------------------------------------------------------- */
@@ -216,7 +224,9 @@ static void write_fleet(const json_t *followers, FILE *to) {
 void status_write_text(const json_t *status, FILE *to) {
     const json_t *followers = json_object_get(status, "followers");
     write_bottleneck(status, to);
-    write_reasons(followers, to);
+    write_reasons(followers, "fault", to);
+    write_task(status, to);
+    write_reasons(followers, "behind", to);
     write_versions(status, to);
     write_damage(status, to);
     write_jobs(status, to);

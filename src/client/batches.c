@@ -1,14 +1,21 @@
 #include "client/batches.h"
 
+#include "base/text.h"
+
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #define SUBMIT_BACKLOG MIB
 
-/* `bytes` holds the job until its outcome comes, and then all that the result points to. */
 typedef struct {
-    buffer bytes;
+    buffer payload;
+    buffer outcome; /* all that its result points to */
     bool finished;
+    uint64_t lease;         /* of its result, or zero if the hub cannot take that back */
+    uint64_t refused_lease; /* of the result that was refused last */
+    buffer refusal;         /* why, as a string */
+    bool refusal_unsent;
 } job_slot;
 
 struct batch {
@@ -18,6 +25,7 @@ struct batch {
     spw_result *results;
     size_t count, job_capacity, result_capacity;
     size_t sent, finished;
+    bool has_unsent_refusals;
     uint64_t job_bytes; /* as submitted */
 };
 
@@ -29,8 +37,12 @@ static struct batch *find_batch(batch_list *list, uint64_t number) {
 }
 
 static void shrink_batch(struct batch *b, size_t count) {
-    while (b->count > count)
-        buffer_free(&b->jobs[--b->count].bytes);
+    while (b->count > count) {
+        job_slot *job = &b->jobs[--b->count];
+        buffer_free(&job->payload);
+        buffer_free(&job->outcome);
+        buffer_free(&job->refusal);
+    }
 }
 
 static void remove_batch(batch_list *list, struct batch *b) {
@@ -67,9 +79,10 @@ static bool send_jobs(const spw_client_options *options, struct batch *b, conn *
                          .min_version = (uint64_t)b->min_version,
                          .first_index = (uint32_t)b->sent,
                          .jobs = jobs};
+    snprintf(submit.task, sizeof submit.task, "%s", options->task);
     for (size_t bytes = 0; b->sent < b->count; b->sent++) {
         const job_slot *job = &b->jobs[b->sent];
-        const slice payload = job->finished ? (slice){0} : buffer_slice(&job->bytes);
+        const slice payload = job->finished ? (slice){0} : buffer_slice(&job->payload);
         bytes += 8 + payload.size;
         if (bytes > MAX_PAYLOAD_BYTES && submit.count)
             break;
@@ -78,6 +91,30 @@ static bool send_jobs(const spw_client_options *options, struct batch *b, conn *
     conn_send(hub, &(message){MSG_SUBMIT, .submit = submit});
     free(jobs);
     return true;
+}
+
+static void drop_refused(struct batch *b, size_t index) {
+    b->results[index] =
+        (spw_result){.dropped = (const char *)b->jobs[index].refusal.data, .actor = ""};
+    b->finished += !b->jobs[index].finished;
+    b->jobs[index].finished = true;
+}
+
+static void send_refusals(struct batch *b, conn *hub) {
+    for (size_t i = 0; b->has_unsent_refusals && i < b->count; i++) {
+        job_slot *job = &b->jobs[i];
+        if (!job->refusal_unsent)
+            continue;
+        job->refusal_unsent = false;
+        message m = {MSG_REFUSE,
+                     .refuse = {.batch = b->number, .index = i, .lease = job->refused_lease}};
+        memcpy(m.refuse.why, job->refusal.data, job->refusal.size);
+        if (conn_features(hub) & FEATURE_REFUSAL)
+            conn_send(hub, &m);
+        else
+            drop_refused(b, i);
+    }
+    b->has_unsent_refusals = false;
 }
 
 void batch_list_tick(batch_list *list, const spw_client_options *options, conn *hub) {
@@ -97,6 +134,7 @@ void batch_list_tick(batch_list *list, const spw_client_options *options, conn *
             if (conn_backlog(hub) > SUBMIT_BACKLOG || !send_jobs(options, &list->items[i], hub))
                 return;
         }
+        send_refusals(&list->items[i], hub);
     }
 }
 
@@ -132,14 +170,45 @@ spw_status batch_list_on_message(batch_list *list, const message *m, spw_error *
     uint64_t index = m->outcome.index;
     if (!b || index >= b->count || b->jobs[index].finished)
         return SPW_OK;
-    buffer bytes = {0};
-    spw_status status = keep_outcome(&m->outcome, &bytes, &b->results[index], err);
-    buffer_free(status == SPW_OK ? &b->jobs[index].bytes : &bytes);
-    if (status == SPW_OK) {
-        b->jobs[index] = (job_slot){bytes, true};
-        b->finished++;
+    job_slot *job = &b->jobs[index];
+    /* The refusal was lost with a connection, or has yet to arrive. */
+    if (!m->outcome.dropped && job->refused_lease &&
+        (m->outcome.lease == job->refused_lease || !m->outcome.lease)) {
+        job->refusal_unsent = b->has_unsent_refusals = true;
+        return SPW_OK;
     }
-    return status;
+    buffer_free(&job->outcome);
+    TRY(keep_outcome(&m->outcome, &job->outcome, &b->results[index], err));
+    job->finished = true;
+    job->refusal_unsent = false;
+    job->lease = m->outcome.lease;
+    b->finished++;
+    return SPW_OK;
+}
+
+spw_status batch_list_refuse(batch_list *list, uint64_t number, uint64_t index, const char *why,
+                             spw_error *err) {
+    struct batch *b = find_batch(list, number);
+    if (!b || index >= b->count || !b->jobs[index].finished || b->results[index].dropped)
+        return FAIL(err, SPW_INVALID,
+                    "job %" PRIu64 " of batch %" PRIu64 " has no result to refuse", index, number);
+    job_slot *job = &b->jobs[index];
+    char text[MAX_FAILURE_TEXT + 1];
+    snprintf(text, sizeof text, "%.*s", (int)sizeof text - 1,
+             why && *why ? why : "the trainer gave no reason");
+    text_make_printable(text);
+    buffer_free(&job->refusal);
+    buffer_put(&job->refusal, text, strlen(text) + 1);
+    TRY(buffer_status(&job->refusal, err));
+    if (!job->lease) {
+        drop_refused(b, index);
+        return SPW_OK;
+    }
+    job->refused_lease = job->lease;
+    job->refusal_unsent = b->has_unsent_refusals = true;
+    job->finished = false;
+    b->finished--;
+    return SPW_OK;
 }
 
 static spw_status add_jobs(struct batch *b, const spw_bytes *jobs, size_t count, spw_error *err) {
@@ -149,8 +218,8 @@ static spw_status add_jobs(struct batch *b, const spw_bytes *jobs, size_t count,
             return FAIL_MEMORY(err);
         job_slot *job = &b->jobs[b->count++];
         *job = (job_slot){0};
-        buffer_put(&job->bytes, jobs[i].data, jobs[i].size);
-        TRY(buffer_status(&job->bytes, err));
+        buffer_put(&job->payload, jobs[i].data, jobs[i].size);
+        TRY(buffer_status(&job->payload, err));
     }
     return SPW_OK;
 }

@@ -21,6 +21,10 @@ static void on_down(void *owner) {
 
 static spw_status on_message(void *owner, const message *m, spw_error *err) {
     client *c = owner;
+    if (m->type == MSG_NOTICE) {
+        log_line(&c->log, "%s", m->notice);
+        return SPW_OK;
+    }
     if (m->type == MSG_SOURCE) {
         source_assign(&c->source, &m->source);
         return SPW_OK;
@@ -37,7 +41,7 @@ static void tick(void *owner) {
     link_tick(&c->link);
     source_tick(&c->source, c->role->tick(c->owner));
     download_tick(&c->download);
-    relay_tick(&c->relay);
+    relay_tick(&c->relay, c->relay.peer_count ? conn_allowance_ms(c->link.up) : 0);
 }
 
 static spw_status copy_name(char out[MAX_NAME + 1], const char *name, const char *what,
@@ -62,6 +66,11 @@ static spw_status fill_hello(client *c, purpose aim, spw_error *err) {
     text_make_printable(host);
     TRY(copy_name(h->name, options->name ? options->name : host, "name", err));
     TRY(copy_name(h->region, options->region, "region's name", err));
+    TRY(copy_name(c->task, options->task, "task's name", err));
+    c->options.task = c->task;
+    /* An older hub would give the jobs to any actor. */
+    if (aim == FOR_PUBLISHER && c->task[0])
+        c->loop.capabilities.required |= FEATURE_TASKS;
     if (options->advertise && !options->relay)
         return FAIL(err, SPW_INVALID, "only a relay has an address to advertise");
     if (!options->relay)

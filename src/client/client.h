@@ -19,6 +19,7 @@ typedef struct {
 } client_role;
 
 typedef struct {
+    char task[MAX_NAME + 1];
     spw_client_options options; /* its string pointers are invalid after opening */
     char *scratch, *seed, *kept, *resume_file;
     const client_role *role;

@@ -103,6 +103,8 @@ void download_tick(download *d) {
         return;
     require_disk(p);
     measure_bandwidth(d);
+    if (d->transfer.bandwidth)
+        d->source->bandwidth = d->transfer.bandwidth;
     /* A relay that sends a bad piece is dropped. A bad piece from the hub fails the parcel. */
     if (p->forged && (!d->source->relay || d->source->bypassing))
         error_set(&p->failure, SPW_FORMAT, "a piece from the hub does not match its hash");

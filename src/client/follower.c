@@ -57,7 +57,7 @@ static parcel *tick(void *owner) {
         return NULL;
     report(f);
     if (c->options.capacity)
-        leases_tick(&f->leases, c->link.up, c->loop.now);
+        leases_tick(&f->leases, c->task, c->link.up, c->loop.now);
     return NULL;
 }
 

@@ -1,12 +1,15 @@
 #include "client/leases.h"
 
 #include "base/text.h"
+#include "base/thread.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #define RESULT_BACKLOG MIB
+/* A recall may arrive right behind its grant, so the engine first gets this long to start it. */
+#define LEAST_HELD_MS 1000
 
 typedef enum {
     GRANTED,
@@ -18,9 +21,9 @@ typedef enum {
 typedef struct lease {
     spw_job job; /* first, so that the caller's pointer is the lease's */
     uint64_t id, tokens;
-    int64_t min_version;
+    int64_t min_version, arrived_at;
     lease_stage stage;
-    bool in_flight, revoked;
+    bool in_flight, revoked, recalled;
     bool weights_unknown;         /* an update failed while it ran */
     bool start_told, ending_told; /* on the present connection */
     buffer payload;
@@ -89,6 +92,7 @@ static spw_status take_grant(lease_list *list, const msg_grant *grant, spw_error
     *l = (lease){.job = {.batch = grant->batch, .index = grant->index},
                  .id = grant->lease,
                  .min_version = (int64_t)grant->min_version,
+                 .arrived_at = clock_ms(),
                  .in_flight = grant->in_flight};
     list->items[list->count++] = l;
     buffer_put(&l->payload, grant->payload.data, grant->payload.size);
@@ -108,11 +112,19 @@ static void take_verdict(lease_list *list, const logger *log, uint64_t id, const
         revoke_lease(list, l);
 }
 
+static void take_recall(lease_list *list, uint64_t id) {
+    lease *l = find_lease(list, id);
+    if (l)
+        l->recalled = true;
+}
+
 spw_status leases_on_message(lease_list *list, const message *m, const logger *log,
                              spw_error *err) {
     if (m->type == MSG_GRANT)
         return take_grant(list, &m->grant, err);
-    if (m->type == MSG_LEAVE)
+    if (m->type == MSG_RECALL)
+        take_recall(list, m->recall);
+    else if (m->type == MSG_LEAVE)
         list->leave_unconfirmed = false;
     else if (m->type == MSG_REVOKE)
         take_verdict(list, log, m->revoke, "");
@@ -123,11 +135,14 @@ spw_status leases_on_message(lease_list *list, const message *m, const logger *l
     return SPW_OK;
 }
 
-static void join(lease_list *list, conn *hub) {
+static void join(lease_list *list, const char *task_name, conn *hub) {
     uint64_t held[MAX_HELD_LEASES];
     for (size_t i = 0; i < list->count; i++)
         held[i] = list->items[i]->id;
-    conn_send(hub, &(message){MSG_JOIN, .join = {list->draining, held, list->count}});
+    message m = {MSG_JOIN,
+                 .join = {.draining = list->draining, .leases = held, .count = list->count}};
+    snprintf(m.join.task, sizeof m.join.task, "%s", task_name);
+    conn_send(hub, &m);
     list->joined = true;
     list->drain_told = list->draining;
 }
@@ -148,11 +163,22 @@ static void tell(const lease *l, message_type type, conn *hub) {
     conn_send(hub, &m);
 }
 
-void leases_tick(lease_list *list, conn *hub, int64_t now) {
+static void hand_back_recalled(lease_list *list, conn *hub, int64_t now) {
+    for (size_t i = list->count; i-- > 0;) {
+        lease *l = list->items[i];
+        if (l->recalled && l->stage == GRANTED && now - l->arrived_at >= LEAST_HELD_MS) {
+            conn_send(hub, &(message){MSG_HAND_BACK, .recall = l->id});
+            remove_lease(list, l);
+        }
+    }
+}
+
+void leases_tick(lease_list *list, const char *task_name, conn *hub, int64_t now) {
     if (list->left)
         return;
     if (!list->joined)
-        join(list, hub);
+        join(list, task_name, hub);
+    hand_back_recalled(list, hub, now);
     bool renewing = now - list->renewed_at >= RENEW_EVERY_MS;
     list->renewed_at = renewing ? now : list->renewed_at;
     for (size_t i = 0; i < list->count; i++) {
@@ -160,6 +186,9 @@ void leases_tick(lease_list *list, conn *hub, int64_t now) {
         if (l->stage == GRANTED || l->revoked || l->ending_told)
             continue;
         if (l->stage == ENDED && conn_backlog(hub) < RESULT_BACKLOG) {
+            /* Other messages may pass the result, and the hub must not think it unstarted. */
+            if (!l->start_told)
+                tell(l, MSG_PROGRESS, hub);
             tell(l, l->ending_type, hub);
             l->ending_told = true;
         } else if (renewing || !l->start_told) {

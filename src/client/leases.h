@@ -20,7 +20,7 @@ void leases_free(lease_list *list);
 void leases_on_down(lease_list *list);
 spw_status leases_on_message(lease_list *list, const message *m, const logger *log, spw_error *err);
 /* Tells the hub what it does not know yet. */
-void leases_tick(lease_list *list, conn *hub, int64_t now);
+void leases_tick(lease_list *list, const char *task_name, conn *hub, int64_t now);
 
 size_t leases_running(const lease_list *list);
 /* False while a job runs that must keep to one version, as each must if the engine `must_drain`. */

@@ -7,7 +7,6 @@
 
 #define URL_FILE_PATIENCE_MS 2000
 #define FIRST_PATIENCE_MS 10000
-#define LATER_PATIENCE_MS 3600000
 #define LEAST_BACKOFF_MS 50
 #define MOST_BACKOFF_MS 3000
 
@@ -55,7 +54,7 @@ void link_fail(hub_link *l, const spw_error *why) {
     hang_up(l);
 }
 
-static void fail_at_hub(hub_link *l, const spw_error *why, const char *what) {
+void link_fail_at_hub(hub_link *l, const spw_error *why, const char *what) {
     spw_error failure = *why;
     error_prefix(&failure, "%s at %s", what, address_format(&l->url.address).text);
     link_fail(l, &failure);
@@ -65,7 +64,7 @@ static void retry_later(hub_link *l, const spw_error *why) {
     /* A denial is retried only if the URL is in a file, which may soon get a new token. */
     bool may_change = l->hello.returning && l->given[0] == '@';
     if (why->status == SPW_REFUSED || (why->status == SPW_DENIED && !may_change)) {
-        fail_at_hub(l, why, "refused by the hub");
+        link_fail_at_hub(l, why, "refused by the hub");
         return;
     }
     if (l->up)
@@ -89,7 +88,7 @@ static spw_status on_message(void *owner, conn *c, const message *m, spw_error *
         return error_copy(err, &m->deny);
     if (m->type == MSG_REPLACED) {
         error_set(err, SPW_DENIED, "another publisher has taken over the run");
-        fail_at_hub(l, err, "locked out of the hub");
+        link_fail_at_hub(l, err, "locked out of the hub");
         return SPW_OK;
     }
     if (l->up)
@@ -140,14 +139,16 @@ static spw_status dial(hub_link *l, spw_error *err) {
 void link_tick(hub_link *l) {
     if (l->up || l->failure.status != SPW_OK)
         return;
-    int64_t patience = l->timeout_ms        ? l->timeout_ms
-                       : l->hello.returning ? LATER_PATIENCE_MS
-                                            : FIRST_PATIENCE_MS;
+    const int64_t patience = l->timeout_ms        ? l->timeout_ms
+                             : l->hello.returning ? LATER_PATIENCE_MS
+                                                  : FIRST_PATIENCE_MS;
+    /* A hub that has begun to answer gets the round trips that a handshake takes. */
+    const int64_t allowance = conn_allowance_ms(l->dialled);
     spw_error err;
-    if (l->loop->now - l->down_since > patience) {
+    if (l->loop->now - l->down_since > patience + allowance) {
         error_set(&err, l->last_trouble.status == SPW_DENIED ? SPW_DENIED : SPW_UNREACHABLE,
                   "%s (tried for %g seconds)", l->last_trouble.message, (double)patience / 1000);
-        fail_at_hub(l, &err, "cannot reach the hub");
+        link_fail_at_hub(l, &err, "cannot reach the hub");
     } else if (!l->dialled && l->loop->now >= l->retry_at && dial(l, &err) != SPW_OK) {
         retry_later(l, &err);
     }

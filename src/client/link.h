@@ -6,6 +6,9 @@
 #include "client/lookup.h"
 #include "net/conn.h"
 
+/* How long a client that has no timeout waits for a hub that it has reached before. */
+#define LATER_PATIENCE_MS 3600000
+
 typedef struct {
     /* The hub has welcomed a new connection, so the owner must send its state again. */
     void (*on_up)(void *owner);
@@ -41,4 +44,6 @@ spw_status link_open(hub_link *l, const char *hub, spw_error *err);
 void link_tick(hub_link *l);
 /* Stops for good. The first reason is kept. */
 void link_fail(hub_link *l, const spw_error *why);
+/* The same, with a message that begins with `what` and the hub's address. */
+void link_fail_at_hub(hub_link *l, const spw_error *why, const char *what);
 void link_close(hub_link *l);

@@ -30,6 +30,12 @@ spw_status spw_publisher_collect(spw_publisher *p, uint64_t batch, uint32_t time
     return client_unlock(c, status == SPW_OK ? SPW_OK : error_copy(err, &why));
 }
 
+spw_status spw_publisher_refuse(spw_publisher *p, uint64_t batch, uint64_t index, const char *why,
+                                spw_error *err) {
+    client_lock(&p->client);
+    return client_unlock(&p->client, batch_list_refuse(&p->batches, batch, index, why, err));
+}
+
 void spw_publisher_get_job_state(spw_publisher *p, spw_job_state *state) {
     client *c = &p->client;
     client_lock(c);

@@ -166,7 +166,7 @@ spw_status relay_take_passes(relay *r, const msg_passes *passes, spw_error *err)
     return buffer_status(&r->passes, err);
 }
 
-void relay_tick(relay *r) {
+void relay_tick(relay *r, int64_t lag_ms) {
     if (!r->listener.loop)
         return;
     const size_t open = count_streams(r);
@@ -179,6 +179,7 @@ void relay_tick(relay *r) {
     listener_tick(&r->listener);
     for (size_t i = r->peer_count; i-- > 0;) {
         stream_set *streams = &r->peers[i]->streams;
+        streams->sending.lag_ms = lag_ms;
         if (streams->count)
             streams_send(streams, find_parcel(r, streams->sending.id));
         else

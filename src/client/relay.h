@@ -35,5 +35,6 @@ void relay_on_down(relay *r);
 spw_status relay_take_passes(relay *r, const msg_passes *passes, spw_error *err);
 /* Adds a parcel to those that it serves, in place of the oldest. */
 void relay_keep(relay *r, parcel *p);
-void relay_tick(relay *r);
+/* `lag_ms` is how much later than its followers it may hear of a parcel. */
+void relay_tick(relay *r, int64_t lag_ms);
 void relay_close(relay *r);

@@ -2,6 +2,11 @@
 
 #define REDIAL_MS 500
 #define RELAY_STALL_MS 3000
+/* The slowest link on which a relay is not taken to have stalled, in bytes a millisecond. */
+#define SLOWEST_LINK 125
+#define FIRST_WARNING_MS 10000
+/* The hub may hold a transfer back for a while, in favour of another. */
+#define LEAST_STALL_LIMIT_MS 60000
 
 spw_status source_open(source *s, hub_link *link, spw_error *err) {
     *s = (source){.link = link};
@@ -21,6 +26,7 @@ static void close_streams(source *s) {
     parcel_release(&p);
     s->relay_endpoints.count = 0;
     s->dial_at = 0;
+    s->streamless_since = s->link->loop->now;
 }
 
 void source_reset(source *s) {
@@ -32,6 +38,8 @@ void source_reset(source *s) {
 void source_assign(source *s, const msg_source *m) {
     if (m->relay != s->relay)
         source_reset(s);
+    if (!s->assigned)
+        s->streamless_since = s->link->loop->now;
     s->assigned = true;
     s->hub_streams = m->hub_streams;
     s->relay = m->relay;
@@ -57,6 +65,53 @@ static void give_up_relay(source *s, const char *why) {
     source_reset(s);
 }
 
+/* A relay has to ask the hub too, and then gets a piece on each of its streams at once. */
+static bool relay_has_stalled(const source *s) {
+    const int64_t beyond = streams_stalled_ms(&s->streams) - RELAY_STALL_MS;
+    if (beyond <= 0)
+        return false;
+    const conn *to_relay = s->streams.count ? s->streams.streams[0].conn : NULL;
+    const int64_t round_trips = conn_allowance_ms(s->link->up) + conn_allowance_ms(to_relay);
+    const uint64_t rate = max_u64(s->bandwidth / 1000, SLOWEST_LINK);
+    return beyond > round_trips + (int64_t)(s->link->hello.streams * PIECE_BYTES / rate);
+}
+
+/* A firewall or a proxy may let the control connection through, and no stream or no data. */
+static void watch_hub_streams(source *s, const parcel *offered) {
+    hub_link *link = s->link;
+    const int64_t now = link->loop->now;
+    const parcel *wanted = s->streams.receiving.parcel;
+    const bool has_work = offered || (wanted && !parcel_complete(wanted));
+    if (!has_work || streams_open_count(&s->streams))
+        s->streamless_since = now;
+    const int64_t streamless = now - s->streamless_since, stalled = streams_stalled_ms(&s->streams);
+    const int64_t patience = link->timeout_ms ? link->timeout_ms : LATER_PATIENCE_MS;
+    if (streamless == 0 && stalled < LEAST_STALL_LIMIT_MS) {
+        s->has_warned = false;
+        return;
+    }
+    const int64_t waited = (streamless ? streamless : stalled) - conn_allowance_ms(link->up);
+    if (waited <= patience && (s->has_warned || waited <= FIRST_WARNING_MS))
+        return;
+    spw_error why;
+    if (streamless)
+        error_set(&why, SPW_UNREACHABLE,
+                  "the first connection works, but no further one has opened for %d s (%s): "
+                  "a firewall or a proxy may allow only one",
+                  (int)(streamless / 1000),
+                  s->last_trouble.status ? s->last_trouble.message : "no answer");
+    else
+        error_set(&why, SPW_UNREACHABLE,
+                  "the connections are open, but no data has come for %d s: the link may drop "
+                  "large packets, or the hub's disk may hang",
+                  (int)(stalled / 1000));
+    if (waited > patience)
+        link_fail_at_hub(link, &why, "cannot exchange weights with the hub");
+    else
+        log_line(link->log, "%s", why.message);
+    s->has_warned = true;
+}
+
 static void watch_relay(source *s) {
     parcel *p = s->streams.receiving.parcel;
     if (p && p->forged) {
@@ -67,7 +122,7 @@ static void watch_relay(source *s) {
     } else if (s->streams.receiving.missing) {
         close_streams(s);
         s->bypassing = true;
-    } else if (streams_stalled_ms(&s->streams) > RELAY_STALL_MS) {
+    } else if (relay_has_stalled(s)) {
         give_up_relay(s, "it has stalled");
     }
 }
@@ -100,12 +155,16 @@ static spw_status dial_streams(source *s, size_t wanted, spw_error *err) {
 void source_tick(source *s, parcel *offered) {
     if (s->assigned && uses_relay(s))
         watch_relay(s);
+    else if (s->assigned)
+        watch_hub_streams(s, offered);
     if (!s->assigned)
         return;
     int64_t now = s->link->loop->now;
     size_t wanted = uses_relay(s) ? s->relay_streams : s->hub_streams;
     streams_trim(&s->streams, wanted);
     if (s->streams.count < wanted && now >= s->dial_at) {
+        if (s->streams.last_loss.status != SPW_OK)
+            s->last_trouble = s->streams.last_loss;
         s->streams.last_loss.status = SPW_OK;
         dial_streams(s, wanted, &s->streams.last_loss);
     }

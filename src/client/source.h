@@ -20,6 +20,11 @@ typedef struct {
     lookup lookup;
     endpoint_list relay_endpoints;
     int64_t dial_at;
+
+    uint64_t bandwidth;       /* of the last download, in bytes a second; zero until measured */
+    int64_t streamless_since; /* a parcel has waited since then with no stream open */
+    spw_error last_trouble;
+    bool has_warned;
 } source;
 
 spw_status source_open(source *s, hub_link *link, spw_error *err);

@@ -156,7 +156,7 @@ static spw_status start(hub *h, const hub_options *options, spw_error *err) {
     TRY(web_open(&h->web, options->http, err));
     TRY(publish_open(&h->publishing, &h->access.roster, &h->storage, &h->log, options->threads,
                      err));
-    TRY(jobs_open(&h->jobs, &h->serving, h->folder,
+    TRY(jobs_open(&h->jobs, &h->serving, &h->log, h->folder,
                   options->max_job_bytes ? options->max_job_bytes : DEFAULT_MAX_JOB_BYTES, err));
     TRY(ledger_watch_open(&h->ledger_watch, &h->jobs, &h->access, &h->storage.damage, err));
     if (!options->advertise)

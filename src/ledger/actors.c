@@ -4,6 +4,7 @@
 #include "checkpoint/digest.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 void actors_forget_absent(ledger *l) {
@@ -75,10 +76,16 @@ static void keep_claimed(ledger *l, job_list *list) {
     }
 }
 
+void actor_match_task(const ledger *l, actor *a) {
+    a->runs_the_task = !l->run.options.task[0] || strcmp(a->task, l->run.options.task) == 0;
+}
+
 spw_status actor_join(ledger *l, const ledger_event *event, spw_error *err) {
     actor *a;
     TRY(actor_find_or_add(l, event->actor, &a, err));
     a->connected = true;
+    snprintf(a->task, sizeof a->task, "%s", event->task ? event->task : "");
+    actor_match_task(l, a);
     a->draining = a->silent = false;
     for (size_t i = 0; i < event->count; i++) {
         job *j = lease_find(l, a, event->leases[i]);

@@ -88,6 +88,8 @@ spw_status batches_open_epoch(ledger *l, const ledger_event *event, spw_error *e
     l->run.trainer = event->trainer;
     l->run.next_batch = 0;
     l->run.options = options_with_defaults(event->options);
+    for (size_t i = 0; i < l->actor_count; i++)
+        actor_match_task(l, l->actors[i]);
     save_run(l);
     return SPW_OK;
 }

@@ -9,7 +9,7 @@
 #define MOST_REST_DOUBLINGS 7
 #define MOST_LEASE_DOUBLINGS 10
 /* Enough to connect again and join, or for TCP to send a lost packet twice more. */
-#define ROUND_TRIPS_ALLOWED 4
+#define ROUND_TRIPS_A_LEASE 4
 
 int64_t lease_length(const ledger *l) {
     const ledger_options *options = &l->run.options;
@@ -19,7 +19,7 @@ int64_t lease_length(const ledger *l) {
 }
 
 int64_t lease_link_allowance(const actor *a) {
-    return ROUND_TRIPS_ALLOWED * a->round_trip_ms;
+    return ROUND_TRIPS_A_LEASE * a->round_trip_ms;
 }
 
 /* A proxy can hide a slow link. Each move doubles the time to start, so every job starts. */
@@ -95,7 +95,6 @@ void leases_renew_all(ledger *l, actor *a) {
         lease_renew(l, j);
     for (job *j = a->running.first; j; j = j->next)
         lease_renew(l, j);
-    a->standing.productive_at = l->now;
 }
 
 static void revoke_by_id(ledger *l, const actor *a, uint64_t lease) {

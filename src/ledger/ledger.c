@@ -87,6 +87,8 @@ static spw_status handle_actor_event(ledger *l, const ledger_event *event, ledge
         return SPW_OK;
     case LEDGER_TRANSFER:
         leases_renew_all(l, a);
+        if (event->is_result)
+            a->standing.productive_at = l->now;
         return SPW_OK;
     case LEDGER_HAND_BACK:
         moves_take_back(l, a, event->lease);

@@ -17,6 +17,7 @@
 #define LEDGER_MAX_BATCHES 256   /* this and the next two count what is not yet released */
 #define LEDGER_MAX_JOBS 262144
 #define LEDGER_MAX_PAYLOAD_BYTES GIB
+#define LEDGER_MAX_TASK 64        /* bytes of a task's name */
 #define LEDGER_KEPT_VERSIONS 1024 /* older ones can no longer be verified */
 #define LEDGER_KEPT_REPEATS 65536 /* accepted leases remembered after their batch is released */
 
@@ -47,6 +48,7 @@ typedef struct {
     uint32_t least_lease_ms; /* also how long a disconnected actor keeps its jobs; 10 seconds */
     uint32_t deadline_ms;    /* from a job's start, however it progresses; 1 hour */
     bool in_flight;          /* actors activate without draining, so results may mix versions */
+    char task[LEDGER_MAX_TASK + 1]; /* jobs go only to actors that run it; if empty, to any */
 } ledger_options;
 
 typedef struct {
@@ -119,13 +121,13 @@ typedef enum {
     LEDGER_REFUSE,  /* `epoch`, `batch`, `first_index`, `lease`: that accepted result is unusable */
 
     /* From `actor`. */
-    LEDGER_JOIN,       /* as a report, with `leases`, `count`: all, even if results were sent */
+    LEDGER_JOIN,       /* as a report, with `task`, `leases`, `count`: even those with results */
     LEDGER_REPORT,     /* `report`, `round_trip_ms` */
     LEDGER_DRAIN,      /* no more grants until it joins again; it finishes what it has started */
     LEDGER_DISCONNECT, /* it keeps what it has started for a while, in case it joins again */
     LEDGER_LEAVE,      /* its jobs go back at once */
     LEDGER_PROGRESS,   /* `lease`, `tokens` so far (0 if unknown); the first marks the start */
-    LEDGER_TRANSFER,   /* a job or a result is crossing its link, which renews all its leases */
+    LEDGER_TRANSFER,   /* a job, or with `is_result` a result, is crossing its link */
     LEDGER_HAND_BACK,  /* `lease`, which was recalled and has not started */
     LEDGER_FAIL,       /* `lease` */
     LEDGER_RESULT      /* `lease`, `tokens`, `used`, `count` */
@@ -145,6 +147,8 @@ typedef struct {
     uint64_t actor;       /* chosen per engine process */
     ledger_report report;
     uint32_t round_trip_ms; /* 0 if not measured */
+    const char *task;       /* may be NULL */
+    bool is_result;
     uint64_t lease, tokens;
     const uint32_t *sizes; /* of the jobs' payloads */
     const bool *answered;  /* may be NULL; a new job marked here is a placeholder and never runs */
@@ -237,7 +241,7 @@ typedef struct {
     ledger_run_row run; /* with the defaults filled in */
     uint64_t head;      /* the newest version, or LEDGER_NO_VERSION */
     size_t batches, jobs, actors;
-    size_t able_actors; /* connected, not draining, with verified weights and some capacity */
+    size_t able_actors; /* connected, not draining, with the task, verified weights and capacity */
     uint64_t payload_bytes;
     int64_t lease_ms; /* what a grant or a renewal gets now */
     uint64_t verdicts[LEDGER_VERDICT_COUNT];
@@ -255,9 +259,13 @@ typedef struct {
     uint64_t id;
     ledger_report report;
     bool connected, draining;
-    bool resting;   /* it gets no jobs for now, as its last ones failed or ran out */
-    bool suspended; /* it gets one job now and then, until the trainer has taken a result */
+    bool resting;     /* it gets no jobs for now, as its last ones failed or ran out */
+    const char *task; /* valid until the next step */
+    bool runs_the_task;
+    bool is_failing; /* its last two attempts, or more, have failed */
+    bool suspended;  /* it gets one job now and then, until the trainer has taken a result */
     int64_t unproductive_ms; /* for how long it has run jobs and ended none */
+    int64_t usual_wait_ms;   /* longer than that is unusual in this fleet */
     uint32_t leases, started;
     double tokens_per_second; /* 0 until measured */
     uint64_t verdicts[LEDGER_VERDICT_COUNT];

@@ -58,12 +58,14 @@ typedef struct {
     uint64_t first_new_lease; /* of those granted after its last offence */
     uint64_t trial_lease;     /* of the result that will clear it, or 0 */
     int64_t offended_at, next_trial_at;
-    int64_t productive_at; /* when a job of its own last ended, or was crossing its link */
+    int64_t productive_at; /* when a result of its own last came, or was on its way */
 } standing;
 
 struct actor {
     uint64_t id;
     ledger_report report;
+    char task[LEDGER_MAX_TASK + 1];
+    bool runs_the_task; /* of the present trainer */
     bool connected, draining;
     bool silent;              /* one of its leases expired, and it has sent nothing since */
     uint32_t strikes;         /* failed attempts since its last accepted result */
@@ -176,7 +178,7 @@ static inline uint32_t actor_load(const actor *a) {
 }
 
 static inline bool actor_is_able(const actor *a) {
-    return a->connected && !a->draining && a->report.capacity &&
+    return a->connected && !a->draining && a->runs_the_task && a->report.capacity &&
            a->report.active.version != LEDGER_NO_VERSION;
 }
 
@@ -227,6 +229,7 @@ ledger_options options_with_defaults(ledger_options options);
 spw_status actor_find_or_add(ledger *l, uint64_t id, actor **out, spw_error *err);
 spw_status actor_join(ledger *l, const ledger_event *event, spw_error *err);
 spw_status actor_report(ledger *l, actor *a, const ledger_event *event, spw_error *err);
+void actor_match_task(const ledger *l, actor *a);
 void actor_drain(ledger *l, actor *a);
 void actor_disconnect(ledger *l, actor *a);
 void actor_leave(ledger *l, actor *a);

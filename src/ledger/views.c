@@ -64,6 +64,10 @@ bool ledger_find_actor(const ledger *l, uint64_t id, ledger_actor_view *out) {
                                .draining = a->draining,
                                .resting = a->silent || a->resting_until > l->now ||
                                           actor_is_suspended(l, a),
+                               .task = a->task,
+                               .runs_the_task = a->runs_the_task,
+                               .is_failing = a->strikes > 1,
+                               .usual_wait_ms = later(lease_length(l), 2 * estimate_longest_ms(l)),
                                .suspended = actor_is_suspended(l, a),
                                .unproductive_ms = trust_unproductive_ms(l, a),
                                .leases = actor_load(a),

@@ -1,7 +1,10 @@
 #include "net/conn.h"
 
+#include "net/outbox.h"
+
 #include <assert.h>
 #include <errno.h>
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <openssl/err.h>
@@ -10,9 +13,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
-#define FRAME_HEAD_BYTES 5
 #define HANDSHAKE_LIMIT_MS 8000
 #define LINGER_MS 1000
 /* What one connection may move in a turn, so that none holds up the rest. */
@@ -20,7 +23,10 @@
 #define READ_BYTES (16 * KIB)
 /* A peer that lets more than this pile up is not reading. */
 #define MAX_BACKLOG (128 * MIB)
-#define KEPT_BUFFER_BYTES (128 * KIB)
+/* A control connection that carries a frame this large is tuned as a stream is. */
+#define LARGE_FRAME_BYTES (256 * KIB)
+/* Less than this on its way is no job, but small messages. */
+#define LEAST_TRANSFER_BYTES (4 * KIB)
 /* The kernel queues about this much unsent data for a bulk stream. With more, a slow stream hoards
  * pieces that others could send. With less the queue runs dry, and BBR underestimates the link. */
 #define UNSENT_MS 25
@@ -34,7 +40,8 @@ struct conn {
     SSL *tls;
     const conn_handler *handler; /* NULL once the owner has closed it */
     void *owner;
-    bool pinned, secured, bulk, awaits_hang_up;
+    bool pinned, secured, awaits_hang_up;
+    bool is_stream, is_tuned;
     sha256 fingerprint;
     unsigned senders; /* the other end's roles, as sender_kind flags */
     bool negotiates;  /* its HELLO had capabilities */
@@ -44,8 +51,15 @@ struct conn {
     bool ready, can_read, can_write;
     int64_t heard_at, spoke_at, closed_at, fitted_at;
     uint64_t bytes_read;
-    buffer in, out;
-    size_t sent, turn_bytes;
+    buffer in;
+    buffer fragments; /* the bodies of FRAGMENT frames, which together are frames too */
+    outbox out;
+    size_t turn_bytes;
+
+    /* For conn_transfers(). */
+    bool has_sent_jobs;
+    uint64_t checked_read, checked_delivered;
+
     spw_error failure;
 };
 
@@ -60,7 +74,8 @@ static void destroy(conn *c) {
     shutdown(c->fd, SHUT_RDWR);
     close(c->fd);
     buffer_free(&c->in);
-    buffer_free(&c->out);
+    buffer_free(&c->fragments);
+    outbox_free(&c->out);
     free(c);
 }
 
@@ -136,21 +151,26 @@ static bool lingers(const conn *c) {
     return c->awaits_hang_up ? waited < ANSWER_LIMIT_MS : conn_backlog(c) && waited < LINGER_MS;
 }
 
+static void tune_for_bulk(conn *c) {
+    /* Buffer sizes are left alone: setting one turns off the kernel's own tuning. */
+    const char *wanted = getenv("SPARROW_CONGESTION");
+    wanted = wanted && *wanted ? wanted : "bbr";
+    setsockopt(c->fd, IPPROTO_TCP, TCP_CONGESTION, wanted, (socklen_t)strlen(wanted));
+    c->is_tuned = true;
+}
+
 /* With no message, the frame is a heartbeat. */
 static void queue_frame(conn *c, const message *m) {
-    const size_t start = c->out.size;
-    buffer_put_u32(&c->out, 0);
-    buffer_put_u8(&c->out, m ? (uint8_t)m->type : 0);
-    if (m)
-        message_encode(m, &c->out);
-    if (c->out.failed)
+    if (is_broken(c))
+        return;
+    const size_t size = outbox_put(&c->out, m, c->features);
+    if (!size)
         error_set(&c->failure, SPW_NO_MEMORY, "out of memory");
     else if (conn_backlog(c) > MAX_BACKLOG)
         error_set(&c->failure, SPW_UNREACHABLE, "the other side has stopped reading");
-    if (is_broken(c))
-        c->out.size = start;
-    else
-        element_store(c->out.data + start, 0, 4, c->out.size - start - FRAME_HEAD_BYTES);
+    if (size >= LARGE_FRAME_BYTES && !c->is_tuned)
+        tune_for_bulk(c);
+    c->has_sent_jobs |= m && message_follows_jobs(m->type);
     c->spoke_at = c->loop->now;
 }
 
@@ -189,7 +209,7 @@ feature_set conn_features(const conn *c) {
 }
 
 size_t conn_backlog(const conn *c) {
-    return is_broken(c) ? SIZE_MAX : c->out.size - c->sent;
+    return is_broken(c) ? SIZE_MAX : outbox_size(&c->out);
 }
 
 /* Records why an OpenSSL call did not succeed, unless it merely would have blocked. */
@@ -212,14 +232,6 @@ static void clear_errors(void) {
     errno = 0;
 }
 
-static void drop_front(buffer *bytes, size_t size) {
-    if (size)
-        memmove(bytes->data, bytes->data + size, bytes->size - size);
-    bytes->size -= size;
-    if (bytes->size == 0 && bytes->capacity > KEPT_BUFFER_BYTES)
-        buffer_free(bytes);
-}
-
 static struct tcp_info tcp_state(const conn *c) {
     struct tcp_info info = {0};
     socklen_t size = sizeof info;
@@ -237,26 +249,29 @@ static void fit_unsent_limit(conn *c) {
 }
 
 void conn_flush(conn *c) {
-    if (c->bulk && c->out.size && c->loop->now - c->fitted_at >= UNSENT_MS)
+    /* What the kernel has taken can no longer be passed. */
+    const bool is_long = c->is_tuned || outbox_size(&c->out) > LEAST_UNSENT_BYTES;
+    if (is_long && outbox_size(&c->out) && c->loop->now - c->fitted_at >= UNSENT_MS)
         fit_unsent_limit(c);
     for (size_t moved = 0; c->secured && c->can_write && !is_broken(c) && conn_backlog(c);) {
         if (moved >= c->turn_bytes) {
             c->loop->busy = true;
             break;
         }
+        const slice next = outbox_peek(&c->out);
+        if (!next.size) {
+            error_set(&c->failure, SPW_NO_MEMORY, "out of memory");
+            break;
+        }
         size_t written;
         clear_errors();
-        c->can_write = SSL_write_ex(c->tls, c->out.data + c->sent, conn_backlog(c), &written);
+        c->can_write = SSL_write_ex(c->tls, next.data, next.size, &written);
         if (!c->can_write) {
             note_tls_error(c, 0);
             break;
         }
-        c->sent += written;
+        outbox_take(&c->out, written);
         moved += written;
-    }
-    if (c->sent && c->sent >= c->out.size / 2) {
-        drop_front(&c->out, c->sent);
-        c->sent = 0;
     }
 }
 
@@ -310,21 +325,49 @@ static void deliver(conn *c, unsigned type, slice body) {
     buffer_free(&lists);
 }
 
-static void deliver_frames(conn *c) {
-    size_t used = 0;
-    while (c->handler && !is_broken(c) && c->in.size - used >= FRAME_HEAD_BYTES) {
-        const uint8_t *frame = c->in.data + used;
-        const size_t size = element_load(frame, 0, 4), limit = message_size_limit(c->senders);
-        if (size > limit)
-            error_set(&c->failure, SPW_FORMAT, "a frame of %zu bytes is above the limit of %zu",
-                      size, limit);
-        if (is_broken(c) || c->in.size - used < FRAME_HEAD_BYTES + size)
-            break;
-        if (frame[4])
-            deliver(c, frame[4], (slice){frame + FRAME_HEAD_BYTES, size});
-        used += FRAME_HEAD_BYTES + size;
+/* Takes the first frame off `in`, if all of it has come. */
+static bool next_frame(conn *c, reader *in, unsigned *type, slice *body) {
+    if (!c->handler || is_broken(c) || in->left < FRAME_HEAD_BYTES)
+        return false;
+    reader rest = *in;
+    const uint8_t *head = read_slice(&rest, FRAME_HEAD_BYTES).data;
+    const size_t size = element_load(head, 0, 4), limit = message_size_limit(c->senders);
+    if (size > limit)
+        error_set(&c->failure, SPW_FORMAT, "a frame of %zu bytes is above the limit of %zu", size,
+                  limit);
+    if (is_broken(c) || rest.left < size)
+        return false;
+    *type = head[4];
+    *body = read_slice(&rest, size);
+    *in = rest;
+    return true;
+}
+
+static void take_fragment(conn *c, slice fragment) {
+    buffer_put(&c->fragments, fragment.data, fragment.size);
+    if (c->fragments.failed)
+        error_set(&c->failure, SPW_NO_MEMORY, "out of memory");
+    reader in = reader_of(buffer_slice(&c->fragments));
+    unsigned type;
+    for (slice body; next_frame(c, &in, &type, &body);) {
+        if (message_follows_jobs((message_type)type))
+            deliver(c, type, body);
+        else
+            message_unexpected(type, &c->failure);
     }
-    drop_front(&c->in, c->handler ? used : c->in.size);
+    buffer_drop_front(&c->fragments, c->fragments.size - in.left);
+}
+
+static void deliver_frames(conn *c) {
+    reader in = reader_of(buffer_slice(&c->in));
+    unsigned type;
+    for (slice body; next_frame(c, &in, &type, &body);) {
+        if (type == MSG_FRAGMENT && message_is_allowed(type, c->senders, c->features))
+            take_fragment(c, body);
+        else if (type)
+            deliver(c, type, body);
+    }
+    buffer_drop_front(&c->in, c->in.size - (c->handler ? in.left : 0));
 }
 
 static void receive(conn *c) {
@@ -356,7 +399,8 @@ static void receive(conn *c) {
 
 static void watch_silence(conn *c) {
     int64_t silent = c->loop->now - c->heard_at;
-    if (silent <= (c->secured ? SILENCE_LIMIT_MS : HANDSHAKE_LIMIT_MS) || is_broken(c))
+    const int64_t limit = c->secured ? SILENCE_LIMIT_MS : HANDSHAKE_LIMIT_MS;
+    if (silent <= limit || silent <= limit + conn_allowance_ms(c) || is_broken(c))
         return;
     /* If this process was paused, the peer's data may be waiting unread. */
     c->can_read = true;
@@ -370,7 +414,7 @@ void conns_receive(loop *l) {
         if (c->ready)
             c->can_read = c->can_write = true;
         c->ready = false;
-        if (c->bulk && l->unwritten_bytes > MAX_UNWRITTEN_BYTES)
+        if (c->is_stream && l->unwritten_bytes > MAX_UNWRITTEN_BYTES)
             c->heard_at = l->now; /* The pause is ours, so it is not the peer's silence. */
         else if (c->can_read && !is_broken(c))
             receive(c);
@@ -388,7 +432,7 @@ void conns_send(loop *l) {
         conn *c = *link;
         if (c->handler && c->secured && !conn_backlog(c) && l->now - c->spoke_at >= HEARTBEAT_MS)
             queue_frame(c, NULL);
-        if (c->out.size)
+        if (outbox_size(&c->out))
             conn_flush(c);
         l->busy |= is_broken(c);
         if (c->handler || lingers(c)) {
@@ -413,11 +457,8 @@ void conn_set_turn_bytes(conn *c, size_t bytes) {
 }
 
 void conn_tune_for_bulk(conn *c) {
-    /* Buffer sizes are left alone: setting one turns off the kernel's own tuning. */
-    const char *wanted = getenv("SPARROW_CONGESTION");
-    wanted = wanted && *wanted ? wanted : "bbr";
-    setsockopt(c->fd, IPPROTO_TCP, TCP_CONGESTION, wanted, (socklen_t)strlen(wanted));
-    c->bulk = true;
+    tune_for_bulk(c);
+    c->is_stream = true;
 }
 
 congestion_name conn_congestion(const conn *c) {
@@ -429,6 +470,30 @@ congestion_name conn_congestion(const conn *c) {
 
 uint32_t conn_round_trip_us(const conn *c) {
     return tcp_state(c).tcpi_rtt;
+}
+
+int64_t conn_allowance_ms(const conn *c) {
+    return c ? (int64_t)min_u64((uint64_t)ROUND_TRIPS_ALLOWED * conn_round_trip_us(c) / 1000,
+                                LONGEST_ALLOWANCE_MS)
+             : 0;
+}
+
+static bool is_delivering_jobs(conn *c) {
+    int in_kernel = 0;
+    if (!c->has_sent_jobs || is_broken(c) || ioctl(c->fd, SIOCOUTQ, &in_kernel) != 0)
+        return false;
+    const uint64_t delivered = BIO_number_written(SSL_get_wbio(c->tls)) - (uint64_t)in_kernel;
+    const bool has_moved = delivered != c->checked_delivered;
+    c->checked_delivered = delivered;
+    c->has_sent_jobs = conn_backlog(c) + (size_t)in_kernel >= LEAST_TRANSFER_BYTES;
+    return c->has_sent_jobs && has_moved;
+}
+
+transfers conn_transfers(conn *c) {
+    const bool has_read = c->bytes_read != c->checked_read;
+    c->checked_read = c->bytes_read;
+    const bool is_mid_frame = c->in.size || c->fragments.size || SSL_has_pending(c->tls);
+    return (transfers){.inward = has_read && is_mid_frame, .outward = is_delivering_jobs(c)};
 }
 
 uint64_t conn_bytes_read(const conn *c) {

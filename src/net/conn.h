@@ -14,6 +14,9 @@
 /* A connection that has received nothing for this long is closed. */
 #define SILENCE_LIMIT_MS 20000
 #define ANSWER_LIMIT_MS 30000
+/* Each wait for the other side is longer by this many measured round trips, up to a limit. */
+#define ROUND_TRIPS_ALLOWED 4
+#define LONGEST_ALLOWANCE_MS 60000
 
 typedef struct {
     /* The message is well formed, and its sender may send it. It is valid until this returns. A
@@ -64,6 +67,15 @@ typedef struct {
 
 congestion_name conn_congestion(const conn *c);
 uint32_t conn_round_trip_us(const conn *c);
+/* What to add to a wait that depends on this connection. `c` may be NULL. */
+int64_t conn_allowance_ms(const conn *c);
+
+typedef struct {
+    bool inward, outward;
+} transfers;
+
+/* Whether a job or a result is part of the way across, and has moved since the last call. */
+transfers conn_transfers(conn *c);
 uint64_t conn_bytes_read(const conn *c);
 endpoint conn_endpoint(const conn *c, bool local);
 

@@ -50,11 +50,17 @@ spw_status listener_open(listener *self, loop *l, const address *at, slice ident
 }
 
 static bool evict_older_than(listener *self, int64_t age) {
-    if (self->stranger_count == 0 || self->loop->now - self->strangers[0].since < age)
-        return false;
-    conn_close(self->strangers[0].conn);
-    forget(self, self->strangers[0].conn);
-    return true;
+    for (const stranger *s = self->strangers; s < self->strangers + self->stranger_count; s++) {
+        const int64_t overdue = self->loop->now - s->since - age;
+        if (overdue < 0)
+            break;
+        if (overdue >= conn_allowance_ms(s->conn)) {
+            conn_close(s->conn);
+            forget(self, s->conn);
+            return true;
+        }
+    }
+    return false;
 }
 
 conn *listener_take(listener *self, int fd) {

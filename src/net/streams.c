@@ -116,8 +116,9 @@ static void send_missing(stream_set *set) {
 static parcel *parcel_to_send(stream_set *set, parcel *offered) {
     if (!set->sending.parcel && offered && offered->id == set->sending.id)
         set->sending.parcel = parcel_retain(offered);
-    if (set->sending.parcel ? parcel_failed(set->sending.parcel)
-                            : set->loop->now - set->sending.wanted_at > MISSING_GRACE_MS)
+    if (set->sending.parcel
+            ? parcel_failed(set->sending.parcel)
+            : set->loop->now - set->sending.wanted_at > MISSING_GRACE_MS + set->sending.lag_ms)
         send_missing(set);
     return set->sending.parcel;
 }

@@ -25,6 +25,8 @@ typedef struct {
         uint64_t serial, id;
         parcel *parcel;
         int64_t wanted_at, sent_at; /* `wanted_at` is zero once there is nothing to do */
+        int64_t
+            lag_ms; /* the owner sets it: how much later than its peer it may hear of a parcel */
         piece_range *ranges;
         size_t range_count, range_at, next_stream;
         read_ahead read_ahead;

@@ -6,10 +6,15 @@
 /* One bit for each addition to protocol 1 that the other end must understand. */
 typedef uint64_t feature_set;
 
-#define FEATURE_PASSES ((feature_set)1 << 4)   /* a relay admits only those whom the hub names */
-#define FEATURE_OUTDATED ((feature_set)1 << 5) /* a publisher hears of another's version */
+#define FEATURE_FRAGMENTS ((feature_set)1 << 0) /* small frames pass jobs and results */
+#define FEATURE_RECALL ((feature_set)1 << 1)    /* actors hand back jobs that have not started */
+#define FEATURE_REFUSAL ((feature_set)1 << 2)   /* trainers refuse results; clients get notices */
+#define FEATURE_TASKS ((feature_set)1 << 3)     /* jobs go only to actors with the trainer's task */
+#define FEATURE_PASSES ((feature_set)1 << 4)    /* a relay admits only those whom the hub names */
+#define FEATURE_OUTDATED ((feature_set)1 << 5)  /* a publisher hears of another's version */
 
-#define KNOWN_FEATURES (FEATURE_PASSES | FEATURE_OUTDATED)
+#define KNOWN_FEATURES \
+    (FEATURE_FRAGMENTS | FEATURE_RECALL | FEATURE_REFUSAL | FEATURE_TASKS | FEATURE_PASSES | FEATURE_OUTDATED)
 
 /* What one end announces in HELLO or WELCOME. The first release sends none of it: all zeros. */
 typedef struct {

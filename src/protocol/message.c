@@ -94,11 +94,23 @@ static void code_deny(coder *c, message *m) {
     code_reason(c, &m->deny);
 }
 
+static slice code_rest(coder *c, slice bytes) {
+    if (!c->out)
+        return read_slice(&c->in, c->in.left);
+    buffer_put(c->out, bytes.data, bytes.size);
+    return bytes;
+}
+
 static void code_status(coder *c, message *m) {
-    if (c->out)
-        buffer_put(c->out, m->status.data, m->status.size);
-    else
-        m->status = read_slice(&c->in, c->in.left);
+    m->status = code_rest(c, m->status);
+}
+
+static void code_fragment(coder *c, message *m) {
+    m->fragment = code_rest(c, m->fragment);
+}
+
+static void code_notice(coder *c, message *m) {
+    code_text(c, m->notice, sizeof m->notice);
 }
 
 /* ---- Catching up ----------------------------------------------------------------------------- */
@@ -236,6 +248,11 @@ static void code_missing(coder *c, message *m) {
 
 /* ---- Jobs ------------------------------------------------------------------------------------ */
 
+static void code_task(coder *c, char task[MAX_NAME + 1]) {
+    if (code_optional(c, task[0]))
+        code_text(c, task, MAX_NAME + 1);
+}
+
 static void code_job(coder *c, void *item) {
     submitted_job *job = item;
     job->answered = code_flag(c, job->answered);
@@ -252,6 +269,7 @@ static void code_submit(coder *c, message *m) {
     s->min_version = code_varint(c, s->min_version, INT64_MAX);
     s->first_index = code_count(c, s->first_index, INT32_MAX);
     CODE_LIST(c, s->jobs, s->count, MAX_OPEN_JOBS, code_job);
+    code_task(c, s->task);
 }
 
 static void code_batch(coder *c, void *item) {
@@ -269,8 +287,19 @@ static void code_outcome(coder *c, message *m) {
     o->index = code_varint(c, o->index, UINT64_MAX);
     o->dropped = code_flag(c, o->dropped);
     code_text(c, o->text, sizeof o->text);
-    if (!o->dropped)
-        code_output(c, &o->output);
+    if (o->dropped)
+        return;
+    code_output(c, &o->output);
+    if (code_optional(c, o->lease))
+        o->lease = code_u64(c, o->lease);
+}
+
+static void code_refuse(coder *c, message *m) {
+    msg_refuse *r = &m->refuse;
+    r->batch = code_varint(c, r->batch, UINT64_MAX);
+    r->index = code_varint(c, r->index, INT32_MAX);
+    r->lease = code_u64(c, r->lease);
+    code_text(c, r->why, sizeof r->why);
 }
 
 static void code_fleet(coder *c, message *m) {
@@ -288,6 +317,7 @@ static void code_lease(coder *c, void *item) {
 static void code_join(coder *c, message *m) {
     m->join.draining = code_flag(c, m->join.draining);
     CODE_LIST(c, m->join.leases, m->join.count, MAX_HELD_LEASES, code_lease);
+    code_task(c, m->join.task);
 }
 
 static void code_grant(coder *c, message *m) {
@@ -302,6 +332,10 @@ static void code_grant(coder *c, message *m) {
 
 static void code_revoke(coder *c, message *m) {
     m->revoke = code_u64(c, m->revoke);
+}
+
+static void code_recall(coder *c, message *m) {
+    m->recall = code_u64(c, m->recall);
 }
 
 static void code_progress(coder *c, message *m) {
@@ -338,6 +372,8 @@ static const struct {
     [MSG_DENY] = {FROM_HUB | FROM_STREAM, 0, code_deny},
     [MSG_STATUS] = {FROM_HUB, 0, code_status},
     [MSG_REPLACED] = {FROM_HUB, 0, NULL},
+    [MSG_FRAGMENT] = {FROM_HUB | FROM_FOLLOWER | FROM_TRAINER, FEATURE_FRAGMENTS, code_fragment},
+    [MSG_NOTICE] = {FROM_HUB, FEATURE_REFUSAL, code_notice},
     [MSG_NEED] = {FROM_FOLLOWER | FROM_PUBLISHER, 0, code_need},
     [MSG_CURRENT] = {FROM_HUB, 0, code_current},
     [MSG_OFFER] = {FROM_HUB, 0, code_offer},
@@ -361,6 +397,7 @@ static const struct {
     [MSG_OUTCOME] = {FROM_HUB, 0, code_outcome},
     [MSG_FLEET] = {FROM_HUB, 0, code_fleet},
     [MSG_AWAIT] = {FROM_TRAINER, 0, code_await},
+    [MSG_REFUSE] = {FROM_TRAINER, FEATURE_REFUSAL, code_refuse},
     [MSG_JOIN] = {FROM_FOLLOWER, 0, code_join},
     [MSG_GRANT] = {FROM_HUB, 0, code_grant},
     [MSG_REVOKE] = {FROM_HUB, 0, code_revoke},
@@ -370,11 +407,31 @@ static const struct {
     [MSG_VERDICT] = {FROM_HUB, 0, code_verdict},
     [MSG_DRAIN] = {FROM_FOLLOWER, 0, NULL},
     [MSG_LEAVE] = {FROM_FOLLOWER | FROM_HUB, 0, NULL},
+    [MSG_RECALL] = {FROM_HUB, FEATURE_RECALL, code_recall},
+    [MSG_HAND_BACK] = {FROM_FOLLOWER, FEATURE_RECALL, code_recall},
 };
 
 bool message_is_allowed(unsigned type, unsigned senders, feature_set features) {
     return type < MSG_TYPE_COUNT && (rules[type].senders & senders) &&
            (rules[type].features & ~features) == 0;
+}
+
+bool message_follows_jobs(message_type type) {
+    switch (type) {
+    case MSG_SUBMIT:
+    case MSG_KEEP:
+    case MSG_OUTCOME:
+    case MSG_AWAIT:
+    case MSG_REFUSE:
+    case MSG_GRANT:
+    case MSG_REVOKE:
+    case MSG_RESULT:
+    case MSG_LEAVE:
+    case MSG_RECALL:
+        return true;
+    default:
+        return false;
+    }
 }
 
 size_t message_size_limit(unsigned senders) {

@@ -17,6 +17,8 @@ typedef enum {
     MSG_DENY = 3,
     MSG_STATUS = 4,
     MSG_REPLACED = 5,
+    MSG_FRAGMENT = 6,
+    MSG_NOTICE = 7,
 
     MSG_NEED = 10,
     MSG_CURRENT = 11,
@@ -43,6 +45,7 @@ typedef enum {
     MSG_OUTCOME = 42,
     MSG_FLEET = 43,
     MSG_AWAIT = 44,
+    MSG_REFUSE = 45,
     MSG_JOIN = 50,
     MSG_GRANT = 51,
     MSG_REVOKE = 52,
@@ -52,6 +55,8 @@ typedef enum {
     MSG_VERDICT = 56,
     MSG_DRAIN = 57,
     MSG_LEAVE = 58,
+    MSG_RECALL = 59,
+    MSG_HAND_BACK = 60,
     MSG_TYPE_COUNT
 } message_type;
 
@@ -215,6 +220,7 @@ typedef struct {
     uint32_t first_index;
     const submitted_job *jobs;
     size_t count;
+    char task[MAX_NAME + 1]; /* empty if any actor will do */
 } msg_submit;
 
 typedef struct {
@@ -234,12 +240,19 @@ typedef struct {
     bool dropped;
     char text[sizeof((spw_error *)0)->message]; /* why it was dropped, or else the actor's name */
     job_output output;
+    uint64_t lease; /* under which the result was made; zero from the first release */
 } msg_outcome;
+
+typedef struct {
+    uint64_t batch, index, lease;
+    char why[MAX_FAILURE_TEXT + 1];
+} msg_refuse;
 
 typedef struct {
     bool draining;
     const uint64_t *leases;
     size_t count;
+    char task[MAX_NAME + 1];
 } msg_join;
 
 typedef struct {
@@ -277,7 +290,9 @@ typedef struct {
         msg_hello hello;
         capabilities welcome;
         spw_error deny;
-        slice status; /* JSON */
+        slice status;   /* JSON */
+        slice fragment; /* the next bytes of the frames that are sent in order */
+        char notice[sizeof((spw_error *)0)->message]; /* a line for the client's log */
         msg_need need;
         int64_t current; /* the newest version */
         msg_offer offer;
@@ -300,9 +315,11 @@ typedef struct {
         msg_outcome outcome;
         uint64_t fleet; /* how many actors can take jobs */
         uint64_t await; /* the batch */
+        msg_refuse refuse;
         msg_join join;
         msg_grant grant;
         uint64_t revoke; /* the lease */
+        uint64_t recall; /* the lease, in RECALL and in HAND_BACK */
         msg_progress progress;
         msg_result result;
         msg_fail fail;
@@ -319,6 +336,10 @@ spw_status message_decode(unsigned type, slice body, message *out, buffer *lists
 
 /* Whether one of `senders` may send this type, on a connection that has agreed on `features`. */
 bool message_is_allowed(unsigned type, unsigned senders, feature_set features);
+
+/* Jobs and results can be large. They, and the messages that must not pass them, keep their order
+ * among themselves, and with FEATURE_FRAGMENTS all others may pass them. */
+bool message_follows_jobs(message_type type);
 
 /* The largest body that is accepted from these senders. */
 size_t message_size_limit(unsigned senders);

@@ -146,7 +146,9 @@ static void beat(world *w, void *owner) {
         }
     }
     if (queues_are_busy(w, h))
-        send_to_hub(w, h, (ledger_event){.kind = LEDGER_TRANSFER}, NULL);
+        send_to_hub(w, h,
+                    (ledger_event){.kind = LEDGER_TRANSFER, .is_result = h->up.free_at > w->now},
+                    NULL);
     if (is_idle)
         send_report(w, h, LEDGER_REPORT);
     host_work(w, h);

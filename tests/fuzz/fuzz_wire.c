@@ -403,6 +403,8 @@ static void add_job_seeds(holding newest) {
     ADD(FROM_A_PUBLISHER, MSG_SUBMIT, .submit = {.max_attempts = 1, .jobs = jobs, .count = 2});
     ADD(FROM_A_FOLLOWER, MSG_PROGRESS, .progress = {1, 5});
     ADD(FROM_A_FOLLOWER, MSG_RESULT, .result = {1, 5, output});
+    ADD(FROM_A_PUBLISHER, MSG_REFUSE, .refuse = {0, 0, 1, "r"});
+    ADD(FROM_A_FOLLOWER, MSG_HAND_BACK, .recall = 2);
     ADD(FROM_A_FOLLOWER, MSG_FAIL, .fail = {2, 5, "f"});
     ADD(FROM_A_FOLLOWER, .type = MSG_DRAIN);
     ADD(FROM_A_FOLLOWER, .type = MSG_LEAVE);
@@ -411,12 +413,17 @@ static void add_job_seeds(holding newest) {
 
     next_seed(0);
     ADD(TO_FOLLOWER, MSG_GRANT, .grant = {.lease = 1, .payload = one_byte});
+    ADD(TO_FOLLOWER, MSG_RECALL, .recall = 1);
+    ADD(TO_FOLLOWER, MSG_NOTICE, .notice = "n");
+    static const uint8_t revoke[] = {8, 0, 0, 0, MSG_REVOKE, 2, 0, 0, 0, 0, 0, 0, 0};
+    ADD(TO_FOLLOWER, MSG_FRAGMENT, .fragment = {revoke, 3});
+    ADD(TO_FOLLOWER, MSG_FRAGMENT, .fragment = {revoke + 3, sizeof revoke - 3});
     ADD(TO_FOLLOWER, MSG_VERDICT, .verdict = {1, "v"});
     ADD(TO_FOLLOWER, MSG_REVOKE, .revoke = 1);
     ADD(TO_FOLLOWER, .type = MSG_LEAVE);
     ADD(TO_PUBLISHER, MSG_FLEET, .fleet = 3);
     ADD(TO_PUBLISHER, MSG_OUTCOME, .outcome = {.dropped = true, .text = "d"});
-    ADD(TO_PUBLISHER, MSG_OUTCOME, .outcome = {0, 1, false, "n", output});
+    ADD(TO_PUBLISHER, MSG_OUTCOME, .outcome = {0, 1, false, "n", output, 1});
 }
 
 static void add_access_seeds(holding newest) {

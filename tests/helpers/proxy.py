@@ -27,6 +27,8 @@ class Proxy(contextlib.AbstractContextManager):
         self.port = self.listener.getsockname()[1]
         self.links = []
         self.limit = self.up_limit = math.inf
+        # Connections beyond this many are closed at once.
+        self.most_links = math.inf
         self.closing = False
         self.threads = [threading.Thread(target=self.accept)]
         self.threads[0].start()
@@ -61,6 +63,9 @@ class Proxy(contextlib.AbstractContextManager):
             if not select.select([self.listener], [], [], 0.05)[0]:
                 continue
             client = self.listener.accept()[0]
+            if len(self.links) >= self.most_links:
+                client.close()
+                continue
             try:
                 link = Link(client, socket.create_connection(("127.0.0.1", self.target)))
             except OSError:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from sparrowrl._actor.engine import Engine
 from sparrowrl._actor.follower import ActorFollower, Update
@@ -20,6 +21,7 @@ from sparrowrl._errors import SparrowError, WaitTimeoutError
 from sparrowrl._rollouts import Job, Rollout
 
 _MAX_FAILURES_IN_A_ROW = 3
+_MAX_TASK_BYTES = 64
 
 
 class _Terminated(BaseException):
@@ -38,6 +40,7 @@ def run_actor(
     *,
     engine: Callable[[Path], Engine] | None = None,
     rollout: Callable[[Job, Sampler], Sequence[Rollout]] | None = None,
+    task: str | None = None,
     stop: threading.Event | None = None,
     name: str | None = None,
     seed: StrPath | None = None,
@@ -53,7 +56,8 @@ def run_actor(
 
     Jobs that are not finished go back to the hub at once. `engine` builds an engine from a folder
     of the config and tokenizer files that the hub sends; the default uses transformers. `rollout`
-    makes a job's samples, on a thread for each job; the default generates one turn.
+    makes a job's samples, on a thread for each job; the default generates one turn. `task` is
+    the name by which a trainer asks for that function: by default its `module:name`.
 
     After a failed update the actor takes no jobs until a new engine has loaded every tensor.
     Three failures in a row raise SparrowError. The other arguments are as for Follower.
@@ -63,6 +67,7 @@ def run_actor(
         _raising_on_sigterm(),
         ActorFollower(
             hub,
+            task=default_task(rollout) if task is None else task,
             name=name,
             seed=seed,
             region=region,
@@ -79,6 +84,15 @@ def run_actor(
         jobs = JobRunner(follower.handle, rollout or _one_turn)
         actor = _Actor(follower, jobs, engine or _transformers_engine, Path(folder, "model"))
         actor.serve(stop or threading.Event())
+
+
+def default_task(rollout: object) -> str | None:
+    """Names a rollout function, or the text that named it, within the limit on a task's name."""
+    if rollout is None:
+        return None
+    named: Any = rollout if hasattr(rollout, "__name__") else type(rollout)
+    name = rollout if isinstance(rollout, str) else f"{named.__module__}:{named.__name__}"
+    return name.encode(errors="replace")[-_MAX_TASK_BYTES:].decode(errors="ignore")
 
 
 class _Actor:

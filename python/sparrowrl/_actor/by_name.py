@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sparrowrl._actor.actor import run_actor
+from sparrowrl._actor.actor import default_task, run_actor
 from sparrowrl._actor.engine import Engine
 from sparrowrl._errors import InvalidError
 from sparrowrl._loading import load_function, require_packages
@@ -43,7 +43,8 @@ def run_named_actor(
     def build(folder: Path) -> Engine:
         return factory(folder, **engine_options)
 
-    run_actor(hub, engine=build, rollout=function, **follower_options)
+    options = {**follower_options, "task": follower_options.get("task") or default_task(rollout)}
+    run_actor(hub, engine=build, rollout=function, **options)
 
 
 def _load_engine(name: str) -> Callable[..., Engine]:

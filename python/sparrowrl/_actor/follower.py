@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sparrowrl._binding import abi
 from sparrowrl._binding.handle import Handle
@@ -88,6 +88,7 @@ class Follower:
     # How many jobs it runs at once.
     _capacity = 0
     _shares_weights = False
+    _task: str | None = None
 
     def __init__(
         self,
@@ -120,6 +121,7 @@ class Follower:
             whole_tensors=bool(whole_tensors),
             capacity=self._capacity,
             shared_weights=self._shares_weights,
+            task=to_text(self._task),
             threads=to_unsigned("threads", threads),
             streams=to_unsigned("streams", streams),
             scratch=to_text(scratch),
@@ -199,6 +201,10 @@ class ActorFollower(SharingFollower):
 
     # The engine's own capacity replaces this once the engine has been built.
     _capacity = 1
+
+    def __init__(self, hub: str | None, *, task: str | None, **options: Any) -> None:  # noqa: ANN401
+        self._task = task
+        super().__init__(hub, **options)
 
     @property
     def handle(self) -> Handle:

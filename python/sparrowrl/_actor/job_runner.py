@@ -23,6 +23,7 @@ from sparrowrl._errors import (
     WaitTimeoutError,
 )
 from sparrowrl._payloads import job_from_bytes, rollouts_to_bytes
+from sparrowrl._result_checks import check_result
 from sparrowrl._rollouts import Job, Rollout
 
 if TYPE_CHECKING:
@@ -139,10 +140,13 @@ class _RunningJob:
         try:
             try:
                 sampler = JobSampler(self._generate, self._engine.tokenizer)
-                made = rollout(job_from_bytes(self._payload), sampler)
+                job = job_from_bytes(self._payload)
+                made = rollout(job, sampler)
             finally:
                 self._leave_engine()
-            result = rollouts_to_bytes(with_spans(made, self._first_version, "a rollout function"))
+            rollouts = with_spans(made, self._first_version, "a rollout function")
+            _require_sound(rollouts, job, self._engine.vocabulary)
+            result = rollouts_to_bytes(rollouts)
         # sys.exit() in a user's tool would end this thread alone, and keep the lease.
         except BaseException as error:
             self._await_withdrawal()
@@ -215,3 +219,10 @@ class _RunningJob:
                 self._handle.call("finish_job", lease, sent, self._tokens)
             except (InvalidError, MismatchError) as error:
                 logger.warning("%s failed: %s", self._label, error)
+
+
+def _require_sound(rollouts: Sequence[Rollout], job: Job, vocabulary: int | None) -> None:
+    try:
+        check_result(rollouts, job, vocabulary)
+    except ValueError as error:
+        raise InvalidError(f"its result has {error}") from None

@@ -15,6 +15,7 @@ from sparrowrl._actor.follower import Update
 from sparrowrl._binding.library import logger
 from sparrowrl._binding.version import Version
 from sparrowrl._errors import EngineLostError
+from sparrowrl._result_checks import vocabulary_of
 from sparrowrl._rollouts import Job, Rollout, Span
 
 
@@ -40,6 +41,7 @@ class ManagedEngine:
         self, build: Callable[[Path], Engine], folder: Path, layout: Layout, version: int
     ) -> None:
         self.layout = layout
+        self.vocabulary = vocabulary_of(layout.files)
         self.active: int | None = None
         self._folder = folder
         self._staged: Version | None = None

@@ -79,6 +79,7 @@ class spw_client_options(Structure):
         ("whole_tensors", c_uint32),
         ("capacity", c_uint32),
         ("shared_weights", c_uint32),
+        ("task", c_char_p),
     )
 
 
@@ -220,6 +221,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
         POINTER(POINTER(spw_result)),
         POINTER(c_size_t),
     ),
+    "spw_publisher_refuse": (_handle, c_uint64, c_uint64, c_char_p),
     "spw_follower_open": (POINTER(spw_client_options), POINTER(_handle)),
     "spw_follower_get_state": (_handle, POINTER(spw_follower_state)),
     "spw_follower_begin_update": (_handle, c_uint32, POINTER(POINTER(spw_update))),

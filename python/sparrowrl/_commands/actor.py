@@ -14,7 +14,7 @@ from sparrowrl._actor.by_name import run_named_actor
 from sparrowrl._binding.library import logger
 from sparrowrl._commands.console import positive_number, whole_number
 
-_FOLLOWER_FLAGS = ("name", "seed", "region", "relay", "advertise", "threads", "streams")
+_FOLLOWER_FLAGS = ("task", "name", "seed", "region", "relay", "advertise", "threads", "streams")
 # These are not JSON, and the string "False" would count as true.
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _EXIT_SECONDS = 10
@@ -48,6 +48,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         help="a keyword argument for the engine, as JSON or plain text; may be repeated",
     )
     add("--rollout", metavar="MODULE:FUNCTION", help="your own code for multi-turn and tool tasks")
+    add("--task", metavar="NAME", help="the task that it runs (default: the text of --rollout)")
     add("--seed", metavar="CHECKPOINT", help="start from a local copy of some version's weights")
     add("--name", help="what the hub calls this actor (default: the host's name)")
     add("--region", metavar="NAME", help="followers in one region share a relay")

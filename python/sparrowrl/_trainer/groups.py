@@ -1,7 +1,6 @@
 """What a trainer gets back for its prompts."""
 
 import ctypes
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from sparrowrl._binding import abi
 from sparrowrl._binding.library import from_text
 from sparrowrl._payloads import rollouts_from_bytes
+from sparrowrl._result_checks import check_result
 from sparrowrl._rollouts import Job, Prompt, Rollout, Span, amended
 
 
@@ -56,35 +56,29 @@ class Batch:
         return len(self.groups)
 
 
-def read_result(index: int, job: Job, result: abi.spw_result) -> Group | Dropped:
+def read_result(
+    index: int, job: Job, result: abi.spw_result, vocabulary: int | None
+) -> Group | Dropped:
+    """Raises ValueError for a result that cannot be trained on."""
     if result.dropped is not None:
         return Dropped(index=index, prompt=job.prompt, reason=from_text(result.dropped))
-    actor = from_text(result.actor)
     used = {each.number: bytes(each.digest) for each in result.versions[: result.version_count]}
-    try:
-        rollouts = rollouts_from_bytes(ctypes.string_at(result.payload.data, result.payload.size))
-        if len(rollouts) != job.samples:
-            raise ValueError(f"{len(rollouts)} rollouts, not {job.samples}")
-        filled = tuple(_filled_in(each, job, sorted(used)) for each in rollouts)
-    except ValueError as error:
-        return Dropped(index=index, prompt=job.prompt, reason=f"actor {actor!r} sent {error}")
+    rollouts = rollouts_from_bytes(ctypes.string_at(result.payload.data, result.payload.size))
+    check_result(rollouts, job, vocabulary)
     return Group(
         index=index,
         prompt=job.prompt,
         fields=job.fields,
-        rollouts=filled,
+        rollouts=tuple(_filled_in(each, sorted(used)) for each in rollouts),
         version=min(used),
         digest=used[min(used)].hex(),
-        actor=actor,
+        actor=from_text(result.actor),
     )
 
 
-def _filled_in(rollout: Rollout, job: Job, versions: Sequence[int]) -> Rollout:
+def _filled_in(rollout: Rollout, versions: Sequence[int]) -> Rollout:
     count = len(rollout.completion_tokens)
     mask = rollout.loss_mask or (1,) * count
-    turns = (len(list(run)) for made, run in itertools.groupby(mask) if made)
-    if (longest := max(turns, default=0)) > job.max_new_tokens:
-        raise ValueError(f"a completion of {longest} tokens, above {job.max_new_tokens}")
     # Counting tokens as older than they are can never break the lag bound.
     spans = rollout.spans or (Span(versions[0], 0, count),)
     for span in spans:

@@ -4,7 +4,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from sparrowrl._binding.library import logger
 from sparrowrl._errors import CancelledError, InvalidError
@@ -28,7 +28,11 @@ class Pipeline:
     stop: threading.Event
     newest_version: Callable[[], int]
     while_waiting: Callable[[], None]
+    # By the prompt's index, what the caller has found wrong in the batch that was yielded last.
+    refusals: dict[int, str]
     _share_kept: float = 1.0
+    # Those that made that batch. The hub keeps them until none of its groups can be refused.
+    _held: list[Submission] = field(default_factory=list)
 
     def run(self) -> Generator[Batch, None, None]:
         pending: deque[Submission] = deque()
@@ -44,14 +48,19 @@ class Pipeline:
                     pending.append(self.submissions.submit(jobs, newest))
                 if not pending:
                     return
-                batch = self._fill(pending[0], oldest=newest - self.max_lag)
-                self.submissions.release(pending.popleft())
+                self._held.append(pending.popleft())
+                batch = self._fill(self._held[0], oldest=newest - self.max_lag)
                 self.feed.consume(each.index for each in (*batch, *batch.rejected))
                 self.feed.consume(each.index for each in batch.dropped)
                 yield batch
+                while self.refusals:
+                    batch = self._replace_refused(batch, oldest=newest - self.max_lag)
+                    yield batch
+                while self._held:
+                    self.submissions.release(self._held.pop())
                 versions_per_batch = max(self.newest_version() - newest, 1)
         finally:
-            for submission in pending:
+            for submission in (*self._held, *pending):
                 self.submissions.release(submission)
 
     def _check_stop(self) -> None:
@@ -79,12 +88,8 @@ class Pipeline:
                 # Surplus prompts go back unjudged, so that the choice of groups stays unbiased.
                 if len(groups) == self.size:
                     self.feed.put_back({index: jobs[index]})
-                elif isinstance(outcome, Dropped):
-                    logger.warning("dropped prompt %d: %s", index, outcome.reason)
-                    dropped.append(outcome)
                 else:
-                    group = self._rewarded(outcome)
-                    (groups if self.keep is None or self.keep(group) else rejected).append(group)
+                    self._sort(outcome, groups, rejected, dropped)
             if self.keep is None:
                 break
             seen = len(groups) + len(rejected) + len(dropped)
@@ -95,6 +100,33 @@ class Pipeline:
             if more := self.feed.take(min(self._enough_for(self.size - len(groups)), allowed)):
                 self.submissions.add(submission, more)
         return Batch(groups=tuple(groups), rejected=tuple(rejected), dropped=tuple(dropped))
+
+    def _replace_refused(self, batch: Batch, *, oldest: int) -> Batch:
+        groups = [each for each in batch if each.index not in self.refusals]
+        rejected, dropped = list(batch.rejected), list(batch.dropped)
+        for group in batch:
+            if (found := self.refusals.pop(group.index, None)) is not None:
+                maker = next(each for each in reversed(self._held) if group.index in each.jobs)
+                self.submissions.refuse(maker, group.index, group.actor, found)
+        for submission in [each for each in self._held if each.awaited]:
+            for outcome in self._collect(submission, oldest).values():
+                self._sort(outcome, groups, rejected, dropped)
+        groups.sort(key=lambda each: each.index)
+        return Batch(groups=tuple(groups), rejected=tuple(rejected), dropped=tuple(dropped))
+
+    def _sort(
+        self,
+        outcome: Group | Dropped,
+        groups: list[Group],
+        rejected: list[Group],
+        dropped: list[Dropped],
+    ) -> None:
+        if isinstance(outcome, Dropped):
+            logger.warning("dropped prompt %d: %s", outcome.index, outcome.reason)
+            dropped.append(outcome)
+        else:
+            group = self._rewarded(outcome)
+            (groups if self.keep is None or self.keep(group) else rejected).append(group)
 
     def _collect(self, submission: Submission, oldest: int) -> dict[int, Group | Dropped]:
         jobs = submission.awaited
@@ -109,11 +141,8 @@ class Pipeline:
                 "which put them beyond max_lag",
                 len(stale),
             )
-            again = self.submissions.submit(stale, self.newest_version())
-            try:
-                outcomes |= self.submissions.collect(again, self._meanwhile)
-            finally:
-                self.submissions.release(again)
+            self._held.append(self.submissions.submit(stale, self.newest_version()))
+            outcomes |= self.submissions.collect(self._held[-1], self._meanwhile)
         return outcomes
 
     def _rewarded(self, group: Group) -> Group:

@@ -49,7 +49,7 @@ class PublisherBase:
         connect_timeout: float | None,
         timeout: float,
         process_group: torch.distributed.ProcessGroup | None = None,
-        **job_options: int,
+        **job_options: object,
     ) -> None:
         self._timeout = timeout
         self._ranks = Ranks(process_group, timeout)

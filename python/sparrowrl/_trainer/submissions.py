@@ -9,7 +9,14 @@ from dataclasses import dataclass, field
 
 from sparrowrl._binding import abi
 from sparrowrl._binding.handle import Handle
-from sparrowrl._binding.library import DEFAULT_TIMEOUT, address_of, logger, sized, wait_in_slices
+from sparrowrl._binding.library import (
+    DEFAULT_TIMEOUT,
+    address_of,
+    from_text,
+    logger,
+    sized,
+    wait_in_slices,
+)
 from sparrowrl._errors import InvalidError, WaitTimeoutError
 from sparrowrl._payloads import job_to_bytes
 from sparrowrl._rollouts import Job
@@ -22,16 +29,20 @@ _REMINDER_EVERY_SECONDS = 60.0
 
 @dataclass
 class Submission:
-    """One of the hub's batches. `awaited` has the jobs added since it was last collected."""
+    """One of the hub's batches. Its mappings are keyed by the prompt's index."""
 
     number: int
     min_version: int
+    jobs: dict[int, Job] = field(default_factory=dict)
+    # Each job's position in the hub's batch.
+    places: dict[int, int] = field(default_factory=dict)
+    # The jobs that were added or refused since it was last collected.
     awaited: dict[int, Job] = field(default_factory=dict)
 
 
 class Submissions:
-    def __init__(self, handle: Handle, timeout: float | None) -> None:
-        self._handle = handle
+    def __init__(self, handle: Handle, timeout: float | None, vocabulary: int | None) -> None:
+        self._handle, self._vocabulary = handle, vocabulary
         if timeout is None:
             # A shorter timeout would let one hung job end the run before the hub drops that job.
             state = self._state()
@@ -50,11 +61,41 @@ class Submissions:
             *(abi.spw_bytes(address_of(each), len(each)) for each in payloads)
         )
         self._handle.call("submit", submission.number, submission.min_version, table, len(table))
+        submission.places |= zip(jobs, itertools.count(len(submission.places)), strict=False)
+        submission.jobs |= jobs
         submission.awaited |= jobs
+
+    def refuse(self, submission: Submission, index: int, actor: str, found: str) -> None:
+        """The job runs again, or is dropped if that was its last attempt."""
+        logger.warning("refused prompt %d: actor %r sent %s", index, actor, found)
+        why = f"actor {actor!r} sent {found}".encode(errors="replace")
+        self._handle.call("refuse", submission.number, submission.places[index], why)
+        submission.awaited[index] = submission.jobs[index]
 
     def collect(
         self, submission: Submission, meanwhile: Callable[[], None]
     ) -> dict[int, Group | Dropped]:
+        """Waits until each awaited job has a sound result or is dropped, and keeps their order."""
+        order = list(submission.awaited)
+        outcomes: dict[int, Group | Dropped] = {}
+        while submission.awaited:
+            faults = {}
+            with self._handle.borrow():
+                results = self._await_results(submission, meanwhile)
+                jobs, submission.awaited = submission.awaited, {}
+                for index, job in jobs.items():
+                    result = results[submission.places[index]]
+                    try:
+                        outcomes[index] = read_result(index, job, result, self._vocabulary)
+                    except ValueError as error:
+                        faults[index] = from_text(result.actor), str(error)
+            for index, (actor, found) in faults.items():
+                self.refuse(submission, index, actor, found)
+        return {index: outcomes[index] for index in order}
+
+    def _await_results(
+        self, submission: Submission, meanwhile: Callable[[], None]
+    ) -> list[abi.spw_result]:
         results, count = ctypes.POINTER(abi.spw_result)(), ctypes.c_size_t()
         notice_due = time.monotonic() + _FIRST_NOTICE_SECONDS
         reminder_due = time.monotonic() + _REMINDER_EVERY_SECONDS
@@ -74,11 +115,8 @@ class Submissions:
                     reminder_due = now + _REMINDER_EVERY_SECONDS
                 raise
 
-        with self._handle.borrow():
-            wait_in_slices(attempt, self._timeout)
-            jobs, submission.awaited = submission.awaited, {}
-            pairs = zip(jobs.items(), results[count.value - len(jobs) : count.value], strict=True)
-            return {index: read_result(index, job, result) for (index, job), result in pairs}
+        wait_in_slices(attempt, self._timeout)
+        return results[: count.value]
 
     def release(self, submission: Submission) -> None:
         # An unfinished generator may be collected long after the trainer is closed.

@@ -5,15 +5,22 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from sparrowrl._binding.library import DEFAULT_TIMEOUT, StrPath, to_milliseconds, to_unsigned
+from sparrowrl._binding.library import (
+    DEFAULT_TIMEOUT,
+    StrPath,
+    to_milliseconds,
+    to_text,
+    to_unsigned,
+)
 from sparrowrl._errors import InvalidError, WaitTimeoutError
+from sparrowrl._result_checks import vocabulary_of
 from sparrowrl._rollouts import Job, Rollout
 from sparrowrl._trainer import broadcast
 from sparrowrl._trainer.groups import Batch, Group
-from sparrowrl._trainer.logprob_gaps import logprob_gaps
+from sparrowrl._trainer.logprob_gaps import Gaps
 from sparrowrl._trainer.pipeline import Pipeline
 from sparrowrl._trainer.prompt_feed import Feed, Position, Row
 from sparrowrl._trainer.publisher import PublisherBase
@@ -29,6 +36,16 @@ if TYPE_CHECKING:
     from sparrowrl._weights import Tensors
 
 
+@dataclass(eq=False)
+class _Pass:
+    """One call of batches(), and the batch that it yielded last."""
+
+    batch: Batch = field(default_factory=lambda: Batch(groups=()))
+    refusals: dict[int, str] = field(default_factory=dict)
+    # Where a resume begins if that batch is refused. None if this pass is inside another.
+    position_before: Position | None = None
+
+
 class Trainer(PublisherBase):
     """Publishes `model` as it is now, then trades prompts for rollouts.
 
@@ -40,6 +57,8 @@ class Trainer(PublisherBase):
     `job_deadline` (an hour). With `in_flight`, actors activate a version without draining, so a
     rollout may have several spans. `timeout` is by default an hour, and for a batch an hour more
     than all of a job's attempts can take. The rest is as for Publisher.
+
+    With a `task`, jobs go only to the actors that run the task of that name.
 
     In a distributed trainer, every rank makes every call, and gets the same batches. The ranks are
     those of `process_group`: by default the world for an FSDP2 model, and a DDP model's own group.
@@ -59,6 +78,7 @@ class Trainer(PublisherBase):
         lease: float | None = None,
         job_deadline: float | None = None,
         in_flight: bool = False,
+        task: str | None = None,
         process_group: torch.distributed.ProcessGroup | None = None,
         encoding: str = "adaptive",
         threads: int | None = None,
@@ -77,6 +97,8 @@ class Trainer(PublisherBase):
         # Set by load_state_dict(), and cleared by the next publish and the next pass.
         self._must_publish = self._must_resume = False
         self._in_a_pass = False
+        self._passes: list[_Pass] = []
+        self._suspects: set[str] = set()
         super().__init__(
             hub,
             encoding=encoding,
@@ -87,11 +109,12 @@ class Trainer(PublisherBase):
             timeout=DEFAULT_TIMEOUT if timeout is None else timeout,
             process_group=group_of(model) if process_group is None else process_group,
             in_flight=bool(in_flight),
+            task=to_text(task),
             max_attempts=to_unsigned("max_attempts", max_attempts),
             lease_ms=to_milliseconds("lease", lease),
             job_deadline_ms=to_milliseconds("job_deadline", job_deadline),
         )
-        self._submissions = Submissions(self._handle, timeout)
+        self._submissions = Submissions(self._handle, timeout, vocabulary_of(files))
         try:
             self._publish(model, step=step, dtype=dtype, files=files, allow_removal=False)
         except BaseException:
@@ -104,6 +127,8 @@ class Trainer(PublisherBase):
         `step` is the version's label, by default one more than the last. `weights` replace the
         model from now on. An iterator can be read only once, so pass a new one each time.
         """
+        if self.has_refused:
+            raise InvalidError("groups were refused: take their batch again before publishing")
         self._model = self._model if weights is None else weights
         step = self._progress.step + 1 if step is None else step
         number = self._publish(
@@ -155,7 +180,7 @@ class Trainer(PublisherBase):
         except ValueError as error:
             raise InvalidError(str(error)) from None
 
-        def steps(start: Position) -> broadcast.Steps:
+        def steps(start: Position, refusals: dict[int, str]) -> broadcast.Steps:
             feed = Feed(prompts, replace(template, seed=self._progress.seed), start)
             pipeline = Pipeline(
                 submissions=self._submissions,
@@ -167,6 +192,7 @@ class Trainer(PublisherBase):
                 stop=stop or threading.Event(),
                 newest_version=lambda: self._number,
                 while_waiting=self._while_waiting,
+                refusals=refusals,
             )
             with closing(pipeline.run()) as batches:
                 for batch in batches:
@@ -174,13 +200,42 @@ class Trainer(PublisherBase):
 
         return self._run_pass(steps)
 
-    def logprob_gaps(self, scored: Iterable[Scored]) -> dict[str, float]:
+    def refuse(self, group: Group, found: str) -> None:
+        """Refuses a group of the last batch, for what was `found` in it, such as "no reward".
+
+        Its actor is suspended, and its prompt runs again. The next batch is the same one, with the
+        new group in its place, so leave this one without training on it.
+        """
+        if not self._passes or not any(each is group for each in self._passes[-1].batch):
+            raise InvalidError("only a group of the batch that was yielded last can be refused")
+        current = self._passes[-1]
+        current.refusals[group.index] = found
+        if current.position_before is not None:
+            self._progress.position = current.position_before
+
+    @property
+    def has_refused(self) -> bool:
+        """Whether a group of the last batch was refused, so that the batch will come again."""
+        return bool(self._passes and self._passes[-1].refusals)
+
+    def logprob_gaps(self, scored: Iterable[Scored], *, refuse: bool = False) -> dict[str, float]:
         """Returns each actor's mean absolute gap to the trainer, and warns if one stands out.
 
         `scored` has (group, rollout, logprobs): the trainer's own for each completion token, at
         the job's temperature. In a distributed trainer, each rank gives those that it computed.
+
+        With `refuse`, it calls refuse() for the groups of each actor whose gap shows other weights.
         """
-        return logprob_gaps(scored, self._ranks)
+        gaps = Gaps(scored, self._ranks)
+        if self._ranks.rank == 0:
+            gaps.warn()
+        if refuse and self._passes:
+            found = gaps.find_other_weights(self._suspects)
+            self._suspects = self._suspects - gaps.of_each_actor().keys() | found.keys()
+            for group in self._passes[-1].batch:
+                if group.actor in found:
+                    self.refuse(group, found[group.actor])
+        return gaps.of_each_actor()
 
     def state_dict(self) -> dict[str, Any]:
         """The step, the seeds and which prompts are consumed, as JSON data to save with the model.
@@ -198,10 +253,12 @@ class Trainer(PublisherBase):
         """
         self._progress = progress_from_dict(state)
         self._must_publish = self._must_resume = True
+        for each in self._passes:
+            each.refusals.clear()
         self._in_a_pass = False
 
     def _run_pass(
-        self, steps: Callable[[Position], broadcast.Steps]
+        self, steps: Callable[[Position, dict[int, str]], broadcast.Steps]
     ) -> Generator[Batch, None, None]:
         progress, outermost = self._progress, not self._in_a_pass
         if self._must_publish:
@@ -210,10 +267,17 @@ class Trainer(PublisherBase):
         progress.passes = max(progress.passes, start.pass_number + 1)
         if outermost:
             progress.position, self._in_a_pass = start, True
+        current = _Pass()
+        self._passes.append(current)
         try:
-            with closing(self._shared(steps(start))) as shared:
+            with closing(self._shared(steps(start, current.refusals))) as shared:
                 for batch, position in shared:
+                    current.batch = batch
+                    current.refusals.clear()
+                    # Passes may take turns, and the one that yielded last is the current one.
+                    self._passes.sort(key=lambda each: each is current)
                     if outermost:
+                        current.position_before = progress.position
                         progress.position, self._must_resume = position, False
                     yield batch
                     if self._progress is not progress:
@@ -221,6 +285,7 @@ class Trainer(PublisherBase):
             if outermost:
                 progress.position, self._must_resume = None, False
         finally:
+            self._passes.remove(current)
             if outermost and self._progress is progress:
                 self._in_a_pass = False
 

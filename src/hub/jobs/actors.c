@@ -13,6 +13,9 @@ static ledger_event event_from(const actor_link *a, ledger_event_kind kind) {
     return (ledger_event){
         .kind = kind,
         .actor = a->peer->hello.client,
+        .round_trip_ms = kind == LEDGER_JOIN || kind == LEDGER_REPORT
+                             ? conn_round_trip_us(a->peer->control) / 1000
+                             : 0,
         .report = {.active = {ledger_number(report->active.version), report->active.digest},
                    .staged = ledger_number(report->staged),
                    .bandwidth = a->state->delivery.need.bandwidth,
@@ -29,6 +32,7 @@ static spw_status take_join(const actor_link *a, const msg_join *join, spw_error
     ledger_event event = event_from(a, LEDGER_JOIN);
     event.leases = join->leases;
     event.count = join->count;
+    event.task = join->task;
     driver_set_actor(a->driver, a->peer, true);
     /* An actor with unknown weights may join. It gets no jobs until it has caught up. */
     spw_status status = driver_step_with(a->driver, event, (event_bytes){0}, NULL, err);
@@ -61,6 +65,7 @@ static bool fail_job(const actor_link *a, ledger_event event, const char *reason
     driver_put_failure_text(a->driver, &job, why.message);
     event.kind = LEDGER_FAIL;
     driver_step(a->driver, event);
+    faults_on_failure(&a->driver->faults, a->peer, reason, a->driver->ledger);
     return true;
 }
 
@@ -71,9 +76,16 @@ static spw_status judge_result(const actor_link *a, ledger_event event, slice st
         send_verdict(a, event.lease, "the ledger is full");
         return SPW_OK;
     }
+    ledger_job_row job;
+    const bool is_held = ledger_find_lease(a->driver->ledger, event.actor, event.lease, &job);
     ledger_verdict verdict;
     TRY(driver_step_with(a->driver, event, (event_bytes){.result = stored}, &verdict, err));
     bool taken = verdict == LEDGER_ACCEPTED || verdict == LEDGER_REPEATED;
+    if (is_held && verdict > LEDGER_NO_LEASE) {
+        driver_put_failure_text(a->driver, &job, ledger_verdict_name(verdict));
+        faults_on_failure(&a->driver->faults, a->peer, ledger_verdict_name(verdict),
+                          a->driver->ledger);
+    }
     send_verdict(a, event.lease, taken ? "" : ledger_verdict_name(verdict));
     return SPW_OK;
 }
@@ -117,6 +129,9 @@ spw_status actor_on_message(const actor_link *a, const message *m, spw_error *er
         fail_job(a, lease_event(a, LEDGER_FAIL, m->fail.lease, m->fail.tokens), m->fail.why);
         send_verdict(a, m->fail.lease, "");
         return SPW_OK;
+    case MSG_HAND_BACK:
+        driver_step(a->driver, lease_event(a, LEDGER_HAND_BACK, m->recall, 0));
+        return SPW_OK;
     case MSG_DRAIN:
         driver_step(a->driver, event_from(a, LEDGER_DRAIN));
         return SPW_OK;
@@ -128,4 +143,14 @@ spw_status actor_on_message(const actor_link *a, const message *m, spw_error *er
     default:
         return message_unexpected(m->type, err);
     }
+}
+
+void actor_note_transfers(const actor_link *a) {
+    if (!a->driver->is_actor[a->peer->slot])
+        return;
+    const transfers moving = conn_transfers(a->peer->control);
+    ledger_event event = event_from(a, LEDGER_TRANSFER);
+    event.is_result = moving.inward;
+    if (moving.inward || moving.outward)
+        driver_step(a->driver, event);
 }

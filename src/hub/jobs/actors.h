@@ -14,3 +14,5 @@ typedef struct {
 
 spw_status actor_on_message(const actor_link *a, const message *m, spw_error *err);
 void actor_on_leave(const actor_link *a);
+/* Renews its leases if a job or a result is crossing its link. Call it as often as they renew. */
+void actor_note_transfers(const actor_link *a);

@@ -12,6 +12,7 @@
 
 struct unsent_grant {
     uint64_t actor, lease, min_version;
+    bool recalled;
 };
 
 spw_status driver_open(ledger_driver *d, loop *l, const roster *r, const char *path,
@@ -62,6 +63,7 @@ static const peer *find_actor(const ledger_driver *d, uint64_t id) {
 
 void driver_set_actor(ledger_driver *d, const peer *p, bool is_actor) {
     d->is_actor[p->slot] = is_actor;
+    faults_on_join_or_leave(&d->faults, p);
 }
 
 void driver_reply(ledger_driver *d, const peer *to, const message *m) {
@@ -90,6 +92,18 @@ uint64_t driver_stored_bytes(const ledger_driver *d) {
     return d->stored_bytes + d->next.added_bytes;
 }
 
+static void recall(ledger_driver *d, const ledger_job_row *job) {
+    for (size_t i = 0; i < d->grant_count; i++) {
+        if (d->grants[i].lease == job->lease) {
+            d->grants[i].recalled = d->has_recalled_grants = true;
+            return;
+        }
+    }
+    const peer *actor = find_actor(d, job->actor);
+    if (actor && (conn_features(actor->control) & FEATURE_RECALL))
+        driver_reply(d, actor, &(message){MSG_RECALL, .recall = job->lease});
+}
+
 static void carry_out(ledger_driver *d, const ledger_action *action, const ledger_event *event,
                       const event_bytes *bytes) {
     const ledger_job_row *job = &action->job;
@@ -98,13 +112,20 @@ static void carry_out(ledger_driver *d, const ledger_action *action, const ledge
     case LEDGER_GRANT:
         if (ARRAY_RESERVE(d->grants, d->grant_capacity, d->grant_count))
             d->grants[d->grant_count++] =
-                (struct unsent_grant){job->actor, job->lease, action->batch.min_version};
+                (struct unsent_grant){job->actor, job->lease, action->batch.min_version, false};
         else
             d->next.out_of_memory = true;
         return;
     case LEDGER_REVOKE:
         if ((actor = find_actor(d, job->actor)))
             driver_reply(d, actor, &(message){MSG_REVOKE, .revoke = job->lease});
+        return;
+    case LEDGER_RECALL:
+        recall(d, job);
+        return;
+    case LEDGER_SUSPEND:
+        if ((actor = find_actor(d, job->actor)))
+            faults_on_suspension(&d->faults, actor, action->cause);
         return;
     case LEDGER_FINISHED: /* The trainer counts outcomes itself. */
         return;
@@ -140,6 +161,20 @@ void driver_step(ledger_driver *d, ledger_event event) {
 
 /* ---- Commits --------------------------------------------------------------------------------- */
 
+/* A grant that has not left the hub needs no answer from its actor. */
+static void hand_back_unsent(ledger_driver *d) {
+    if (!d->has_recalled_grants)
+        return;
+    d->has_recalled_grants = false;
+    for (size_t i = 0; i < d->grant_count; i++) {
+        const struct unsent_grant unsent = d->grants[i];
+        if (unsent.recalled)
+            driver_step(d, (ledger_event){.kind = LEDGER_HAND_BACK,
+                                          .actor = unsent.actor,
+                                          .lease = unsent.lease});
+    }
+}
+
 static void add_grants(ledger_driver *d) {
     if (d->grant_count == 0)
         return;
@@ -171,12 +206,15 @@ static void add_outcome(ledger_driver *d, const peer *trainer, job_key key) {
     if (!ledger_find_job(d->ledger, key.batch, key.index, &job) || !job_is_finished(&job))
         return;
     message m = {MSG_OUTCOME,
-                 .outcome = {key.batch, key.index, .dropped = job.state == LEDGER_JOB_DROPPED}};
+                 .outcome = {key.batch, key.index, .dropped = job.state == LEDGER_JOB_DROPPED,
+                             .lease = job.lease}};
     if (m.outcome.dropped)
         snprintf(m.outcome.text, sizeof m.outcome.text,
                  "given up after %u attempt%s, the last of which ended as \"%s\"", job.attempts,
                  job.attempts == 1 ? "" : "s", ledger_cause_name(job.cause));
-    const job_field reason = job.cause == LEDGER_CAUSE_FAILED ? JOB_FAILURE_TEXT : JOB_NO_FIELD;
+    const job_field reason = job.cause == LEDGER_CAUSE_FAILED || job.cause == LEDGER_CAUSE_REFUSED
+                                 ? JOB_FAILURE_TEXT
+                                 : JOB_NO_FIELD;
     transaction_reply(&d->next, trainer, &m, m.outcome.dropped ? reason : JOB_RESULT);
 }
 
@@ -239,6 +277,7 @@ static void on_committed(task *t) {
 void driver_tick(ledger_driver *d) {
     if (ledger_time(d) >= ledger_deadline(d->ledger))
         driver_step(d, (ledger_event){.kind = LEDGER_TICK});
+    hand_back_unsent(d);
     if (d->committing || d->loop->failure.status != SPW_OK)
         return;
     /* Grants and outcomes are added last, so that they read the rows as the ledger now has them. */

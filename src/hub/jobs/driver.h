@@ -3,6 +3,7 @@
  * first two need the loop's lock. */
 #pragma once
 
+#include "hub/jobs/faults.h"
 #include "hub/jobs/transaction.h"
 
 typedef struct {
@@ -17,9 +18,12 @@ typedef struct {
     int64_t time, time_read_at; /* the ledger's clock, and the loop's when it was last read */
     bool is_actor[MAX_PEERS];   /* the peer has said JOIN, and not LEAVE since */
 
+    fault_log faults;
+
     /* Grants and outcomes can be large, so they wait until their connections have room. */
     struct unsent_grant *grants;
     size_t grant_count, grant_capacity;
+    bool has_recalled_grants;
     job_key *outcomes;
     size_t outcome_count, outcome_capacity;
 

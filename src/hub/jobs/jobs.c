@@ -7,7 +7,8 @@
 _Static_assert(MAX_OPEN_BATCHES == LEDGER_MAX_BATCHES && MAX_OPEN_JOBS == LEDGER_MAX_JOBS &&
                    MAX_OPEN_JOB_BYTES == LEDGER_MAX_PAYLOAD_BYTES,
                "a trainer that keeps to the protocol's limits is never refused");
-_Static_assert(MAX_NAME == STORED_ACTOR_NAME && MAX_RESULT_VERSIONS == STORED_VERSIONS,
+_Static_assert(MAX_NAME == STORED_ACTOR_NAME && MAX_NAME == LEDGER_MAX_TASK &&
+                   MAX_RESULT_VERSIONS == STORED_VERSIONS,
                "every result can be stored, and sent on");
 
 static void tell_versions(job_service *j) {
@@ -20,7 +21,7 @@ static void tell_versions(job_service *j) {
     }
 }
 
-spw_status jobs_open(job_service *j, const serving *s, const char *folder,
+spw_status jobs_open(job_service *j, const serving *s, const logger *log, const char *folder,
                      uint64_t max_stored_bytes, spw_error *err) {
     const catalog *c = &s->storage->catalog;
     char path[PATH_MAX];
@@ -28,6 +29,7 @@ spw_status jobs_open(job_service *j, const serving *s, const char *folder,
     j->told_version = c->count ? c->entries[0].version.number - 1 : SPW_NO_VERSION;
     TRY(path_join(path, folder, LEDGER_FILE, err));
     TRY(driver_open(&j->driver, s->loop, s->roster, path, err));
+    faults_open(&j->driver.faults, s->roster, log);
     tell_versions(j);
     return SPW_OK;
 }
@@ -63,6 +65,8 @@ spw_status jobs_on_message(job_service *j, const peer *p, const message *m, spw_
         return trainer_submit(&j->driver, p, &m->submit, err);
     if (m->type == MSG_KEEP)
         trainer_keep(&j->driver, &m->keep);
+    else if (m->type == MSG_REFUSE)
+        trainer_refuse(&j->driver, &m->refuse);
     else
         j->awaited = m->await + 1;
     return SPW_OK;
@@ -78,11 +82,24 @@ void jobs_on_leave(job_service *j, const peer *p) {
     }
 }
 
+static void note_transfers(job_service *j) {
+    const roster *r = j->driver.roster;
+    if (j->driver.loop->now - j->transfers_noted_at < RENEW_EVERY_MS)
+        return;
+    j->transfers_noted_at = j->driver.loop->now;
+    for (size_t i = 0; i < r->count; i++) {
+        const actor_link actor = link_to(j, r->peers[i]);
+        actor_note_transfers(&actor);
+    }
+}
+
 void jobs_tick(job_service *j) {
     const peer *trainer = j->driver.roster->publisher;
     /* A takeover completes just before the tick, so no old result is accepted after it. */
     discard_if_replaced(j);
     tell_versions(j);
+    note_transfers(j);
+    faults_review_tasks(&j->driver.faults, jobs_ledger(j));
     const size_t able = trainer ? ledger_describe(jobs_ledger(j)).able_actors : 0;
     if (trainer && able != j->told_actors) {
         driver_reply(&j->driver, trainer, &(message){MSG_FLEET, .fleet = able});

@@ -14,10 +14,11 @@ typedef struct {
     int64_t told_version; /* the newest version that the ledger knows */
     size_t told_actors;   /* the count in the last FLEET message */
     uint64_t awaited;     /* the batch that the trainer last waited for, plus one */
+    int64_t transfers_noted_at;
 } job_service;
 
 /* Call jobs_close() even if this fails, once the loop has stopped. */
-spw_status jobs_open(job_service *j, const serving *s, const char *folder,
+spw_status jobs_open(job_service *j, const serving *s, const logger *log, const char *folder,
                      uint64_t max_stored_bytes, spw_error *err);
 void jobs_close(job_service *j);
 /* As driver_forget_all(), for when the ledger's file has been set aside. */
@@ -30,6 +31,10 @@ void jobs_tick(job_service *j);
 
 static inline const ledger *jobs_ledger(const job_service *j) {
     return j->driver.ledger;
+}
+
+static inline const fault_log *jobs_faults(const job_service *j) {
+    return &j->driver.faults;
 }
 
 /* All zeros for a follower that takes no jobs. */

@@ -92,6 +92,34 @@ static void put_row(ledger_db *db, sealed_table table, const uint64_t *values, s
     sql_change(&db->sql, bound(db, writes[table], values, count));
 }
 
+static void put_field(ledger_db *db, field_key key, slice bytes) {
+    seal_put_field(&db->seal, key, bytes);
+    sqlite3_stmt *s = bound(db, PUT_PART, VALUES(key.batch, key.job, key.field));
+    sql_check(&db->sql, sqlite3_bind_blob64(s, 4, bytes.data, bytes.size, SQLITE_STATIC));
+    sql_change(&db->sql, s);
+}
+
+/* The first release knows the table `run` with no task, so the task is a field of a batch that
+ * cannot exist. It names its epoch, as that release may begin another and leave the field. */
+static const field_key task_key = {UINT64_MAX, 0, 0};
+
+static void put_task(ledger_db *db, const ledger_run_row *run) {
+    uint8_t bytes[sizeof run->epoch + LEDGER_MAX_TASK];
+    const size_t length = strlen(run->options.task);
+    element_store(bytes, 0, sizeof run->epoch, run->epoch);
+    memcpy(bytes + sizeof run->epoch, run->options.task, length);
+    if (length)
+        put_field(db, task_key, (slice){bytes, sizeof run->epoch + length});
+}
+
+static void get_task(ledger_db *db, ledger_run_row *run) {
+    sqlite3_stmt *s = bound(db, GET_PART, VALUES(task_key.batch, task_key.job, task_key.field));
+    reader in = reader_of(sql_next_row(&db->sql, s) ? sql_blob(&db->sql, s, 0) : (slice){0});
+    if (read_u64(&in) == run->epoch && in.left)
+        read_into(&in, run->options.task, min_u64(in.left, LEDGER_MAX_TASK));
+    sqlite3_reset(s);
+}
+
 void ledger_db_write(ledger_db *db, const ledger_action *row) {
     const ledger_run_row *run = &row->run;
     const ledger_options *o = &run->options;
@@ -103,6 +131,7 @@ void ledger_db_write(ledger_db *db, const ledger_action *row) {
                 VALUES(0, run->epoch, run->trainer, run->next_batch, run->lease_ceiling, o->policy,
                        o->max_attempts, o->first_lease_ms, o->least_lease_ms, o->deadline_ms,
                        o->in_flight));
+        put_task(db, run);
     } else if (row->kind == LEDGER_ADD_BATCH) {
         put_row(db, SEALED_BATCHES, VALUES(row->batch.number, row->batch.min_version));
     } else if (row->kind == LEDGER_DELETE_BATCH) {
@@ -122,10 +151,7 @@ void ledger_db_put(ledger_db *db, uint64_t batch, uint32_t index, job_field fiel
         return;
     const uint64_t replaced = read_size(db, bound(db, SIZE_OF_PART, VALUES(batch, index, field)));
     db->stored_bytes += bytes.size - replaced;
-    seal_put_field(&db->seal, (field_key){batch, index, field}, bytes);
-    sqlite3_stmt *s = bound(db, PUT_PART, VALUES(batch, index, field));
-    sql_check(&db->sql, sqlite3_bind_blob64(s, 4, bytes.data, bytes.size, SQLITE_STATIC));
-    sql_change(&db->sql, s);
+    put_field(db, (field_key){batch, index, field}, bytes);
 }
 
 void ledger_db_get(ledger_db *db, uint64_t batch, uint32_t index, job_field field, buffer *out) {
@@ -184,6 +210,7 @@ static spw_status restore(ledger_db *db, ledger *l, int64_t now, spw_error *err)
                                           .least_lease_ms = small_column(s, 8),
                                           .deadline_ms = small_column(s, 9),
                                           .in_flight = sql_column(s, 10)}};
+        get_task(db, &run);
         TRY(ledger_restore_run(l, &run, err));
     }
     for (sqlite3_stmt *s = bound(db, LOAD_BATCHES, NULL, 0); sql_next_row(&db->sql, s);)

@@ -31,6 +31,7 @@ static void submit(ledger_driver *d, const peer *trainer, ledger_event event,
 static ledger_options options_of(const msg_submit *s) {
     ledger_options options = {
         .max_attempts = s->max_attempts, .deadline_ms = s->deadline_ms, .in_flight = s->in_flight};
+    memcpy(options.task, s->task, sizeof options.task);
     if (s->lease_ms) {
         options.least_lease_ms = (uint32_t)max_u64(s->lease_ms, SHORTEST_LEASE_MS);
         options.first_lease_ms = (uint32_t)min_u64(
@@ -77,4 +78,24 @@ void trainer_keep(ledger_driver *d, const msg_keep *kept) {
                                           .epoch = ledger_run(d->ledger)->epoch,
                                           .batch = batch.row.number});
     }
+}
+
+void trainer_refuse(ledger_driver *d, const msg_refuse *refusal) {
+    ledger_job_row job;
+    if (!ledger_find_job(d->ledger, refusal->batch, (uint32_t)refusal->index, &job))
+        return;
+    if (job.state != LEDGER_JOB_DONE || job.lease != refusal->lease) {
+        /* It may have been refused before, or the ledger may be newer than the result. */
+        driver_queue_outcome(d, (job_key){job.batch, job.index});
+        return;
+    }
+    const peer *actor = roster_find(d->roster, job.actor);
+    if (actor)
+        faults_note(&d->faults, actor, refusal->why);
+    driver_put_failure_text(d, &job, refusal->why);
+    driver_step(d, (ledger_event){.kind = LEDGER_REFUSE,
+                                  .epoch = ledger_run(d->ledger)->epoch,
+                                  .batch = job.batch,
+                                  .first_index = job.index,
+                                  .lease = job.lease});
 }

@@ -22,7 +22,7 @@ static const metric of_run[] = {
     {"phase_seconds_total", "total_seconds", "phase",
      "The trainer's time, by what it did or waited for."},
     {"results_accepted_total", "accepted", NULL, "Results that the hub accepted."},
-    {"results_refused_total", "refused", "reason", "Results that the hub refused."},
+    {"results_refused_total", "refused", "reason", "Results that the hub or the trainer refused."},
     {"leases_lost_total", "lost_leases", "reason", "Leases that ended without a result."},
     {"tokens_accepted_total", "accepted_tokens", NULL, "Tokens in accepted results."},
     {"tokens_wasted_total", "wasted_tokens", NULL, "Tokens made under leases that were lost."},
@@ -48,7 +48,7 @@ static const metric of_follower[] = {
     {"follower_leases", "leases", NULL, "The jobs that it holds."},
     {"follower_tokens_per_second", "tokens_per_second", NULL, "Its speed while it has jobs."},
     {"follower_results_accepted_total", "accepted", NULL, "Its results that the hub accepted."},
-    {"follower_results_refused_total", "refused", "reason", "Its results that the hub refused."},
+    {"follower_results_refused_total", "refused", "reason", "Its results that were refused."},
 };
 
 static void put(buffer *out, const char *text) {
@@ -126,6 +126,18 @@ static void put_jobs(buffer *out, const json_t *batches) {
     }
 }
 
+static void put_reasons(buffer *out, const json_t *followers, const char *name, const char *key,
+                        const char *help) {
+    size_t i;
+    const json_t *follower;
+    put_heading(out, name, help);
+    json_array_foreach(followers, i, follower) {
+        const json_t *reason = json_object_get(json_object_get(follower, key), "reason");
+        if (reason)
+            put_sample(out, name, follower, "reason", json_string_value(reason), 1);
+    }
+}
+
 static void put_followers(buffer *out, const json_t *followers) {
     size_t i;
     const json_t *follower;
@@ -137,12 +149,10 @@ static void put_followers(buffer *out, const json_t *followers) {
             put_field(out, m, follower, follower);
         }
     }
-    put_heading(out, "follower_behind", "Is 1 for as long as it is behind for this reason.");
-    json_array_foreach(followers, i, follower) {
-        const json_t *reason = json_object_get(json_object_get(follower, "behind"), "reason");
-        if (reason)
-            put_sample(out, "follower_behind", follower, "reason", json_string_value(reason), 1);
-    }
+    put_reasons(out, followers, "follower_behind", "behind",
+                "Is 1 for as long as it is behind for this reason.");
+    put_reasons(out, followers, "follower_fault", "fault",
+                "Is 1 for as long as it is at fault for this reason.");
 }
 
 void metrics_write(const json_t *status, buffer *out) {
@@ -152,6 +162,9 @@ void metrics_write(const json_t *status, buffer *out) {
     put_heading(out, "publisher_connected", "Is 1 while a trainer is connected.");
     put_sample(out, "publisher_connected", NULL, NULL, NULL,
                json_is_string(json_object_get(status, "publisher")));
+    put_heading(out, "mixed_tasks", "Is 1 while actors with different tasks all get jobs.");
+    put_sample(out, "mixed_tasks", NULL, NULL, NULL,
+               json_is_true(json_object_get(status, "mixed_tasks")));
     put_metrics(out, of_run, COUNT_OF(of_run), status);
     put_metrics(out, of_version, COUNT_OF(of_version), json_object_get(status, "version"));
     put_jobs(out, json_object_get(status, "batches"));

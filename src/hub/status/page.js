@@ -166,12 +166,13 @@ const COLUMNS = [
   ["Sync", "number", (each) => known(each.sync_seconds, duration)],
   ["Leases", "number", (each) => count(each.leases)],
   ["Refused", "number", (each) => count(sum(Object.values(each.refused)))],
+  ["Fault", "", (each) => each.fault?.why ?? ""],
   ["Why it is behind", "", (each) => each.behind?.why ?? ""],
 ];
 
 function drawFleet(followers) {
   const tooMany = followers.length > MOST_ROWS;
-  const shown = tooMany ? [...followers].sort((a, b) => !a.behind - !b.behind).slice(0, MOST_ROWS) : followers;
+  const shown = tooMany ? [...followers].sort((a, b) => !a.fault - !b.fault || !a.behind - !b.behind).slice(0, MOST_ROWS) : followers;
   const behind = followers.filter((each) => each.behind).length;
   fill("fleet-head", make("tr", "", COLUMNS.map(([title, classes]) => make("th", classes, title))));
   fill("fleet", shown.map((each) => make("tr", "", COLUMNS.map(([, classes, text]) => make("td", classes, text(each))))));

@@ -16,6 +16,10 @@ static json_t *measured(double value) {
     return value > 0 ? json_real(value) : json_null();
 }
 
+static json_t *text_or_null(const char *text) {
+    return text && *text ? json_string(text) : json_null();
+}
+
 static json_t *release_of(const peer *p) {
     return p && p->hello.capabilities.release[0] ? json_string(p->hello.capabilities.release)
                                                  : json_null();
@@ -84,6 +88,9 @@ static json_t *describe_follower(const activity *a, const peer *p) {
     json_object_set_new(out, "invitation",
                         p->invitation[0] ? json_string(p->invitation) : json_null());
     json_object_set_new(out, "release", release_of(p));
+    json_object_set_new(out, "task", text_or_null(actor.task));
+    json_object_set_new(out, "fault",
+                        faults_describe(jobs_faults(a->hub.jobs), p, jobs_ledger(a->hub.jobs)));
     json_object_update_new(out, link);
     json_object_update_new(out, jobs);
     return out;
@@ -124,6 +131,10 @@ json_t *status_describe(const activity *a, const char *page) {
     json_object_update_new(status, disk_describe_damage(a->hub.serving->storage));
     json_object_update_new(status, diagnose_run(a));
     json_object_update_new(status, describe_jobs(jobs_ledger(a->hub.jobs)));
+    json_object_set_new(status, "task",
+                        text_or_null(ledger_run(jobs_ledger(a->hub.jobs))->options.task));
+    json_object_set_new(status, "mixed_tasks",
+                        json_boolean(jobs_faults(a->hub.jobs)->has_mixed_tasks));
     json_t *followers = json_array();
     for (size_t i = 0; i < a->hub.roster->count; i++)
         if (!peer_publishes(a->hub.roster->peers[i]))

@@ -124,22 +124,23 @@ static void claim(loop *l, capabilities own) {
 
 static void a_client_that_lacks_a_feature_is_served_without_it_or_told(void **state) {
     (void)state;
+    const feature_set later = (feature_set)1 << 40; /* and the next two bits */
     publish_step(0.01);
-    claim(&run.hub->loop, (capabilities){"9.0", .offered = 3});
+    claim(&run.hub->loop, (capabilities){"9.0", .offered = 3 * later});
     follower = loopback_follower(&run);
     assert_follows_to(follower, &trained.weights, 0);
 
     /* It dials again, as a client that has one of the hub's two features. */
     client *c = &follower->client;
-    claim(&c->loop, (capabilities){"8.0", .offered = 6, .required = 2});
-    claim(&run.hub->loop, (capabilities){"9.0", .offered = 3, .required = 2});
+    claim(&c->loop, (capabilities){"8.0", .offered = 6 * later, .required = 2 * later});
+    claim(&run.hub->loop, (capabilities){"9.0", .offered = 3 * later, .required = 2 * later});
     monitor_lock(&run.hub->loop.lock);
     conn_send(peer_of(run.hub, c->link.hello.client)->control,
               &(message){MSG_DENY, .deny = {SPW_UNREACHABLE, "dial again"}});
     monitor_unlock(&run.hub->loop.lock);
     const stream_set *set = &c->source.streams;
-    AWAIT(&c->loop, c->link.up && conn_features(c->link.up) == 2 && set->count &&
-                        conn_features(set->streams[0].conn) == 2);
+    AWAIT(&c->loop, c->link.up && conn_features(c->link.up) == 2 * later && set->count &&
+                        conn_features(set->streams[0].conn) == 2 * later);
 
     relaying = loopback_follower(&run);
     const spw_update *update;

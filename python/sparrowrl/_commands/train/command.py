@@ -77,6 +77,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     add("--system", "TEXT", "a system message for the prompts that have none")
     add("--raw", None, "continue text prompts as they are, with no chat template")
     add("--reward", "NAME", "math, or module:function (default: the actors send rewards)")
+    add("--task", "NAME", "use only the actors that run this --task or --rollout")
     add("--answer-column", "NAME", "the right answers, for --reward math", default="answer")
 
     section = parser.add_argument_group("sampling")

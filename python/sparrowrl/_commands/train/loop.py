@@ -61,6 +61,7 @@ def train(flags: Namespace, prompts: Prompts, reward: Reward | None) -> None:
             step=step,
             seed=flags.seed,
             in_flight=flags.in_flight,
+            task=flags.task,
             encoding=flags.encoding,
             timeout=flags.timeout,
         ) as run:
@@ -80,7 +81,7 @@ def train(flags: Namespace, prompts: Prompts, reward: Reward | None) -> None:
                 max_lag=flags.max_lag,
                 max_new_tokens=flags.max_new_tokens,
                 temperature=flags.temperature,
-                reward=_naming_failures(reward or _missing_reward),
+                reward=reward and _naming_failures(reward),
                 keep=_rewards_differ if flags.skip_uniform else None,
                 stop=stop,
             )
@@ -114,11 +115,18 @@ class _Steps:
     def take(
         self, batches: Iterator[tuple[Batch, float]], last: int, stop: threading.Event
     ) -> None:
+        # The time spent on a batch before some of its groups were refused counts as waiting.
+        first, lost = self.done, 0.0
         while self.done < last:
+            began = time.monotonic()
             with self._saving_on_failure():
                 batch, waited = next(batches)
-            line = {"wait_seconds": waited} | _learn(self.run, self.policy, batch, self.flags)
-            self.done += 1
+                _refuse_unrewarded(self.run, batch, is_first=self.done == first and not lost)
+            if (learned := _learn(self.run, self.policy, batch, self.flags)) is None:
+                lost += time.monotonic() - began
+                continue
+            line = {"wait_seconds": lost + waited} | learned
+            self.done, lost = self.done + 1, 0.0
             with self._saving_on_failure():
                 self._write_line()
                 began = time.monotonic()
@@ -181,7 +189,10 @@ _PROGRESS = (
 )
 
 
-def _learn(run: Trainer, policy: Policy, batch: Batch, flags: Namespace) -> dict[str, Any]:
+def _learn(run: Trainer, policy: Policy, batch: Batch, flags: Namespace) -> dict[str, Any] | None:
+    """None if groups were refused. The weights are then as they were, and the batch comes again."""
+    if run.has_refused:
+        return None
     began = time.monotonic()
     loss, logprobs = losses.accumulate_gradients(
         policy.model,
@@ -191,10 +202,12 @@ def _learn(run: Trainer, policy: Policy, batch: Batch, flags: Namespace) -> dict
         temperature=flags.temperature,
         micro_batch_tokens=flags.micro_batch_tokens,
     )
+    scored = ((batch.groups[g], batch.groups[g].rollouts[r], p) for (g, r), p in logprobs.items())
+    gaps = run.logprob_gaps(scored, refuse=True)
+    if run.has_refused:
+        policy.discard_gradients()
+        return None
     norm = policy.step()
-    gaps = run.logprob_gaps(
-        (batch.groups[g], batch.groups[g].rollouts[r], ours) for (g, r), ours in logprobs.items()
-    )
     seconds = time.monotonic() - began
     return {"loss": loss, "gradient_norm": norm, "logprob_gaps": gaps, "train_seconds": seconds}
 
@@ -240,8 +253,13 @@ def _rewards(group: Group) -> list[float]:
     return [each.reward for each in group.rollouts if each.reward is not None]
 
 
+def _is_rewarded(group: Group) -> bool:
+    return len(_rewards(group)) == len(group.rollouts)
+
+
 def _rewards_differ(group: Group) -> bool:
-    return len(set(_rewards(group))) > 1
+    # A group that lacks rewards is kept, so that it can be refused.
+    return len(set(_rewards(group))) > 1 or not _is_rewarded(group)
 
 
 def _naming_failures(reward: Reward) -> Reward:
@@ -260,8 +278,14 @@ def _naming_failures(reward: Reward) -> Reward:
     return checked
 
 
-def _missing_reward(group: Group, _: Rollout) -> float:
-    raise InvalidError(f"actor {group.actor!r} sent a rollout with no reward: give --reward")
+def _refuse_unrewarded(run: Trainer, batch: Batch, *, is_first: bool) -> None:
+    """Without --reward, a group with none is its actor's fault, unless no actor has sent any."""
+    lacking = [group for group in batch if not _is_rewarded(group)]
+    if is_first and len(lacking) == len(batch) and not batch.rejected:
+        actor = lacking[0].actor
+        raise InvalidError(f"actor {actor!r} sent a rollout with no reward: give --reward")
+    for group in lacking:
+        run.refuse(group, "a rollout with no reward")
 
 
 def _gpu_has_bf16() -> bool:

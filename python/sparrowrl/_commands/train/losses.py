@@ -16,6 +16,8 @@ from sparrowrl._commands.train import head, world
 # Keeps rewards that barely differ from being blown up into full-size advantages.
 _MIN_DEVIATION = 1e-4
 _CLIP = 0.2
+# Beyond this, one token could make the gradient's norm overflow.
+_MOST_LOG_RATIO = 20.0
 
 
 class LossReport(NamedTuple):
@@ -66,7 +68,7 @@ def advantages(algorithm: str, rewards: Sequence[float], lengths: Sequence[int])
 
 def clipped_loss(logprobs: Tensor, actor_logprobs: Tensor, advantage: Tensor) -> Tensor:
     """The loss of each token. The ratio corrects for actors that sampled from older weights."""
-    ratio = (logprobs - actor_logprobs).exp()
+    ratio = (logprobs - actor_logprobs).clamp(max=_MOST_LOG_RATIO).exp()
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - _CLIP, 1 + _CLIP) * advantage)
 
 

@@ -96,6 +96,10 @@ class Policy:
         self.write_model()
         return norm.item()
 
+    def discard_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
     def state(self) -> dict[str, dict[str, Tensor]]:
         """This rank's masters and moments, by kind and name, as flat views rather than copies."""
         masters = dict(zip(self._dtypes, self.masters, strict=True))
