@@ -54,7 +54,8 @@ static void note_wait(buffer *waits, int64_t ms) {
 }
 
 static void report_and_ask(member *m) {
-    const msg_report report = {m->active, m->active.version, CROWD_CAPACITY};
+    const msg_report report = {
+        .active = m->active, .staged = m->active.version, .capacity = CROWD_CAPACITY};
     const msg_need need = {.held = m->active, .target = SPW_NO_VERSION};
     conn_send(m->link.up, &(message){MSG_REPORT, .report = report});
     conn_send(m->link.up, &(message){MSG_NEED, .need = need});

@@ -2,6 +2,7 @@
 
 import json
 import os
+import string
 import subprocess
 import sys
 import tempfile
@@ -38,7 +39,7 @@ class Lab:
 
     def train(self, *, actors: int, **flags: object) -> list[dict[str, Any]]:
         """Returns the lines of the trainer's log."""
-        for name in "AB"[:actors]:
+        for name in string.ascii_uppercase[:actors]:
             self._start(name, "actor", "--hub", self.actor_url, "--name", name)
         flags = {
             "hub": self.trainer_url,
@@ -55,6 +56,10 @@ class Lab:
         self.sparrow("train", "--raw", *words)
         lines = (self.folder / "train" / "log.jsonl").read_text().splitlines()
         return [json.loads(line) for line in lines]
+
+    def status(self) -> dict[str, Any]:
+        line = [str(SPARROW), "status", "--json", "--hub", self.trainer_url]
+        return dict(json.loads(subprocess.check_output(line)))
 
     def sparrow(self, *arguments: object) -> None:
         line = [SPARROW, *map(str, arguments)]

@@ -11,6 +11,8 @@ Result = dict[str, Any]
 
 # The held-out reward must gain at least this much.
 _CLEAR_RISE = 0.15
+# A smaller gap is rounding, on equal weights.
+_NO_GAP = 1e-3
 
 
 def show(results: Mapping[str, Result], image: Path) -> bool:
@@ -24,6 +26,8 @@ def show(results: Mapping[str, Result], image: Path) -> bool:
         holds &= _exactness(results["exact-adaptive"], results["exact-dense"])
     if shares := [each for name, each in results.items() if name.startswith("share-")]:
         _shares(shares)
+    if fleets := [each for name, each in results.items() if name.startswith("honest-")]:
+        holds &= _honest_fleets(fleets)
     if "pause" in results:
         _pauses(results["pause"])
     return holds
@@ -75,6 +79,23 @@ def _shares(runs: Sequence[Result]) -> None:
 
     header = ["Model", "Algorithm", "Rate", "First step", "Last step", "Mean", "MB", "Gap"]
     _table(header, map(row, runs))
+
+
+def _honest_fleets(runs: Sequence[Result]) -> bool:
+    def faults(run: Result) -> int:
+        status = run["status"]
+        named = sum(each["fault"] is not None for each in status["followers"])
+        return int(named + sum(status["refused"].values()))
+
+    def row(run: Result) -> list[object]:
+        steps = [list(line["logprob_gaps"].values()) for line in run["log"]]
+        largest = max(max(gaps) for gaps in steps)
+        widest = max(max(gaps) / min(gaps) for gaps in steps if min(gaps) > _NO_GAP)
+        gaps = f"{_mean_gap(run['log']):.3f}", f"{largest:.3f}", f"{widest:.1f}"
+        return [run["model"].partition("/")[2], run["max_lag"], *gaps, faults(run)]
+
+    _table(["Model", "Lag", "Mean gap", "Largest", "Widest ratio", "Refused"], map(row, runs))
+    return _verdict("no honest actor is refused or rested", not any(map(faults, runs)))
 
 
 def _pauses(result: Result) -> None:

@@ -18,6 +18,7 @@ RATE = 3e-6
 LEARNING_STEPS, SCORE_EVERY = 60, 10
 SHARE_STEPS = 8
 EXACT_STEPS = 4
+HONEST_STEPS, HONEST_ACTORS = 10, 3
 
 Result = dict[str, Any]
 
@@ -41,11 +42,22 @@ def share(lab: Lab, **changes: object) -> Result:
     return flags | {"log": lab.train(actors=1, **flags)}
 
 
+def honest(lab: Lab, **changes: object) -> Result:
+    flags = {"model": SMOLLM2, "lr": RATE, "steps": HONEST_STEPS, "batch_size": 8} | changes
+    return flags | {"log": lab.train(actors=HONEST_ACTORS, **flags), "status": lab.status()}
+
+
 def pause(lab: Lab) -> Result:
     import pauses
 
     return pauses.measure(lab, SMOLLM2, RATE)
 
+
+OTHER_MODELS: dict[str, dict[str, object]] = {
+    "gpt2": {"model": "distilbert/distilgpt2"},
+    # Computed in bf16, this model's logprobs are far from its own in fp32, which the actors use.
+    "pythia": {"model": "EleutherAI/pythia-70m", "precision": "fp32"},
+}
 
 CASES: dict[str, Callable[[Lab], Result]] = {
     "learn": learn,
@@ -56,9 +68,12 @@ CASES: dict[str, Callable[[Lab], Result]] = {
     "share-opo": partial(share, algorithm="opo"),
     "share-slow": partial(share, lr=1e-6),
     "share-fast": partial(share, lr=1e-5),
-    "share-gpt2": partial(share, model="distilbert/distilgpt2"),
-    # Computed in bf16, this model's logprobs are far from its own in fp32, which the actors use.
-    "share-pythia": partial(share, model="EleutherAI/pythia-70m", precision="fp32"),
+    **{f"share-{name}": partial(share, **flags) for name, flags in OTHER_MODELS.items()},
+    **{
+        f"honest-{name}-{lag}": partial(honest, max_lag=lag, **flags)
+        for name, flags in ({"smollm2": {}} | OTHER_MODELS).items()
+        for lag in (1, 4)
+    },
     "pause": pause,
 }
 

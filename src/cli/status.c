@@ -67,25 +67,30 @@ static spw_status show(const arguments *args, uint32_t timeout_ms, spw_error *er
     return outcome;
 }
 
-static spw_status watch(const arguments *args, spw_error *err) {
+/* `answer_ms` is how long the last answer took. */
+static spw_status watch(const arguments *args, int64_t answer_ms, spw_error *err) {
     const int64_t given = (int64_t)args->number[FLAG_TIMEOUT];
     int64_t answered_at = clock_ms();
     for (bool away = false;;) {
         sleep(WATCH_EVERY_SECONDS);
-        const spw_status status = show(args, WATCH_ATTEMPT_MS, err);
-        if (status == SPW_OK)
+        const int64_t asked_at = clock_ms();
+        const spw_status status = show(args, (uint32_t)(WATCH_ATTEMPT_MS + answer_ms), err);
+        if (status == SPW_OK) {
             answered_at = clock_ms();
-        else if ((status != SPW_UNREACHABLE && status != SPW_TIMEOUT) ||
-                 clock_ms() - answered_at > (given ? given : WATCH_PATIENCE_MS))
+            answer_ms = answered_at - asked_at;
+        } else if ((status != SPW_UNREACHABLE && status != SPW_TIMEOUT) ||
+                   clock_ms() - answered_at > (given ? given : WATCH_PATIENCE_MS)) {
             return status;
-        else if (!away)
+        } else if (!away) {
             console_log(NULL, err->message);
+        }
         away = status != SPW_OK;
     }
 }
 
 spw_status run_status(const arguments *args, spw_error *err) {
     console_release_signals(); /* there is nothing to clean up */
+    const int64_t asked_at = clock_ms();
     TRY(show(args, (uint32_t)args->number[FLAG_TIMEOUT], err));
-    return args->text[FLAG_WATCH] ? watch(args, err) : SPW_OK;
+    return args->text[FLAG_WATCH] ? watch(args, clock_ms() - asked_at, err) : SPW_OK;
 }

@@ -70,8 +70,8 @@ static void settle_contest(hub *h) {
     contest_tell_fleet(c, ledger_describe(jobs_ledger(&h->jobs)).able_actors);
     /* A publisher that loses its connection sends its version again, where a refusal would fail. */
     if (contest_is_blocked(c)) {
-        access_disconnect(&h->access, h->publishing.upload.session,
-                          "its upload must wait for another publisher");
+        access_disconnect_publisher(&h->access, h->publishing.upload.session,
+                                    "its upload must wait for another publisher");
         publish_drop_abandoned(&h->publishing);
     }
     const uint64_t winner = contest_winner(c);
@@ -81,7 +81,7 @@ static void settle_contest(hub *h) {
     publish_drop_abandoned(&h->publishing);
     spw_error why;
     if (contest_replay(c, on_message, h, &why) != SPW_OK)
-        access_disconnect(&h->access, winner, why.message);
+        access_disconnect_publisher(&h->access, winner, why.message);
 }
 
 static void tick(void *owner) {

@@ -40,6 +40,7 @@ static size_t put_frame(byte_queue *q, const message *m) {
 void outbox_free(outbox *o) {
     buffer_free(&o->ready.bytes);
     buffer_free(&o->jobs.bytes);
+    *o = (outbox){0};
 }
 
 size_t outbox_put(outbox *o, const message *m, feature_set features) {

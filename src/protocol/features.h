@@ -13,8 +13,9 @@ typedef uint64_t feature_set;
 #define FEATURE_PASSES ((feature_set)1 << 4)    /* a relay admits only those whom the hub names */
 #define FEATURE_OUTDATED ((feature_set)1 << 5)  /* a publisher hears of another's version */
 
-#define KNOWN_FEATURES \
-    (FEATURE_FRAGMENTS | FEATURE_RECALL | FEATURE_REFUSAL | FEATURE_TASKS | FEATURE_PASSES | FEATURE_OUTDATED)
+#define KNOWN_FEATURES                                                                             \
+    (FEATURE_FRAGMENTS | FEATURE_RECALL | FEATURE_REFUSAL | FEATURE_TASKS | FEATURE_PASSES |       \
+     FEATURE_OUTDATED)
 
 /* What one end announces in HELLO or WELCOME. The first release sends none of it: all zeros. */
 typedef struct {

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import sparrowrl
 import tiny
 from releases import NEW, OLD
 
@@ -55,3 +56,30 @@ def test_the_old_weight_sync_example_runs_on_todays_package(lab):
     hub = NEW.hub(lab)
     line = EXAMPLES / "sync_weights.py", hub.trainer_url, hub.actor_url
     assert finish(NEW.start(lab, "sync", sys.executable, *line)).count("exact: True") == 3
+
+
+SHORT_GROUPS = """
+def rollout(job, sampler):
+    return sampler.generate(job)[1:]
+"""
+
+
+def test_an_old_actors_bad_results_are_refused(lab, model, hub_release):
+    """The old hub cannot run a refused job again, so there it is dropped, as it was."""
+    (lab.folder / "short.py").write_text(SHORT_GROUPS)
+    hub = hub_release.hub(lab)
+    flags = "--hub", hub.actor_url, "--name", "old", "--rollout", f"{lab.folder}/short.py:rollout"
+    OLD.start(lab, "old", OLD.sparrow, "actor", *flags)
+    weights, files = (
+        tiny.make_model(),
+        sparrowrl.side_files(tiny.make_model(), tiny.make_tokenizer()),
+    )
+    with sparrowrl.Trainer(hub.trainer_url, weights, files=files, timeout=120) as run:
+        [batch] = run.batches(["a"], size=1, group=2, max_new_tokens=2)
+    assert not batch.groups and "actor 'old' sent 1 rollouts, not 2" in batch.dropped[0].reason
+    assert hub.status()["accepted"] == (3 if hub_release is NEW else 1)
+
+
+def test_a_trainer_with_a_task_is_told_to_upgrade_an_old_hub(lab):
+    with pytest.raises(sparrowrl.SparrowError, match="install"):
+        sparrowrl.Trainer(OLD.hub(lab).trainer_url, tiny.make_model(), files={}, task="t")

@@ -147,7 +147,8 @@ def test_a_folder_with_checksums_goes_to_the_old_release_and_back(lab, small):
         hub = busy.hub
         hub.line[0] = OLD.sparrow
         hub.start()
-        busy.assert_all_is_right()
+        busy.assert_weights_are_right()
+        busy.assert_jobs_are_right()
         hub.stop()
         hub.line[0] = NEW.sparrow
         hub.start()

@@ -1,8 +1,8 @@
 /* Frames for a hub, a relaying follower, a publisher, a part and a status query. Their threads have
  * been stopped, so the input alone drives their handlers. Nothing is looked up, dialled or sent.
  *
- * An input's first byte says which handshakes are left to the input. Then come frames, each a
- * channel, a type, a one-byte size, and the body. */
+ * An input's first byte says which handshakes are left to the input, and whether the others
+ * offer features. Then come frames, each a channel, a type, a one-byte size, and the body. */
 #include "../c/helpers/loopback.h"
 #include "base/output.h"
 #include "client/follower.h"
@@ -28,6 +28,7 @@ spw_status conn_dial(loop *l, SSL_CTX *tls, const endpoint *to, const sha256 *fi
 #define UPLOAD_ID 7
 #define MAX_FRAMES 48
 #define PARTS 3
+#define WITH_FEATURES 0x80
 
 typedef enum {
     /* The first byte of an input has a bit for each of these. */
@@ -133,7 +134,7 @@ static void turn(loop *l) {
             worker_complete(&l->workers[kind]);
         l->tick(l->owner);
         for (conn *c = l->conns; c; c = c->next)
-            buffer_clear(&c->out);
+            outbox_free(&c->out);
         loop_unlock(l);
     }
 }
@@ -173,9 +174,13 @@ static void begin_upload(spw_publisher *p) {
 }
 
 static void connect_all(unsigned skipped) {
+    const capabilities offer =
+        skipped & WITH_FEATURES ? capabilities_of_this_release() : (capabilities){0};
     /* The part has the whole publisher's session, so that neither locks the other out. */
-    join_hub(FROM_A_PUBLISHER, FROM_A_PUBLISHER_STREAM,
-             (msg_hello){.purpose = FOR_PUBLISHER, .token = trainer_token, .client = 1});
+    join_hub(
+        FROM_A_PUBLISHER, FROM_A_PUBLISHER_STREAM,
+        (msg_hello){
+            .purpose = FOR_PUBLISHER, .token = trainer_token, .client = 1, .capabilities = offer});
     if (run.hub->access.roster.session != 1) {
         loop_lock(&run.hub->loop);
         access_hand_over(&run.hub->access, 1);
@@ -187,9 +192,12 @@ static void connect_all(unsigned skipped) {
                          .client = PARTS,
                          .part = PARTS - 1,
                          .parts = PARTS});
-    join_hub(
-        FROM_A_FOLLOWER, FROM_A_FOLLOWER_STREAM,
-        (msg_hello){.purpose = FOR_FOLLOWER, .token = actor_token, .client = 2, .region = "r"});
+    join_hub(FROM_A_FOLLOWER, FROM_A_FOLLOWER_STREAM,
+             (msg_hello){.purpose = FOR_FOLLOWER,
+                         .token = actor_token,
+                         .client = 2,
+                         .region = "r",
+                         .capabilities = offer});
     dial_in(TO_HUB, &run.hub->access.listener);
     dial_in(TO_RELAY, &follower->client.relay.listener);
     if (!(skipped >> TO_HUB & 1))
@@ -201,7 +209,7 @@ static void connect_all(unsigned skipped) {
     for (channel which = 0; which <= TO_PART; which++) {
         if (skipped >> which & 1)
             continue;
-        say(which, &(message){.type = MSG_WELCOME});
+        say(which, &(message){MSG_WELCOME, .welcome = offer});
         say(which, &(message){MSG_SOURCE, .source.hub_streams = 1});
     }
     assert_non_null(conn_of(TO_QUERY));
@@ -273,7 +281,7 @@ static void disconnect_all(void) {
     jobs_close(&h->jobs);
     assert_ok(path_join(path, h->folder, LEDGER_FILE, &test_error));
     path_remove(path);
-    assert_ok(jobs_open(&h->jobs, &h->serving, h->folder, MIB, &test_error));
+    assert_ok(jobs_open(&h->jobs, &h->serving, &h->log, h->folder, MIB, &test_error));
 }
 
 void fuzz_one(slice input) {
@@ -330,7 +338,7 @@ static void add_want(channel which, uint64_t id) {
 }
 
 static void add_handshake_seeds(void) {
-    const capabilities later = {"9.9", 3, 0}, demanding = {"9.9", 3, 2};
+    const capabilities later = {"9.9", UINT64_MAX, 0}, demanding = {"9.9", UINT64_MAX, 1ULL << 40};
     msg_hello hello = {FOR_FOLLOWER,         actor_token,          9,
                        .region = "r",        .offers_relay = true, .relay = relay_url,
                        .capabilities = later};
@@ -397,7 +405,7 @@ static void add_part_seeds(holding newest, const spw_version *v) {
 static void add_job_seeds(holding newest) {
     const submitted_job jobs[] = {{false, one_byte}, {false, one_byte}};
     const job_output output = {&newest, 1, one_byte};
-    next_seed(0);
+    next_seed(WITH_FEATURES);
     ADD(FROM_A_FOLLOWER, MSG_REPORT, .report = {newest, newest.version, .capacity = 4});
     ADD(FROM_A_FOLLOWER, MSG_JOIN, .join = {0});
     ADD(FROM_A_PUBLISHER, MSG_SUBMIT, .submit = {.max_attempts = 1, .jobs = jobs, .count = 2});
@@ -411,7 +419,7 @@ static void add_job_seeds(holding newest) {
     ADD(FROM_A_PUBLISHER, MSG_KEEP, .keep = {&(uint64_t){3}, 1});
     ADD(FROM_A_PUBLISHER, MSG_AWAIT, .await = 3);
 
-    next_seed(0);
+    next_seed(WITH_FEATURES);
     ADD(TO_FOLLOWER, MSG_GRANT, .grant = {.lease = 1, .payload = one_byte});
     ADD(TO_FOLLOWER, MSG_RECALL, .recall = 1);
     ADD(TO_FOLLOWER, MSG_NOTICE, .notice = "n");

@@ -11,7 +11,7 @@ from sync_lab import assert_same, stored
 from toy_run import PATIENCE_MS, ToyActor, ToyTrainer
 
 JOBS = [b"1234+1111", b"2345+2222" * 1000, b"3456+3333"]
-CREDENTIALS = ["hub.pem", "tokens.json", "publisher.json", "status.token"]
+CREDENTIALS = ["hub.pem", "tokens.json", "publisher.json", "status.token", "invitations.json"]
 URLS = ["trainer.url", "actor.url"]
 RECORDS = [f"versions/{number:012}.json" for number in range(3)]
 OLD_WEIGHTS = ["versions/000000000000.anchor", "versions/000000000001.delta"]
@@ -60,6 +60,7 @@ class BusyRun(contextlib.ExitStack):
         self.trainer.call("submit", 0, 2, jobs, len(JOBS))
         self.await_batch()
         self.version = self.status()["version"] | {"age_seconds": None}
+        self.invited_url = hub.invite("host")
         command.run("rotate", "status", "--dir", hub.folder)
         # Stopping moves the ledger's rows from its log into its file.
         hub.stop()
@@ -114,4 +115,5 @@ class BusyRun(contextlib.ExitStack):
     def assert_all_is_right(self):
         self.assert_weights_are_right()
         self.assert_jobs_are_right()
+        command.run("status", "--hub", self.invited_url)
         assert {each: (self.hub.folder / each).read_text() for each in URLS} == self.urls

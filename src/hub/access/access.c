@@ -101,13 +101,11 @@ void access_hand_over(access_control *a, uint64_t session) {
     succession_promote(&a->succession, session);
 }
 
-void access_disconnect(access_control *a, uint64_t session, const char *why) {
+void access_disconnect_publisher(access_control *a, uint64_t session, const char *why) {
     for (size_t i = a->roster.count; i-- > 0;) {
         peer *p = a->roster.peers[i];
-        if (peer_publishes(p) && peer_session(p) == session) {
-            conn_deny(p->control, SPW_UNREACHABLE, "%s", why);
-            remove_peer(a, p);
-        }
+        if (peer_publishes(p) && peer_session(p) == session)
+            access_disconnect(a, p, why);
     }
 }
 

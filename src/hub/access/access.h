@@ -53,8 +53,8 @@ void access_tick(access_control *a);
 /* Gives the run to a contender, and locks out the publishers that came before it. */
 void access_hand_over(access_control *a, uint64_t session);
 /* Hangs up on each part of a publisher, which then reconnects and repeats what it has asked for. */
-void access_disconnect(access_control *a, uint64_t session, const char *why);
-/* Call it once the loop has stopped. It frees the peers without calling `on_leave`. */
+void access_disconnect_publisher(access_control *a, uint64_t session, const char *why);
 /* Closes the peer's connection and frees the peer. Its client reconnects. */
 void access_disconnect(access_control *a, peer *p, const char *why);
+/* Call it once the loop has stopped. It frees the peers without calling `on_leave`. */
 void access_close(access_control *a);

@@ -47,8 +47,7 @@ void invitations_free(invitation_list *list) {
 
 static spw_status read_list(const json_t *record, invitation_list *out, spw_error *err) {
     json_t *tokens = json_object_get(record, "tokens");
-    if (json_integer_value(json_object_get(record, "format")) != STORE_FORMAT ||
-        !json_is_object(tokens) || json_object_size(tokens) > MAX_INVITATIONS)
+    if (!json_is_object(tokens) || json_object_size(tokens) > MAX_INVITATIONS)
         return SPW_FORMAT;
     out->items = calloc(json_object_size(tokens) + 1, sizeof *out->items);
     if (!out->items)
@@ -74,7 +73,8 @@ spw_status invitations_load(const char *run, invitation_list *out, spw_error *er
     json_t *record;
     spw_status status = file_load(path, MAX_FILE_BYTES, &text, err);
     /* A parser's message would quote the file, and so a token. */
-    if (status == SPW_OK && !(status = json_parse_object(buffer_slice(&text), &record, NULL))) {
+    if (status == SPW_OK &&
+        !(status = stored_json_parse(buffer_slice(&text), path, &record, NULL))) {
         status = read_list(record, out, err);
         json_decref(record);
     }

@@ -60,7 +60,7 @@ void contest_close(contest *c) {
 /* ---- Turns ----------------------------------------------------------------------------------- */
 
 static void extend_turn(const contest *c, entrant *e, const peer *p) {
-    e->turn_until = now_of(c) + TURN_MS + 4 * (int64_t)conn_round_trip_us(p->control) / 1000;
+    e->turn_until = now_of(c) + TURN_MS + conn_allowance_ms(p->control);
 }
 
 static void tell_outdated(const peer *p) {

@@ -6,7 +6,8 @@
 #define CHECK_EVERY_MS 2000
 
 static const char *const names[WATCHED_CREDENTIALS] = {
-    IDENTITY_FILE, TOKENS_FILE, PUBLISHER_FILE, STATUS_TOKEN_FILE, "trainer.url", "actor.url"};
+    IDENTITY_FILE,    TOKENS_FILE,   PUBLISHER_FILE, STATUS_TOKEN_FILE,
+    INVITATIONS_FILE, "trainer.url", "actor.url"};
 
 /* SIZE_MAX if the sizes differ. */
 static size_t count_differing_bits(const buffer *a, const buffer *b) {

@@ -6,7 +6,7 @@
 #include "hub/storage/credentials.h"
 #include "net/loop.h"
 
-#define WATCHED_CREDENTIALS 6
+#define WATCHED_CREDENTIALS 7
 
 typedef enum {
     CREDENTIAL_SOUND,

@@ -1,6 +1,7 @@
 #include "hub/storage/credentials.h"
 
 #include "base/output.h"
+#include "hub/access/invitations.h"
 #include "store/stored_json.h"
 
 #include <openssl/err.h>
@@ -50,13 +51,22 @@ static bool json_is_sound(const char *run, const char *name) {
     return true;
 }
 
+static bool invitations_are_sound(const char *run) {
+    invitation_list list;
+    const bool sound = invitations_load(run, &list, NULL) == SPW_OK;
+    invitations_free(&list);
+    return sound;
+}
+
 bool credential_is_sound(const char *run, const char *name) {
     if (strcmp(name, IDENTITY_FILE) == 0)
         return identity_is_sound(run);
     if (strcmp(name, TOKENS_FILE) == 0)
         return json_is_sound(run, name);
+    if (strcmp(name, INVITATIONS_FILE) == 0)
+        return invitations_are_sound(run);
     if (strcmp(name, PUBLISHER_FILE) == 0)
-        return identity_load_publisher(run, &(uint64_t){0}, NULL) == SPW_OK;
+        return identity_load_publishers(run, &(session_list){0}, NULL) == SPW_OK;
     if (strcmp(name, STATUS_TOKEN_FILE) == 0)
         return identity_load_status_token(run, &(token){0}, NULL) == SPW_OK;
     return true;
@@ -67,6 +77,8 @@ const char *credential_advice(const char *name) {
         return "make another with `sparrow rotate status`";
     if (strcmp(name, PUBLISHER_FILE) == 0)
         return "delete it before the hub's next start";
+    if (strcmp(name, INVITATIONS_FILE) == 0)
+        return "delete it, which revokes every invitation, and invite the hosts again";
     return "restore the file from a backup, or delete it, start the hub and hand out the new URLs";
 }
 
@@ -89,7 +101,7 @@ static spw_status mend(const char *run, const char *name, buffer *text, damage_l
     if (strcmp(name, IDENTITY_FILE) == 0)
         return FAIL(err, SPW_FORMAT, "%s is damaged, and is not a key and its certificate: %s",
                     path, credential_advice(name));
-    if (strcmp(name, TOKENS_FILE) == 0)
+    if (strcmp(name, TOKENS_FILE) == 0 || strcmp(name, INVITATIONS_FILE) == 0)
         return FAIL(err, SPW_FORMAT,
                     "cannot read the tokens (%s): %s is damaged, or from a newer Sparrow",
                     credential_advice(name), path);
@@ -104,7 +116,7 @@ static spw_status mend(const char *run, const char *name, buffer *text, damage_l
 
 spw_status credentials_mend(const char *run, damage_log *damage, spw_error *err) {
     static const char *const names[] = {IDENTITY_FILE, TOKENS_FILE, PUBLISHER_FILE,
-                                        STATUS_TOKEN_FILE};
+                                        STATUS_TOKEN_FILE, INVITATIONS_FILE};
     spw_status status = SPW_OK;
     for (size_t i = 0; status == SPW_OK && i < COUNT_OF(names); i++) {
         buffer text = {0};

@@ -306,6 +306,33 @@ static void a_stuck_disk_holds_up_only_what_needs_it(void **state) {
     assert_follows_to(relaying, &trained.weights, 2);
 }
 
+static void a_relay_whose_name_does_not_resolve_holds_up_no_other_message(void **state) {
+    (void)state;
+    spw_client_options options = loopback_options(run.actor);
+    options.region = "region";
+    options.capacity = 1;
+    assert_ok(spw_follower_open(&options, &follower, &test_error));
+    publish_version(publisher, &trained.weights);
+    assert_follows_to(follower, &trained.weights, 0);
+    client *c = &follower->client;
+    hold_worker(&c->loop, WORKER_LOOKUPS);
+    options = loopback_options(run.actor);
+    options.region = "region";
+    options.relay = "127.0.0.1:0";
+    assert_ok(spw_follower_open(&options, &relaying, &test_error));
+    AWAIT(&c->loop, c->source.relay && c->source.lookup.running);
+
+    const spw_job *job;
+    const spw_result *results;
+    size_t count;
+    assert_ok(spw_publisher_submit(publisher, 0, 0, &(spw_bytes){"job", 3}, 1, &test_error));
+    assert_ok(spw_follower_take_job(follower, PATIENCE_MS, &job, &test_error));
+    assert_ok(spw_follower_finish_job(follower, job, job->payload, 1, &test_error));
+    assert_ok(spw_publisher_collect(publisher, 0, PATIENCE_MS, &results, &count, &test_error));
+    assert_null(results->dropped);
+    let_worker_go();
+}
+
 static void a_follower_with_a_stuck_disk_stops_reading_and_keeps_its_relay(void **state) {
     (void)state;
     synthetic_close(&trained);
@@ -471,6 +498,7 @@ int main(void) {
         TEST(a_follower_whose_copy_has_changed_heals_itself),
         TEST(a_seed_spares_the_download_even_before_the_first_version),
         TEST(a_stuck_disk_holds_up_only_what_needs_it),
+        TEST(a_relay_whose_name_does_not_resolve_holds_up_no_other_message),
         TEST(a_follower_with_a_stuck_disk_stops_reading_and_keeps_its_relay),
         TEST(asking_again_does_not_restart_a_slow_read),
         TEST(a_replaced_publisher_is_locked_out),

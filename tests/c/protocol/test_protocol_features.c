@@ -1,4 +1,4 @@
-/* The frames for passes, contenders, failed activations and a relay's room. */
+/* The frames and fields that protocol 1 has gained since the first release. */
 #include "base/file.h"
 #include "base/text.h"
 #include "protocol/message.h"
@@ -16,6 +16,23 @@ static void check_meaning(const message *m) {
         assert_true(m->source.relay_url.address.port == 7401 && m->source.relay_streams == 3);
     } else if (m->type == MSG_PASSES) {
         assert_true(m->passes.count == 2 && m->passes.items[1].bytes[0] == 2);
+    } else if (m->type == MSG_FRAGMENT) {
+        assert_true(m->fragment.size == 5 && m->fragment.data[4] == MSG_REVOKE);
+    } else if (m->type == MSG_NOTICE) {
+        assert_string_equal(m->notice, "hi");
+    } else if (m->type == MSG_SUBMIT) {
+        assert_true(m->submit.batch == 5 && m->submit.count == 1);
+        assert_string_equal(m->submit.task, "my");
+    } else if (m->type == MSG_OUTCOME) {
+        assert_true(m->outcome.batch == 5 && m->outcome.lease == 9);
+    } else if (m->type == MSG_REFUSE) {
+        assert_true(m->refuse.batch == 5 && m->refuse.index == 1 && m->refuse.lease == 9);
+        assert_string_equal(m->refuse.why, "bad");
+    } else if (m->type == MSG_JOIN) {
+        assert_true(m->join.count == 1 && m->join.leases[0] == 9);
+        assert_string_equal(m->join.task, "my");
+    } else if (m->type == MSG_RECALL || m->type == MSG_HAND_BACK) {
+        assert_int_equal(m->recall, 9);
     } else {
         assert_int_equal(m->type, MSG_OUTDATED);
     }
@@ -25,7 +42,7 @@ static void golden_frames_are_read_and_written_as_they_were(void **state) {
     (void)state;
     buffer text = {0}, lists = {0}, again = {0};
     size_t frames = 0;
-    assert_ok(file_load(GOLDEN_FOLDER "/frames-access-1/frames.txt", MIB, &text, &test_error));
+    assert_ok(file_load(GOLDEN_FOLDER "/frames-features-1/frames.txt", MIB, &text, &test_error));
     buffer_put_u8(&text, 0);
     for (char *rest, *line = strtok_r((char *)text.data, "\n", &rest); line;
          line = strtok_r(NULL, "\n", &rest)) {
@@ -45,29 +62,36 @@ static void golden_frames_are_read_and_written_as_they_were(void **state) {
         assert_memory_equal(again.data, body, size);
         frames++;
     }
-    assert_int_equal(frames, 4);
+    assert_int_equal(frames, 12);
     buffer_free(&text);
     buffer_free(&lists);
     buffer_free(&again);
 }
 
-static void only_a_hub_sends_them_and_only_with_their_feature(void **state) {
+static void each_needs_its_sender_and_its_feature(void **state) {
     (void)state;
     const struct {
         message_type type;
+        unsigned senders;
         feature_set feature;
-    } added[] = {{MSG_PASSES, FEATURE_PASSES}, {MSG_OUTDATED, FEATURE_OUTDATED}};
+    } added[] = {{MSG_PASSES, FROM_HUB, FEATURE_PASSES},
+                 {MSG_OUTDATED, FROM_HUB, FEATURE_OUTDATED},
+                 {MSG_FRAGMENT, FROM_HUB | FROM_FOLLOWER | FROM_TRAINER, FEATURE_FRAGMENTS},
+                 {MSG_NOTICE, FROM_HUB, FEATURE_REFUSAL},
+                 {MSG_REFUSE, FROM_TRAINER, FEATURE_REFUSAL},
+                 {MSG_RECALL, FROM_HUB, FEATURE_RECALL},
+                 {MSG_HAND_BACK, FROM_FOLLOWER, FEATURE_RECALL}};
     for (size_t i = 0; i < COUNT_OF(added); i++) {
-        assert_true(message_is_allowed(added[i].type, FROM_HUB, added[i].feature));
-        assert_false(message_is_allowed(added[i].type, FROM_HUB, ~added[i].feature));
-        assert_false(message_is_allowed(added[i].type, ~(unsigned)FROM_HUB, KNOWN_FEATURES));
+        assert_true(message_is_allowed(added[i].type, added[i].senders, added[i].feature));
+        assert_false(message_is_allowed(added[i].type, added[i].senders, ~added[i].feature));
+        assert_false(message_is_allowed(added[i].type, ~added[i].senders, KNOWN_FEATURES));
     }
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(golden_frames_are_read_and_written_as_they_were),
-        cmocka_unit_test(only_a_hub_sends_them_and_only_with_their_feature),
+        cmocka_unit_test(each_needs_its_sender_and_its_feature),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
