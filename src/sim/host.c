@@ -138,6 +138,7 @@ static void beat(world *w, void *owner) {
     if (!is_running(h))
         return;
     engine_advance(w, h);
+    const bool is_sending = h->up.free_at > w->now || h->heard_at > w->now + h->spec->latency_ms;
     bool is_idle = true;
     for (size_t i = 0; i < h->task_count; i++) {
         if (h->tasks[i].state == TASK_RUNNING) {
@@ -145,10 +146,8 @@ static void beat(world *w, void *owner) {
             is_idle = false;
         }
     }
-    if (queues_are_busy(w, h))
-        send_to_hub(w, h,
-                    (ledger_event){.kind = LEDGER_TRANSFER, .is_result = h->up.free_at > w->now},
-                    NULL);
+    if (is_sending || h->down.free_at > w->now)
+        send_to_hub(w, h, (ledger_event){.kind = LEDGER_TRANSFER, .is_result = is_sending}, NULL);
     if (is_idle)
         send_report(w, h, LEDGER_REPORT);
     host_work(w, h);

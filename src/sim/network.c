@@ -49,9 +49,12 @@ static int64_t upstream_ms(world *w, host *h, uint64_t tokens) {
 }
 
 static void post_and_repeat(world *w, const message *m, bool may_repeat) {
-    int64_t latency =
-        m->kind == TO_HUB ? upstream_ms(w, m->host, m->output.tokens) : m->host->spec->latency_ms;
-    latency += queue_message(w, m);
+    int64_t latency = m->host->spec->latency_ms;
+    /* The hub sees a transfer for itself, in the bytes that its connection moves. */
+    if (m->kind != TO_HUB)
+        latency += queue_message(w, m);
+    else if (m->event.kind != LEDGER_TRANSFER)
+        latency = upstream_ms(w, m->host, m->output.tokens) + queue_message(w, m);
     post(w, m, latency);
     if (may_repeat && random_chance(&w->noise, w->scenario->repeat_share))
         post(w, m, latency + random_between(&w->noise, 0, LATEST_REPEAT_MS));

@@ -29,19 +29,13 @@ static bool overtakes(const message *m) {
 
 int64_t queue_message(world *w, const message *m) {
     host *h = m->host;
-    /* The hub sees a transfer for itself, in the bytes that its connection moves. */
-    if (!h->link || (m->kind == TO_HUB && m->event.kind == LEDGER_TRANSFER) ||
-        (!h->link->is_first_release && overtakes(m)))
+    if (!h->link || (!h->link->is_first_release && overtakes(m)))
         return 0;
     lane *queue = m->kind == TO_HUB ? &h->up : &h->down;
     const uint64_t rate = m->kind == TO_HUB ? h->link->up : h->link->down;
     const int64_t begins = queue->free_at > w->now ? queue->free_at : w->now;
     queue->free_at = begins + (int64_t)(1000 * message_bytes(w, m) / rate);
     return queue->free_at - w->now;
-}
-
-bool queues_are_busy(const world *w, const host *h) {
-    return h->down.free_at > w->now || h->up.free_at > w->now;
 }
 
 void queues_reset(host *h) {

@@ -262,8 +262,6 @@ void network_free(world *w);
 /* queues.c */
 /* How long a message that is sent now waits for its host's link, and takes to get onto it. */
 int64_t queue_message(world *w, const message *m);
-/* Whether a job or a result is on its way. */
-bool queues_are_busy(const world *w, const host *h);
 void queues_reset(host *h);
 
 /* transfers.c */

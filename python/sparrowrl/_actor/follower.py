@@ -202,7 +202,7 @@ class ActorFollower(SharingFollower):
     # The engine's own capacity replaces this once the engine has been built.
     _capacity = 1
 
-    def __init__(self, hub: str | None, *, task: str | None, **options: Any) -> None:  # noqa: ANN401
+    def __init__(self, hub: str | None, *, task: str | None = None, **options: Any) -> None:  # noqa: ANN401
         self._task = task
         super().__init__(hub, **options)
 

@@ -59,7 +59,7 @@ def test_a_running_hub_mends_a_flipped_bit_in_each_file(busy):
     assert {name: (hub.folder / name).read_bytes() for name in kept} == kept
 
     status = hub.status()
-    counts = {"anchor": 2, "delta": 1, "record": 3, "ledger": 1, "credential": 6}
+    counts = {"anchor": 2, "delta": 1, "record": 3, "ledger": 1, "credential": 7}
     assert status["damage_found"] == status["damage_mended"] == counts
     assert status["checked_bytes"] > 0
     assert "found: 2 anchor, 1 delta" in command.run("status", "--hub", hub.actor_url).stdout

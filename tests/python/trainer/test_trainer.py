@@ -89,7 +89,10 @@ def test_dropped_jobs_and_malformed_results_are_reported(run, add_actor, caplog)
     reasons = {each.prompt: each.reason for each in first.dropped}
     assert "out of memory" in reasons.pop("p1")
     assert "actor 'a' sent malformed rollouts" in reasons.pop("p2")
-    assert reasons == {"p3": "actor 'a' sent 1 rollouts, not 2"}
+    assert reasons == {
+        "p3": 'given up after 3 attempts, the last of which ended as "failed": '
+        "InvalidError: its result has 1 rollouts, not 2 on a"
+    }
     assert caplog.text.count("dropped prompt") == 3
 
 
