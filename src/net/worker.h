@@ -11,7 +11,8 @@ typedef struct task {
     struct task *next;
 } task;
 
-#define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer) - offsetof(type, member)))
+#define CONTAINER_OF(pointer, type, member)                                                        \
+    ((type *)((uintptr_t)(pointer) - offsetof(type, member)))
 
 typedef struct {
     task *first, *last;

@@ -115,9 +115,11 @@ static bool admit_publisher(access_control *a, conn *c, const msg_hello *hello) 
     spw_error why;
     if (roster_rank(&a->roster, hello->client - hello->part) >= 0) {
         add_peer(a, c, hello, ROLE_TRAINER, NULL);
-    } else if (a->succession.saving) {
+        return true;
+    }
+    if (a->succession.saving)
         return false;
-    } else if (hello->returning && a->roster.session) {
+    if (hello->returning && a->roster.session) {
         lock_out(c);
     } else if (hello->part) {
         /* Only part 0 may enter, or a late part of an old launch could take the run back. */

@@ -7,9 +7,9 @@
 _Static_assert(MAX_OPEN_BATCHES == LEDGER_MAX_BATCHES && MAX_OPEN_JOBS == LEDGER_MAX_JOBS &&
                    MAX_OPEN_JOB_BYTES == LEDGER_MAX_PAYLOAD_BYTES,
                "a trainer that keeps to the protocol's limits is never refused");
-_Static_assert(MAX_NAME == STORED_ACTOR_NAME && MAX_NAME == LEDGER_MAX_TASK &&
-                   MAX_RESULT_VERSIONS == STORED_VERSIONS,
+_Static_assert(MAX_NAME == STORED_ACTOR_NAME && MAX_RESULT_VERSIONS == STORED_VERSIONS,
                "every result can be stored, and sent on");
+_Static_assert(MAX_NAME == LEDGER_MAX_TASK, "the ledger holds every task's name");
 
 static void tell_versions(job_service *j) {
     for (const catalog_entry *entry; (entry = catalog_find(j->catalog, j->told_version + 1));) {

@@ -148,9 +148,9 @@ static void assign_sources(serving *s) {
 
 /* Takes over the reference. */
 static void offer(const serving *s, const peer *p, delivery *d, parcel *offered, file_key key) {
+    const msg_offer said = {offered->id, parcel_kind_of(&key), storage_newest(s->storage)};
     *d = (delivery){
         .need = d->need, .parcel = offered, .key = key, .is_upload = offered == s->upload->parcel};
-    const msg_offer said = {offered->id, parcel_kind_of(&key), storage_newest(s->storage)};
     peer_send(p, &(message){MSG_OFFER, .offer = said});
 }
 

@@ -17,7 +17,7 @@ static void put(const char *folder, const char *name, const char *text) {
 
 static int make_machine(void **state) {
     (void)state;
-    memcpy(root + strlen(root) - 6, "XXXXXX", 6);
+    memset(root + strlen(root) - 6, 'X', 6);
     assert_non_null(mkdtemp(root));
     put("proc", "meminfo", "MemTotal:  67108864 kB\nMemFree:  1 kB\nMemAvailable:  33554432 kB\n");
     put("proc/self", "status",

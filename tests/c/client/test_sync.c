@@ -372,8 +372,8 @@ static void asking_again_does_not_restart_a_slow_read(void **state) {
     h->serving.yielding.until = 0;
     monitor_unlock(&h->loop.lock);
 
-    const void *first, *later;
-    uint64_t serial;
+    const void *first = NULL, *later = NULL;
+    uint64_t serial = 0;
     const stream_set *set = &p->streams;
     AWAIT(&h->loop, (first = set->sending.read_ahead.runs[0]) && (serial = set->sending.serial));
     AWAIT(&h->loop, set->sending.serial > serial && (later = set->sending.read_ahead.runs[0]));

@@ -53,6 +53,8 @@ static inline const served_client *served_as(const hub *h, uint64_t id) {
         while (!(met_ = (condition)) && monitor_wait_until(&(loop)->lock, deadline_)) {            \
         }                                                                                          \
         monitor_unlock(&(loop)->lock);                                                             \
-        if (!met_)                                                                                 \
+        if (!met_) {                                                                               \
             fail_msg("gave up waiting for %s", #condition);                                        \
+            __builtin_unreachable();                                                               \
+        }                                                                                          \
     } while (0)
