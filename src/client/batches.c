@@ -82,7 +82,8 @@ static bool send_jobs(const spw_client_options *options, struct batch *b, conn *
     snprintf(submit.task, sizeof submit.task, "%s", options->task);
     for (size_t bytes = 0; b->sent < b->count; b->sent++) {
         const job_slot *job = &b->jobs[b->sent];
-        const slice payload = job->finished ? (slice){0} : buffer_slice(&job->payload);
+        /* An answered job may yet be refused, and a new ledger then needs its bytes. */
+        const slice payload = buffer_slice(&job->payload);
         bytes += 8 + payload.size;
         if (bytes > MAX_PAYLOAD_BYTES && submit.count)
             break;

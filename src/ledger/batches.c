@@ -169,7 +169,9 @@ spw_status batches_refuse(ledger *l, const ledger_event *event, spw_error *err) 
     TRY(check_epoch(l, event->epoch, err));
     const batch *b = batch_find(l, event->batch);
     job *j = b && event->first_index < b->count ? b->jobs[event->first_index] : NULL;
-    if (j && j->row.state == LEDGER_JOB_DONE && j->row.lease == event->lease)
+    const bool has_result =
+        j && (j->row.state == LEDGER_JOB_DONE || ledger_is_placeholder(&j->row));
+    if (has_result && j->row.lease == event->lease)
         lease_refuse_result(l, j);
     return SPW_OK;
 }

@@ -95,6 +95,11 @@ typedef struct {
     uint64_t lease, actor; /* when leased or done; otherwise 0 */
 } ledger_job_row;
 
+/* The trainer has its result from an earlier ledger. It runs only if that result is refused. */
+static inline bool ledger_is_placeholder(const ledger_job_row *job) {
+    return job->state == LEDGER_JOB_DROPPED && job->cause == LEDGER_CAUSE_DISCARDED;
+}
+
 /* ---- Events ---------------------------------------------------------------------------------- */
 
 typedef struct {
@@ -151,7 +156,7 @@ typedef struct {
     bool is_result;
     uint64_t lease, tokens;
     const uint32_t *sizes; /* of the jobs' payloads */
-    const bool *answered;  /* may be NULL; a new job marked here is a placeholder and never runs */
+    const bool *answered;  /* may be NULL; a new job marked here is a placeholder */
     const uint64_t *leases;
     const ledger_weights *used;
     size_t count;

@@ -67,7 +67,7 @@ static const char *task_name(const char *name) {
 
 void faults_review_tasks(fault_log *f, const ledger *l) {
     const ledger_run_row *run = ledger_run(l);
-    if (!run->epoch || (!f->fleet_has_changed && f->reviewed_epoch == run->epoch))
+    if (!run->trainer || (!f->fleet_has_changed && f->reviewed_epoch == run->epoch))
         return;
     const bool was_told = f->has_mixed_tasks && f->reviewed_epoch == run->epoch;
     f->fleet_has_changed = f->has_mixed_tasks = false;

@@ -48,8 +48,15 @@ spw_status jobs_forget_all(job_service *j, spw_error *err) {
 
 /* Releases a replaced trainer's batches at once, since the new trainer may never submit one. */
 static void discard_if_replaced(job_service *j) {
-    if (ledger_run(jobs_ledger(j))->trainer != j->driver.roster->session)
-        trainer_keep(&j->driver, &(msg_keep){0});
+    const roster *r = j->driver.roster;
+    const ledger_run_row *run = ledger_run(jobs_ledger(j));
+    /* With no publisher on record, the ledger's trainer may be the first to return. */
+    if (!r->session || roster_rank(r, run->trainer) >= 0)
+        return;
+    trainer_keep(&j->driver, &(msg_keep){0});
+    /* An epoch with no trainer has no task, so the old one keeps no actor from the new trainer. */
+    if (run->options.task[0])
+        driver_step(&j->driver, (ledger_event){.kind = LEDGER_OPEN});
 }
 
 static actor_link link_to(job_service *j, const peer *p) {

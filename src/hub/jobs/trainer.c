@@ -8,6 +8,14 @@ static void refuse(ledger_driver *d, const peer *trainer, job_key key, const spw
     driver_reply(d, trainer, &m);
 }
 
+static void run_again(ledger_driver *d, const ledger_job_row *job) {
+    driver_step(d, (ledger_event){.kind = LEDGER_REFUSE,
+                                  .epoch = ledger_run(d->ledger)->epoch,
+                                  .batch = job->batch,
+                                  .first_index = job->index,
+                                  .lease = job->lease});
+}
+
 static void submit(ledger_driver *d, const peer *trainer, ledger_event event,
                    const submitted_job *jobs) {
     driver_step(d, (ledger_event){.kind = LEDGER_OPEN,
@@ -23,6 +31,8 @@ static void submit(ledger_driver *d, const peer *trainer, ledger_event event,
             continue;
         if (!ledger_find_job(d->ledger, key.batch, key.index, &job))
             refuse(d, trainer, key, &why);
+        else if (ledger_is_placeholder(&job))
+            run_again(d, &job);
         else if (job_is_finished(&job))
             driver_queue_outcome(d, key);
     }
@@ -84,7 +94,8 @@ void trainer_refuse(ledger_driver *d, const msg_refuse *refusal) {
     ledger_job_row job;
     if (!ledger_find_job(d->ledger, refusal->batch, (uint32_t)refusal->index, &job))
         return;
-    if (job.state != LEDGER_JOB_DONE || job.lease != refusal->lease) {
+    if (!ledger_is_placeholder(&job) &&
+        (job.state != LEDGER_JOB_DONE || job.lease != refusal->lease)) {
         /* It may have been refused before, or the ledger may be newer than the result. */
         driver_queue_outcome(d, (job_key){job.batch, job.index});
         return;
@@ -93,9 +104,5 @@ void trainer_refuse(ledger_driver *d, const msg_refuse *refusal) {
     if (actor)
         faults_note(&d->faults, actor, refusal->why);
     driver_put_failure_text(d, &job, refusal->why);
-    driver_step(d, (ledger_event){.kind = LEDGER_REFUSE,
-                                  .epoch = ledger_run(d->ledger)->epoch,
-                                  .batch = job.batch,
-                                  .first_index = job.index,
-                                  .lease = job.lease});
+    run_again(d, &job);
 }

@@ -4,9 +4,11 @@
 
 /* A turn lasts this long, and four round trips, after the contender's last sign of work. */
 #define TURN_MS 5000
-/* An upload gives way to a contender once it has stalled, or has kept it waiting, for this long. */
+/* A contender may let a few turns pass. After that, each doubles its wait for the next. */
+#define FREE_TURNS 2
+#define MOST_WAIT_DOUBLINGS 10
+/* An upload gives way to a contender once it has stalled for this long. */
 #define STALLED_MS 3000
-#define LONGEST_BLOCK_MS 30000
 /* The first release may send jobs just before the offer of the version that they wait for. */
 #define OFFER_PATIENCE_MS 2000
 #define MAX_KEPT_BYTES (MAX_OPEN_JOB_BYTES + 64 * MIB)
@@ -80,12 +82,14 @@ void contest_on_leave(contest *c, const peer *p) {
         return;
     buffer_free(&e->job_messages);
     e->turn_until = e->submitted_at = 0;
+    e->has_runnable_jobs = false;
     e->told_actors = 0;
 }
 
 void contest_on_message(contest *c, const peer *p, const message *m) {
     entrant *e = contest_entrant(c, peer_session(p));
-    if (m->type == MSG_NEED || m->type == MSG_GIVE_UP || m->type == MSG_UPLOAD) {
+    const bool asks = m->type == MSG_NEED || m->type == MSG_GIVE_UP;
+    if (m->type == MSG_UPLOAD || (asks && now_of(c) >= e->next_turn_at)) {
         extend_turn(c, e, p);
         e->offer_waits =
             m->type == MSG_UPLOAD && m->upload.parent.version == storage_newest(c->storage);
@@ -96,10 +100,12 @@ void contest_on_message(contest *c, const peer *p, const message *m) {
         const catalog_entry *head = catalog_head(&c->storage->catalog);
         e->has_committed |= head && head->upload == m->upload.parcel;
         e->has_offered = true;
+        e->unused_turns = 0;
+        e->next_turn_at = 0;
         e->offered_parent = m->upload.parent.version;
     } else if (m->type == MSG_SUBMIT) {
-        if (!e->submitted_at || (int64_t)m->submit.min_version < e->least_version)
-            e->least_version = (int64_t)m->submit.min_version;
+        const int64_t not_its_own = e->has_offered ? e->offered_parent : storage_newest(c->storage);
+        e->has_runnable_jobs |= (int64_t)m->submit.min_version <= not_its_own;
         e->submitted_at = now_of(c);
     }
 }
@@ -132,13 +138,17 @@ void contest_tick(contest *c) {
         announce_upload(c);
     for (entrant *e = c->entrants; e < c->entrants + MAX_SESSIONS; e++) {
         const peer *p = e->turn_until > now ? roster_find(c->roster, e->session) : NULL;
-        const bool blocked = p && c->upload->parcel && came_after(c, e, c->upload->session);
+        e->is_blocked = p && c->upload->parcel && came_after(c, e, c->upload->session);
         /* The run goes on during its first download, which may be a whole model. */
         const bool catching_up = p && e->needs > 1 && now - p->streams.sending.sent_at < STALLED_MS;
-        if (blocked || catching_up)
+        if (e->is_blocked || catching_up) {
             extend_turn(c, e, p);
-        if (!blocked || !e->blocked_since)
-            e->blocked_since = blocked ? now : 0;
+        } else if (e->turn_until && e->turn_until <= now) {
+            e->turn_until = 0;
+            if (++e->unused_turns > FREE_TURNS)
+                e->next_turn_at =
+                    now + ((int64_t)TURN_MS << min_u64(e->unused_turns, MOST_WAIT_DOUBLINGS));
+        }
     }
 }
 
@@ -153,9 +163,8 @@ bool contest_is_blocked(const contest *c) {
     const incoming_upload *u = c->upload;
     const int64_t now = now_of(c);
     for (const entrant *e = c->entrants; e < c->entrants + MAX_SESSIONS; e++)
-        if (e->blocked_since && upload_is_arriving(u) && came_after(c, e, u->session) &&
+        if (e->is_blocked && upload_is_arriving(u) && came_after(c, e, u->session) &&
             (e->offer_waits || now - u->progress_at > STALLED_MS ||
-             now - e->blocked_since > LONGEST_BLOCK_MS ||
              !roster_has_session(c->roster, u->session)))
             return true;
     return false;
@@ -165,12 +174,8 @@ bool contest_is_blocked(const contest *c) {
 
 /* A trainer submits while its first version is on its way, and that version may yet be refused. */
 static bool has_jobs_to_run(const contest *c, const entrant *e) {
-    if (!e->submitted_at)
-        return false;
-    if (e->has_offered)
-        return e->least_version <= e->offered_parent;
-    return e->least_version <= storage_newest(c->storage) ||
-           now_of(c) - e->submitted_at > OFFER_PATIENCE_MS;
+    return e->has_runnable_jobs ||
+           (e->submitted_at && !e->has_offered && now_of(c) - e->submitted_at > OFFER_PATIENCE_MS);
 }
 
 uint64_t contest_winner(const contest *c) {

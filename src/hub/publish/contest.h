@@ -15,12 +15,15 @@ typedef struct {
 
     /* The rest is for contenders. */
     int64_t turn_until;
-    int64_t blocked_since; /* by an earlier publisher's upload, or zero */
+    int64_t next_turn_at; /* before this, only an offer earns it a turn */
+    uint32_t unused_turns;
+    bool is_blocked; /* by an earlier publisher's upload */
     uint64_t needs;
     bool has_offered, has_committed;
     bool offer_waits; /* and would be refused if the upload under way were committed */
     int64_t offered_parent;
-    int64_t submitted_at, least_version; /* of its jobs; the first is zero if it has none */
+    int64_t submitted_at;   /* zero if it has no jobs */
+    bool has_runnable_jobs; /* when they came, they waited for no version of its own */
     buffer job_messages;
     uint64_t told_actors;
 } entrant;

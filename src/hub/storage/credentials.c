@@ -84,6 +84,13 @@ const char *credential_advice(const char *name) {
 
 /* ---- At the start ---------------------------------------------------------------------------- */
 
+/* The first release wrote no checksums. On a full disk, the file stays as it is. */
+static void seal_if_unsealed(const char *path, slice text) {
+    json_t *record;
+    if (!stored_json_is_sealed(text) && stored_json_parse(text, path, &record, NULL) == SPW_OK)
+        identity_save_private(path, record, NULL);
+}
+
 static spw_status mend(const char *run, const char *name, buffer *text, damage_log *damage,
                        spw_error *err) {
     char path[PATH_MAX];
@@ -96,8 +103,10 @@ static spw_status mend(const char *run, const char *name, buffer *text, damage_l
         TRY(output_replace_file(path, buffer_slice(text), 0600, err));
         damage_mended(damage, DAMAGE_CREDENTIAL, "wrote %s again", path);
     }
-    if (credential_is_sound(run, name) || stored_json_is_newer(buffer_slice(text)))
+    if (credential_is_sound(run, name) || stored_json_is_newer(buffer_slice(text))) {
+        seal_if_unsealed(path, buffer_slice(text));
         return SPW_OK;
+    }
     if (strcmp(name, IDENTITY_FILE) == 0)
         return FAIL(err, SPW_FORMAT, "%s is damaged, and is not a key and its certificate: %s",
                     path, credential_advice(name));

@@ -14,6 +14,7 @@ import command
 from cluster import wait_for
 from damage_lab import (
     FILES,
+    JOBS,
     NEEDED_WEIGHTS,
     OLD_WEIGHTS,
     RECORDS,
@@ -276,3 +277,39 @@ def test_an_unusable_scratch_folder_is_reported_before_connecting(lab, small):
         said = command.failure(*client, "--hub", hub.trainer_url, env=nowhere)
         assert "nowhere" in said and "Set TMPDIR" in said
     assert "joined" not in hub.log
+
+
+def test_the_trainer_keeps_its_jobs_when_the_record_of_publishers_is_lost(lab, small):
+    with BusyRun(lab, small) as busy:
+        (busy.hub.folder / "publisher.json").write_bytes(bytes(60))
+        busy.hub.start()
+        busy.assert_all_is_right()
+
+
+@pytest.mark.parametrize("name", ["tokens.json", "publisher.json"])
+def test_a_file_of_the_first_release_gets_a_checksum_as_the_hub_starts(lab, small, name):
+    with BusyRun(lab, small) as busy:
+        path = busy.hub.folder / name
+        sealed = path.read_text()
+        path.write_text(json.dumps({k: v for k, v in json.loads(sealed).items() if k != "check"}))
+        busy.hub.start()
+        assert path.read_text() == sealed
+
+
+@pytest.mark.parametrize("hub_is", ["up", "down"])
+def test_a_result_from_a_lost_ledger_can_be_refused(lab, small, hub_is):
+    with BusyRun(lab, small) as busy:
+        hub = busy.hub
+        hub.start()
+        busy.assert_jobs_are_right()
+        hub.stop()
+        (hub.folder / "ledger.sqlite").unlink()
+        hub.start()
+        busy.await_batch()
+        if hub_is == "down":
+            hub.stop()
+        for index in range(len(JOBS)):
+            busy.trainer.call("refuse", 0, index, b"it is wrong")
+        if hub_is == "down":
+            hub.start()
+        busy.assert_jobs_are_right()

@@ -173,3 +173,28 @@ def test_an_upload_that_gave_way_to_a_refused_version_is_sent_again(lab, hub, li
     assert "it gave way to another publisher" in hub.log
     send_half(parts[1], 1, allow_removal=True)
     assert [newest(part) for part in parts] == [1, 1]
+
+
+def test_a_refused_version_takes_nothing_over_when_it_is_offered_again(lab, hub, live, small):
+    [huge] = save_steps(lab.folder, SMALL | {"d": ("BF16", (2048, 1024))}, 1)
+    other = lab.enter_context(ToyTrainer(hub.trainer_url, "other"))
+    for number in (1, 2):
+        with pytest.raises(sparrowrl.RefusedError, match="disk limit"):
+            commit(other, huge)
+        other.submit(number, number, 1)
+        newest(other)
+        assert commit(live, small[number]) == number
+    assert hub.status()["publisher"] == "live"
+
+
+def test_a_replaced_trainers_task_keeps_no_actor_from_the_next(lab, hub, small):
+    with ToyTrainer(hub.trainer_url, task="old") as old:
+        old.publish(small[0])
+        old.submit(0, 0, 1)
+        wait_for(lambda: hub.status()["task"] == "old", "its task")
+    new = lab.enter_context(ToyTrainer(hub.trainer_url, task="new"))
+    commit(new, small[1])
+    lab.enter_context(ToyActor(hub.actor_url, "actor", task="new")).update()
+    state = sized(abi.spw_job_state)
+    wait_for(lambda: new.call("get_job_state", state) or state.ready_actors, "the actor")
+    assert "gets no jobs" not in hub.log

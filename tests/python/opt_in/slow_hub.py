@@ -3,11 +3,13 @@
 import signal
 import socket
 import threading
+import time
 
 import command
 from cluster import wait_for
 from hub.test_hub_access import answer_until_closed, dial, frame
 from sync_lab import stored, wait_for_follower
+from toy_run import PATIENCE_MS, ToyTrainer
 
 
 def test_strangers_are_dropped_however_they_idle(lab):
@@ -60,3 +62,26 @@ def test_a_status_answer_outlasts_a_slow_link(lab):
     status = command.run_json("status", "--hub", proxy.url(hub.folder / "actor.url"))
     release.join()
     assert (status["followers"], len(proxy.links)) == ([], 1)
+
+
+def test_a_publisher_that_only_watches_does_not_cut_a_long_upload(lab, large):
+    def watch():
+        while True:
+            watcher.tries("wait", 50, None)
+            time.sleep(0.05)
+
+    hub = lab.hub()
+    proxy = lab.proxy(hub.port)
+    live = lab.enter_context(ToyTrainer(proxy.url(hub.folder / "trainer.url"), "live"))
+    live.call("wait", PATIENCE_MS, None)
+    watcher = lab.enter_context(ToyTrainer(hub.trainer_url, "watcher"))
+    watcher.keep(watch)
+    proxy.up_limit = proxy.up + 100_000
+    live.publish(large[0])
+    for _ in range(90):
+        time.sleep(0.5)
+        proxy.up_limit += 40_000
+    assert hub.status()["phase"] == "upload"
+    proxy.release()
+    live.call("wait", PATIENCE_MS, None)
+    assert "gave way" not in hub.log and hub.status()["version"]["number"] == 0
