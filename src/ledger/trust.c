@@ -120,8 +120,9 @@ static void review_running_jobs(ledger *l, actor *a, int64_t longest_ms) {
     /* It may have joined first, and been given more than its share of today's fleet. */
     take_back(l, &a->queued, false);
     take_back(l, &a->running, false);
-    /* One very long job is no evidence against an actor that has ended others. */
-    const bool is_doubtful = !a->standing.is_proven || a->running.count > 1;
+    /* If a job stalls a second actor that has ended others, it is the job that is long. */
+    const bool is_doubtful = !a->standing.is_proven || a->running.count > 1 ||
+                             (a->running.first && !a->running.first->takebacks);
     if (longest_ms && is_doubtful && has_stalled_for(l, a, HOARDING_DURATIONS * longest_ms))
         suspend(l, a, LEDGER_CAUSE_MOVED);
 }

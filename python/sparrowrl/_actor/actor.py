@@ -124,6 +124,9 @@ class _Actor:
     def _advance(self) -> None:
         """Waits briefly for the next event: a version to stage, or the time to activate one."""
         engine, patience = self._engine, SLICE_MS / 1000
+        if engine is None and not self._failures:
+            self._build_first_engine(patience)
+            return
         if engine is not None:
             engine.require_alive()
         if engine is not None and engine.active is not None:
@@ -133,6 +136,15 @@ class _Actor:
         except _NeedsEngine as needed:
             layout, version = needed.layout, needed.version
         else:
+            return
+        self._replace_engine(layout, version)
+
+    def _build_first_engine(self, patience: float) -> None:
+        """From a preview, since the hub would take an update that is not applied for a failure."""
+        try:
+            with self._follower.preview(patience) as update:
+                layout, version = layout_of(update), update.version.number
+        except WaitTimeoutError:
             return
         self._replace_engine(layout, version)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from sparrowrl._binding.library import logger
@@ -27,6 +27,7 @@ _TIMES_THE_OTHERS = 3
 _LEAST_TOKENS = 32
 
 _LEAST_GROUPS_TO_COMPARE = 4
+_REMEMBERED_GROUPS = 64
 # The rest are for the logarithm of a group's gap, whose spread is about normal.
 _STANDARD_ERRORS = 4
 _LEAST_COUNTED_GAP = 0.01
@@ -38,7 +39,7 @@ _SPREAD_PER_MEDIAN_DEVIATION = 1.48
 class _Tally(NamedTuple):
     prompt: int
     actor: str
-    version: int
+    lag: int
     total: float
     tokens: int
 
@@ -46,9 +47,9 @@ class _Tally(NamedTuple):
 class Gaps:
     """The gaps of one batch's groups. Every rank has the same."""
 
-    def __init__(self, scored: Iterable[Scored], ranks: Ranks) -> None:
+    def __init__(self, scored: Iterable[Scored], ranks: Ranks, newest: int) -> None:
         with ranks.together():
-            own = json.dumps([_tally(*each) for each in scored]).encode()
+            own = json.dumps([_tally(*each, newest) for each in scored]).encode()
         groups: dict[tuple[int, str, int], list[_Tally]] = defaultdict(list)
         for part in ranks.all_gather(own):
             for tally in map(_Tally._make, json.loads(part)):
@@ -66,30 +67,63 @@ class Gaps:
         for actor in self._by_actor:
             _warn_if_it_stands_out(actor, self._by_actor)
 
-    def find_other_weights(self, suspects: Collection[str]) -> dict[str, str]:
-        """The actors whose gap shows other weights, each with the evidence."""
-        found = {}
-        for actor, tallies in self._by_actor.items():
-            for version in sorted({each.version for each in tallies}):
-                own = [each for each in tallies if each.version == version]
-                # Lag widens the gap, so only groups that are at least as old are compared.
-                peers = [
-                    each
-                    for other, theirs in self._by_actor.items()
-                    for each in theirs
-                    if other != actor and each.version <= version
-                ]
-                if _shows_other_weights(own, peers, is_suspect=actor in suspects):
-                    found[actor] = (
-                        f"logprobs that are {_mean(own):.3g} a token from the trainer's, against "
-                        f"{statistics.median(_mean([each]) for each in peers):.3g} for the others"
-                    )
-        return found
+    def tallies(self) -> list[_Tally]:
+        return [each for tallies in self._by_actor.values() for each in tallies]
 
 
-def _shows_other_weights(own: list[_Tally], peers: list[_Tally], *, is_suspect: bool) -> bool:
-    """Gaps depend on the model, the rate and the lag, so only the batch itself is a yardstick."""
-    if _mean(own) <= _HARMLESS_GAP or len(peers) < (1 if is_suspect else _LEAST_GROUPS_TO_COMPARE):
+class GapJudge:
+    """Finds the actors whose gap shows other weights.
+
+    Gaps depend on the model, the rate and the lag, so the only yardstick is other actors' groups.
+    A fast actor can fill a whole batch, so earlier batches count where this one has too few.
+    """
+
+    def __init__(self) -> None:
+        self._passed: deque[_Tally] = deque(maxlen=_REMEMBERED_GROUPS)
+        # The gap for which each suspect was last refused.
+        self._suspects: dict[str, float] = {}
+
+    def judge(self, gaps: Gaps) -> dict[str, str]:
+        """The actors to refuse, each with the evidence."""
+        tallies, found = gaps.tallies(), {}
+        for actor, lag in sorted({(each.actor, each.lag) for each in tallies}):
+            own = [each for each in tallies if (each.actor, each.lag) == (actor, lag)]
+            if evidence := self._find_evidence(own, tallies):
+                found[actor] = _mean(own), evidence
+        for each in tallies:
+            self._suspects.pop(each.actor, None)
+        self._suspects |= {actor: gap for actor, (gap, _) in found.items()}
+        # A batch with refused groups comes again, and is remembered then.
+        if not found:
+            self._passed.extend(tallies)
+        return {actor: evidence for actor, (_, evidence) in found.items()}
+
+    def _find_evidence(self, own: list[_Tally], batch: list[_Tally]) -> str | None:
+        actor, lag, gap = own[0].actor, own[0].lag, _mean(own)
+        if gap <= _HARMLESS_GAP:
+            return None
+
+        def comparable(tallies: Iterable[_Tally]) -> list[_Tally]:
+            # Lag widens the gap, so only groups that are at least as old are compared.
+            others = (each for each in tallies if each.actor not in {actor, *self._suspects})
+            return [each for each in others if each.lag >= lag]
+
+        peers = comparable(batch)
+        if len(peers) < _LEAST_GROUPS_TO_COMPARE:
+            peers += comparable(self._passed)
+        evidence = f"logprobs that are {gap:.3g} a token from the trainer's"
+        if not peers:
+            is_as_before = gap > self._suspects.get(actor, math.inf) / 2
+            return f"{evidence}, as before" if is_as_before else None
+        if not _stands_out(own, peers, is_suspect=actor in self._suspects):
+            return None
+        usual = statistics.median(_mean([each]) for each in peers)
+        return f"{evidence}, against {usual:.3g} for the others"
+
+
+def _stands_out(own: list[_Tally], peers: list[_Tally], *, is_suspect: bool) -> bool:
+    is_plain = is_suspect or _mean(own) > _GAP_OF_ANOTHER_MODEL
+    if len(peers) < _LEAST_GROUPS_TO_COMPARE and not is_plain:
         return False
     theirs = [_log_gap(each) for each in peers]
     usual = statistics.median(theirs)
@@ -109,13 +143,15 @@ def _log_gap(tally: _Tally) -> float:
     return math.log(max(tally.total / tally.tokens, _LEAST_COUNTED_GAP))
 
 
-def _tally(group: Group, rollout: Rollout, logprobs: Sequence[float] | torch.Tensor) -> _Tally:
+def _tally(
+    group: Group, rollout: Rollout, logprobs: Sequence[float] | torch.Tensor, newest: int
+) -> _Tally:
     ours = logprobs.tolist() if hasattr(logprobs, "tolist") else logprobs
     if len(ours) != len(rollout.logprobs):
         raise InvalidError(f"{len(ours)} logprobs for {len(rollout.logprobs)} completion tokens")
     triples = zip(ours, rollout.logprobs, rollout.loss_mask, strict=True)
     gaps = [abs(own - theirs) for own, theirs, made in triples if made]
-    return _Tally(group.index, group.actor, group.version, sum(gaps), len(gaps))
+    return _Tally(group.index, group.actor, newest - group.version, sum(gaps), len(gaps))
 
 
 def _mean(tallies: Sequence[_Tally]) -> float:
@@ -128,11 +164,11 @@ def _warn_if_it_stands_out(actor: str, by_actor: dict[str, list[_Tally]]) -> Non
     if gap <= _HARMLESS_GAP or sum(each.tokens for each in own) < _LEAST_TOKENS:
         return
     # Lag widens the gap, so an actor is compared only with samples that are as old as its own.
-    oldest = min(each.version for each in own)
+    lag = max(each.lag for each in own)
     others = [
         _mean(as_old)
         for other, tallies in by_actor.items()
-        if other != actor and (as_old := [each for each in tallies if each.version <= oldest])
+        if other != actor and (as_old := [each for each in tallies if each.lag >= lag])
     ]
     usual = statistics.median(others) if others else None
     if gap > _GAP_OF_ANOTHER_MODEL or (usual is not None and gap > _TIMES_THE_OTHERS * usual):

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -38,6 +39,8 @@ class Submission:
     places: dict[int, int] = field(default_factory=dict)
     # The jobs that were added or refused since it was last collected.
     awaited: dict[int, Job] = field(default_factory=dict)
+    # Each actor gets one warning for a batch.
+    offenders: set[str] = field(default_factory=set)
 
 
 class Submissions:
@@ -67,7 +70,9 @@ class Submissions:
 
     def refuse(self, submission: Submission, index: int, actor: str, found: str) -> None:
         """The job runs again, or is dropped if that was its last attempt."""
-        logger.warning("refused prompt %d: actor %r sent %s", index, actor, found)
+        level = logging.DEBUG if actor in submission.offenders else logging.WARNING
+        logger.log(level, "refused prompt %d: actor %r sent %s", index, actor, found)
+        submission.offenders.add(actor)
         why = f"actor {actor!r} sent {found}".encode(errors="replace")
         self._handle.call("refuse", submission.number, submission.places[index], why)
         submission.awaited[index] = submission.jobs[index]

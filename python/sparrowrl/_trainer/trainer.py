@@ -20,7 +20,7 @@ from sparrowrl._result_checks import vocabulary_of
 from sparrowrl._rollouts import Job, Rollout
 from sparrowrl._trainer import broadcast
 from sparrowrl._trainer.groups import Batch, Group
-from sparrowrl._trainer.logprob_gaps import Gaps
+from sparrowrl._trainer.logprob_gaps import GapJudge, Gaps
 from sparrowrl._trainer.pipeline import Pipeline
 from sparrowrl._trainer.prompt_feed import Feed, Position, Row
 from sparrowrl._trainer.publisher import PublisherBase
@@ -98,7 +98,7 @@ class Trainer(PublisherBase):
         self._must_publish = self._must_resume = False
         self._in_a_pass = False
         self._passes: list[_Pass] = []
-        self._suspects: set[str] = set()
+        self._judge = GapJudge()
         super().__init__(
             hub,
             encoding=encoding,
@@ -226,12 +226,11 @@ class Trainer(PublisherBase):
 
         With `refuse`, it calls refuse() for the groups of each actor whose gap shows other weights.
         """
-        gaps = Gaps(scored, self._ranks)
+        gaps = Gaps(scored, self._ranks, self._number)
         if self._ranks.rank == 0:
             gaps.warn()
         if refuse and self._passes:
-            found = gaps.find_other_weights(self._suspects)
-            self._suspects = self._suspects - gaps.of_each_actor().keys() | found.keys()
+            found = self._judge.judge(gaps)
             for group in self._passes[-1].batch:
                 if group.actor in found:
                     self.refuse(group, found[group.actor])

@@ -123,7 +123,7 @@ json_t *faults_describe(const fault_log *f, const peer *actor, const ledger *l) 
         return fault("failing", json_sprintf("its jobs keep failing: %s",
                                              *own->last ? own->last : "their leases run out"));
     if (view.unproductive_ms > view.usual_wait_ms)
-        return fault("no-results", json_sprintf("it runs %u jobs, and has ended none for %d s",
-                                                view.started, (int)(view.unproductive_ms / 1000)));
+        return fault("no-results", json_sprintf("it has ended no job for %d s, with %u running",
+                                                (int)(view.unproductive_ms / 1000), view.started));
     return json_null();
 }

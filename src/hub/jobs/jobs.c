@@ -85,7 +85,7 @@ void jobs_on_leave(job_service *j, const peer *p) {
         actor_on_leave(&actor);
     } else if (p->hello.part == 0) { /* Only part 0 handles jobs. */
         driver_forget_outcomes(&j->driver);
-        j->told_actors = j->awaited = 0;
+        j->awaited = 0;
     }
 }
 
@@ -108,9 +108,10 @@ void jobs_tick(job_service *j) {
     note_transfers(j);
     faults_review_tasks(&j->driver.faults, jobs_ledger(j));
     const size_t able = trainer ? ledger_describe(jobs_ledger(j)).able_actors : 0;
-    if (trainer && able != j->told_actors) {
+    if (trainer && (able != j->told_actors || trainer->number != j->told_connection)) {
         driver_reply(&j->driver, trainer, &(message){MSG_FLEET, .fleet = able});
         j->told_actors = able;
+        j->told_connection = trainer->number;
     }
     driver_tick(&j->driver);
 }

@@ -11,9 +11,10 @@ typedef struct {
     uint64_t max_stored_bytes;
     ledger_driver driver;
 
-    int64_t told_version; /* the newest version that the ledger knows */
-    size_t told_actors;   /* the count in the last FLEET message */
-    uint64_t awaited;     /* the batch that the trainer last waited for, plus one */
+    int64_t told_version;     /* the newest version that the ledger knows */
+    size_t told_actors;       /* the count in the last FLEET message */
+    uint64_t told_connection; /* the number of the peer that it went to */
+    uint64_t awaited;         /* the batch that the trainer last waited for, plus one */
     int64_t transfers_noted_at;
 } job_service;
 

@@ -100,7 +100,7 @@ static fleet_summary note_followers(activity *a) {
         note_follower(a, p, &actor);
         fleet.tracked += a->of_peer[p->slot] != NULL;
         fleet.any_running |= actor.started > 0;
-        if (!actor.connected || actor.draining)
+        if (!actor.connected || actor.draining || !actor.runs_the_task)
             continue;
         fleet.any_actor = true;
         const int64_t active = serve_client(a->hub.serving, p)->report.active.version;

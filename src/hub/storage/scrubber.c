@@ -39,9 +39,11 @@ static void check_record(scrubber *s) {
     spw_error why;
     const spw_status status = version_record_read(record_path(s).text, s->entry.version.number,
                                                   &stored, &s->record, &why);
-    /* A file that cannot be opened says nothing: descriptors may have run out. */
+    /* A file that is there and cannot be opened says nothing: descriptors may have run out. */
     if (status != SPW_OK)
-        s->record = status == SPW_FORMAT ? VERSION_RECORD_LOST : VERSION_RECORD_SOUND;
+        s->record = status == SPW_FORMAT || !path_exists(record_path(s).text)
+                        ? VERSION_RECORD_LOST
+                        : VERSION_RECORD_SOUND;
     else if (s->record != VERSION_RECORD_LOST && !entries_agree(&stored, &s->entry))
         s->record = VERSION_RECORD_LOST;
 }

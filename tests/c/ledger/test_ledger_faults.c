@@ -133,6 +133,25 @@ static void a_hoarder_that_came_first_loses_its_excess_and_then_the_rest(void **
     assert_int_equal(job.attempts, 0);
 }
 
+static void a_job_that_hangs_moves_once_from_an_actor_that_has_ended_others(void **state) {
+    (void)state;
+    trace_begin((ledger_options){.first_lease_ms = 20000});
+    AT(0, join(BAD, 0, 1), "");
+    AT(0, join(GOOD, 0, 1), "");
+    AT(0, submit(0, 0, 0, 2), "0.0>2#1 0.1>1#2");
+    AT(0, from(BAD, LEDGER_PROGRESS, 1), "");
+    AT(0, from(GOOD, LEDGER_PROGRESS, 2), "");
+    AT(1000, result(BAD, 1, 0), "accepted");
+    AT(1000, submit(1, 0, 0, 1), "1.0>2#3");
+    AT(1000, from(BAD, LEDGER_PROGRESS, 3), "");
+    AT(1000, result(GOOD, 2, 0), "accepted finished0");
+    AT(20000, from(BAD, LEDGER_PROGRESS, 3), "");
+    AT(21000, TICK, "suspended2 -#3:moved 1.0>1#4");
+    AT(21000, join(3, 0, 1), "");
+    for (int64_t now = 21000; now < 90000; now += 10000)
+        AT(now, from(GOOD, LEDGER_PROGRESS, 4), "");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TRACE_TEST(a_recalled_job_that_has_started_stays),
@@ -143,6 +162,7 @@ int main(void) {
         TRACE_TEST(a_lone_actor_goes_on_until_the_job_is_dropped),
         TRACE_TEST(an_actor_that_has_ended_nothing_gets_only_its_share),
         TRACE_TEST(a_hoarder_that_came_first_loses_its_excess_and_then_the_rest),
+        TRACE_TEST(a_job_that_hangs_moves_once_from_an_actor_that_has_ended_others),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -90,6 +90,22 @@ def test_symbols_survive_and_only_what_is_not_unicode_gets_a_warning(tmp_path, c
     assert ("reading it as Windows-1252" in caplog.text) == (encoding == "cp1252")
 
 
+@pytest.mark.parametrize("rows", [1, 2000])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *(("√{} = ?", encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
+        ("∑ ≤ {} ★😀", "utf-8"),
+        ("£5 + £3 {}?", "cp1252"),
+        ("½ + ¼ {}", "cp1252"),
+    ],
+)
+def test_rows_that_are_mostly_symbols_are_not_garbled(tmp_path, text, encoding, rows):
+    texts = [text.format(number) for number in range(rows)]
+    contents = "\n".join(["prompt", *texts]).encode(encoding)
+    assert [row["prompt"] for row in load(tmp_path, "a.csv", contents).rows] == texts
+
+
 def test_parquet_types_become_json(tmp_path):
     named = [CHAT[0] | {"name": "tester"}]
     columns = {"prompt": [CHAT, named], "day": [datetime.date(2026, 1, 2), None], "n": [1.5, None]}

@@ -313,3 +313,13 @@ def test_a_result_from_a_lost_ledger_can_be_refused(lab, small, hub_is):
         if hub_is == "down":
             hub.start()
         busy.assert_jobs_are_right()
+
+
+def test_a_deleted_record_is_written_again(lab, small):
+    with BusyRun(lab, small) as busy:
+        busy.hub.start()
+        path = busy.hub.folder / RECORDS[2]
+        sound = path.read_bytes()
+        path.unlink()
+        busy.await_mending(RECORDS[2])
+        assert path.read_bytes() == sound

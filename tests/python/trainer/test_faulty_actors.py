@@ -4,6 +4,7 @@ import json
 import math
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,8 @@ import sparrowrl
 from clocks import ClockEngine, prompts
 from cluster import wait_for
 from sparrowrl._actor import job_runner
+from sparrowrl._trainer.logprob_gaps import GapJudge, Gaps
+from sparrowrl._trainer.ranks import Ranks
 
 CONFIG = {"config.json": json.dumps({"text_config": {"vocab_size": 100}}).encode()}
 FAULTS = {
@@ -151,6 +154,29 @@ def test_only_a_gap_that_stands_out_from_the_batch_is_refused(hub, run, add_acto
     assert "logprobs that are 0.3 a token" in hub.followers()["odd"]["fault"]["why"]
 
 
+def judged(judge, **gaps):
+    """Each keyword is an actor, with the lag and the gap of each of its groups."""
+    scored = []
+    for actor, groups in gaps.items():
+        for lag, gap in groups:
+            group = SimpleNamespace(index=len(scored), actor=actor, version=9 - lag)
+            rollout = SimpleNamespace(logprobs=[-1.0] * 64, loss_mask=[1] * 64)
+            scored.append((group, rollout, [-1 - gap] * 64))
+    return set(judge.judge(Gaps(scored, Ranks(None, 1), 9)))
+
+
+def test_a_plainly_wrong_actor_is_refused_in_a_small_batch_and_in_one_that_it_fills():
+    judge = GapJudge()
+    assert judged(judge, good=[(0, 0.02)], bad=[(0, 5)] * 3) == {"bad"}
+    assert judged(judge, good=[(0, 0.02)] * 4) == set()
+    # It made the next batch before it was suspended, and nobody else has yet had that lag.
+    assert judged(judge, bad=[(1, 5)] * 4) == {"bad"}
+    assert judged(judge, good=[(1, 0.04)] * 4) == set()
+    assert judged(judge, late=[(1, 0.9)] * 4) == {"late"}
+    assert judged(judge, bad=[(2, 0.2)]) == set()
+    assert judged(judge, other=[(3, 0.6)] * 4) == set()
+
+
 def with_tool(job, sampler):
     return sampler.generate(job)
 
@@ -177,3 +203,13 @@ def test_a_mixed_fleet_is_reported_if_the_trainer_names_no_task(hub, run, add_ac
     add_actor(name="tool", rollout=with_tool)
     wait_for(lambda: "the actors run different tasks" in caplog.text, "the trainer's warning")
     assert hub.status()["mixed_tasks"]
+
+
+def test_a_task_that_no_actor_runs_is_given_as_the_cause(hub, run, clock, add_actor):
+    add_actor(name="plain")
+    list(run.batches(prompts(1), size=1, group=1))
+    assert "is not active" not in hub.log
+    with sparrowrl.Trainer(hub.trainer_url, clock, files={}, task="typo", timeout=3) as other:
+        with pytest.raises(sparrowrl.WaitTimeoutError, match="no actor is ready"):
+            next(other.batches(prompts(1), size=1, group=1))
+        assert hub.status()["total_seconds"]["no-actors"] > 1

@@ -31,8 +31,8 @@ _MAX_LINES_ABOVE_HEADER = 20
 _FILE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz"}
 # Windows-1252 is what Excel calls CSV, in the Americas and western Europe.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-# At charset-normalizer's default of 0.2, arithmetic symbols look like a wrong encoding.
-_MOST_CHAOS = 0.5
+# By charset-normalizer's measure, arithmetic symbols reach 0.55, and Cyrillic or Chinese pass 1.
+_MOST_CHAOS = 0.75
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
 _NO_DELIMITER = "\x1f"
 
@@ -87,10 +87,12 @@ def _decode(data: bytearray, source: str) -> str:
     from charset_normalizer import from_bytes
 
     # Ignore encoding declarations in the text, since a prompt may merely quote one.
-    found = from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=_MOST_CHAOS, preemptive_behaviour=False
-    ).best()
-    if found is None:
+    matches = from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    # Valid Unicode is right however odd it looks, and rows of mathematics do look odd.
+    found = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
+    if found is None or (found.encoding == "cp1252" and found.chaos > _MOST_CHAOS):
         raise ValueError("it is neither Unicode nor Windows-1252: save it as UTF-8")
     if "\0" in (text := str(found)):
         raise ValueError("it has NUL bytes, and is not Parquet: save it as UTF-8")
