@@ -269,8 +269,6 @@ typedef struct {
     bool runs_the_task;
     bool is_failing; /* its last two attempts, or more, have failed */
     bool suspended;  /* it gets one job now and then, until the trainer has taken a result */
-    int64_t unproductive_ms; /* for how long it has run jobs and ended none */
-    int64_t usual_wait_ms;   /* longer than that is unusual in this fleet */
     uint32_t leases, started;
     double tokens_per_second; /* 0 until measured */
     uint64_t verdicts[LEDGER_VERDICT_COUNT];
@@ -286,6 +284,8 @@ bool ledger_find_batch(const ledger *l, uint64_t number, ledger_batch_view *out)
 bool ledger_find_job(const ledger *l, uint64_t batch, uint32_t index, ledger_job_row *out);
 bool ledger_find_lease(const ledger *l, uint64_t holder, uint64_t lease, ledger_job_row *out);
 bool ledger_find_actor(const ledger *l, uint64_t id, ledger_actor_view *out);
+/* For how long it has run jobs and ended none, if that is unusual in this fleet. Otherwise 0. */
+int64_t ledger_stalled_ms(const ledger *l, uint64_t id);
 
 /* Short names such as "paper-code" and "wrong-digest"; "unknown" for a value out of range. */
 const char *ledger_policy_name(ledger_policy policy);

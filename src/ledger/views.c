@@ -67,9 +67,7 @@ bool ledger_find_actor(const ledger *l, uint64_t id, ledger_actor_view *out) {
                                .task = a->task,
                                .runs_the_task = a->runs_the_task,
                                .is_failing = a->strikes > 1,
-                               .usual_wait_ms = later(lease_length(l), 2 * estimate_longest_ms(l)),
                                .suspended = actor_is_suspended(l, a),
-                               .unproductive_ms = trust_unproductive_ms(l, a),
                                .leases = actor_load(a),
                                .started = a->running.count,
                                .tokens_per_second = 1000 * actor_rate(a)};
@@ -95,4 +93,10 @@ const char *ledger_verdict_name(ledger_verdict verdict) {
                                         "no-lease",     "stale-version",  "unknown-version",
                                         "wrong-digest", "mixed-versions", "refused-by-trainer"};
     return NAME_OF(names, verdict);
+}
+
+int64_t ledger_stalled_ms(const ledger *l, uint64_t id) {
+    const actor *a = map_get(&l->actors_by_id, id);
+    const int64_t ms = a ? trust_unproductive_ms(l, a) : 0;
+    return ms > later(lease_length(l), 2 * estimate_longest_ms(l)) ? ms : 0;
 }

@@ -40,6 +40,7 @@ typedef struct {
 
     capabilities capabilities; /* what its connections announce to their peers */
     uint64_t unwritten_bytes;  /* of pieces that wait for the disk */
+    uint64_t read_ahead_bytes; /* of pieces that wait to be sent */
 
     int poller, waker;
     bool busy; /* work is left, so the next turn does not sleep */

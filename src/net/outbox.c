@@ -52,12 +52,22 @@ size_t outbox_size(const outbox *o) {
     return queued(&o->ready).size + queued(&o->jobs).size;
 }
 
+/* A few small frames go as they are, which spares the receiver a buffer and a copy. */
+static void move_next_jobs(outbox *o) {
+    const slice all = queued(&o->jobs), next = {all.data, min_u64(all.size, FRAGMENT_BYTES)};
+    if (o->is_cut || next.size < all.size)
+        put_frame(&o->ready, &(message){MSG_FRAGMENT, .fragment = next});
+    else
+        buffer_put(&o->ready.bytes, next.data, next.size);
+    if (o->ready.bytes.failed)
+        return;
+    o->is_cut = next.size < all.size;
+    take(&o->jobs, next.size);
+}
+
 slice outbox_peek(outbox *o) {
-    slice next = queued(&o->jobs);
-    next.size = min_u64(next.size, FRAGMENT_BYTES);
-    if (next.size && !queued(&o->ready).size &&
-        put_frame(&o->ready, &(message){MSG_FRAGMENT, .fragment = next}))
-        take(&o->jobs, next.size);
+    if (queued(&o->jobs).size && !queued(&o->ready).size)
+        move_next_jobs(o);
     return queued(&o->ready);
 }
 

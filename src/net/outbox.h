@@ -17,6 +17,7 @@ typedef struct {
 /* All zeros is an empty outbox. */
 typedef struct {
     byte_queue ready, jobs;
+    bool is_cut; /* the last fragment may have ended within a frame */
 } outbox;
 
 void outbox_free(outbox *o);

@@ -4,6 +4,9 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+/* Beyond this for a whole loop, each receiver has only one piece waiting. */
+#define SHARED_BYTES (16 * MIB)
+
 typedef struct piece_run {
     task task;
     parcel *parcel;
@@ -16,6 +19,7 @@ typedef struct piece_run {
 } piece_run;
 
 static void free_run(piece_run *run) {
+    run->parcel->loop->read_ahead_bytes -= run->bytes;
     parcel_release(&run->parcel);
     free(run);
 }
@@ -35,8 +39,14 @@ static void on_loaded(task *t) {
         free_run(run);
 }
 
+size_t read_ahead_room(const read_ahead *r, const loop *l) {
+    if (l->read_ahead_bytes >= SHARED_BYTES)
+        return read_ahead_is_empty(r);
+    return r->runs[1] ? 0 : SIZE_MAX;
+}
+
 void read_ahead_add(read_ahead *r, parcel *p, uint64_t first, size_t count) {
-    assert(read_ahead_has_room(r) && count > 0 && first + count <= p->ready);
+    assert(!r->runs[1] && count > 0 && first + count <= p->ready);
     const size_t bytes = (count - 1) * PIECE_BYTES + parcel_piece_bytes(p, first + count - 1);
     piece_run *run = malloc(sizeof *run + bytes);
     if (!run) {
@@ -45,6 +55,7 @@ void read_ahead_add(read_ahead *r, parcel *p, uint64_t first, size_t count) {
     }
     *run = (piece_run){{.run = load, .done = on_loaded}, parcel_retain(p), first, .bytes = bytes};
     r->runs[r->runs[0] != NULL] = run;
+    p->loop->read_ahead_bytes += bytes;
     loop_submit(p->loop, WORKER_FILES, &run->task);
 }
 

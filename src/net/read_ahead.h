@@ -13,10 +13,8 @@ static inline bool read_ahead_is_empty(const read_ahead *r) {
     return !r->runs[0];
 }
 
-static inline bool read_ahead_has_room(const read_ahead *r) {
-    return !r->runs[1];
-}
-
+/* The most pieces that may be added now. */
+size_t read_ahead_room(const read_ahead *r, const loop *l);
 /* The pieces must be ready. If they cannot be read, the parcel fails. */
 void read_ahead_add(read_ahead *r, parcel *p, uint64_t first, size_t count);
 

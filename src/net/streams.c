@@ -130,10 +130,10 @@ static bool read_wanted(stream_set *set, parcel *p) {
         piece_range *range = &set->sending.ranges[set->sending.range_at];
         const uint64_t end = p->sealed ? min_u64(range->end, p->hashed) : range->end;
         while (range->begin < end) {
-            if (range->begin >= p->ready || !read_ahead_has_room(&set->sending.read_ahead) ||
-                parcel_failed(p))
+            const size_t room = min_u64(read_ahead_room(&set->sending.read_ahead, set->loop), most);
+            if (range->begin >= p->ready || !room || parcel_failed(p))
                 return true;
-            const size_t count = min_u64(min_u64(end, p->ready) - range->begin, most);
+            const size_t count = min_u64(min_u64(end, p->ready) - range->begin, room);
             read_ahead_add(&set->sending.read_ahead, p, range->begin, count);
             range->begin += count;
         }

@@ -122,8 +122,9 @@ json_t *faults_describe(const fault_log *f, const peer *actor, const ledger *l) 
     if (view.is_failing)
         return fault("failing", json_sprintf("its jobs keep failing: %s",
                                              *own->last ? own->last : "their leases run out"));
-    if (view.unproductive_ms > view.usual_wait_ms)
+    const int64_t stalled_ms = ledger_stalled_ms(l, actor->hello.client);
+    if (stalled_ms)
         return fault("no-results", json_sprintf("it has ended no job for %d s, with %u running",
-                                                (int)(view.unproductive_ms / 1000), view.started));
+                                                (int)(stalled_ms / 1000), view.started));
     return json_null();
 }

@@ -125,7 +125,7 @@ static void a_hoarder_that_came_first_loses_its_excess_and_then_the_rest(void **
     AT(20000, from(GOOD, LEDGER_PROGRESS, 3), "");
     AT(22000, from(BAD, LEDGER_PROGRESS, 1), "");
     AT(22000, result(GOOD, 3, 0), "accepted");
-    assert_int_equal(view_of(BAD).unproductive_ms, 22000);
+    assert_int_equal(ledger_stalled_ms(traced, BAD), 22000);
     AT(16 * 2000 - 1, TICK, "");
     AT(16 * 2000, TICK, "suspended2 -#1:moved 0.0>1#4");
     ledger_job_row job;
