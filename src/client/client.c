@@ -9,6 +9,7 @@
 
 static void on_up(void *owner) {
     client *c = owner;
+    relay_on_up(&c->relay, conn_features(c->link.up));
     c->role->link.on_up(c->owner);
 }
 
@@ -16,6 +17,7 @@ static void on_down(void *owner) {
     client *c = owner;
     download_on_down(&c->download);
     source_reset(&c->source);
+    relay_on_down(&c->relay);
     c->role->link.on_down(c->owner);
 }
 
@@ -29,6 +31,8 @@ static spw_status on_message(void *owner, const message *m, spw_error *err) {
         source_assign(&c->source, &m->source);
         return SPW_OK;
     }
+    if (m->type == MSG_PASSES)
+        return relay_take_passes(&c->relay, &m->passes, err);
     if (c->weights.following && m->type >= MSG_CURRENT && m->type <= MSG_WITHDRAWN)
         return download_on_message(&c->download, m, err);
     return c->role->link.on_message(c->owner, m, err);

@@ -18,19 +18,15 @@ static int64_t staged_version(const client *c) {
 static void on_up(void *owner) {
     spw_follower *f = owner;
     f->report_due_at = 0;
-    relay_on_up(&f->client.relay, conn_features(f->client.link.up));
 }
 
 static void on_down(void *owner) {
     spw_follower *f = owner;
     leases_on_down(&f->leases);
-    relay_on_down(&f->client.relay);
 }
 
 static spw_status on_message(void *owner, const message *m, spw_error *err) {
     spw_follower *f = owner;
-    if (m->type == MSG_PASSES)
-        return relay_take_passes(&f->client.relay, &m->passes, err);
     return leases_on_message(&f->leases, m, &f->client.log, err);
 }
 
