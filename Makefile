@@ -66,8 +66,9 @@ test-c: checked-build
 		-DSPARROW_SANITIZE=$(SANITIZERS) -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1)
 	ctest --test-dir build/sanitized -j $(JOBS) --output-on-failure --no-tests=error
 
+# Each worker loads PyTorch, and many tests start processes of their own, so two are enough.
 test-python: all $(VENV)/dev-installed
-	$(PYTHON) -m pytest -q
+	$(PYTHON) -m pytest -q --numprocesses 2 --dist loadfile
 
 public-names: all $(VENV)/dev-installed
 	PYTHONPATH=tests/helpers $(PYTHON) tests/python/project/test_public_names.py

@@ -174,7 +174,9 @@ class Soak:
             self.publish(["restless", *(SPARED_LATE if done < SPARED_FROM * versions else [])])
             if done % max(versions // SAMPLES, 1) == 0:
                 for name, process in self.processes.items():
-                    self.usage.note(name, process, self.folder / name)
+                    # A client that is cut off holds less, and its return would look like growth.
+                    if not any({name, "hub"} == set(pair) for pair in self.mend_at):
+                        self.usage.note(name, process, self.folder / name)
             if done % 1000 == 0:
                 print(f"version {done}", file=sys.stderr)
 
