@@ -41,6 +41,10 @@ from sparrowrl._actor.follower import SharingFollower
 from sparrowrl._weights import serving_tensors
 from sparrowrl.engines.vllm import VllmEngine
 
+# PyTorch may have been imported already. A cold engine runs in this process, and with more threads
+# than the other it would round latent attention differently.
+torch.set_num_threads(1)
+
 OPTIONS = {
     "enforce_eager": True,
     "kv_cache_memory_bytes": 1 << 25,

@@ -1,11 +1,13 @@
 """One flipped bit in each stored file in turn, at several places. `make test-slow` runs them."""
 
+import contextlib
 import random
+import sqlite3
 
 import pytest
 
 import command
-from damage_lab import FILES, NEEDED_WEIGHTS, BusyRun, flip, flip_what_matters
+from damage_lab import FILES, JOBS, NEEDED_WEIGHTS, BusyRun, flip, flip_what_matters
 
 LOG = "ledger.sqlite-wal"
 
@@ -15,6 +17,11 @@ def flip_at_random(path, seed):
     chance = random.Random(f"{path.name} {seed}")
     used = [at for at, byte in enumerate(path.read_bytes()) if byte]
     flip(path, chance.choice(used), chance.randrange(8))
+
+
+def holds_the_first_job(ledger):
+    with contextlib.closing(sqlite3.connect(f"file:{ledger}?mode=ro", uri=True)) as db:
+        return db.execute("SELECT 1 FROM parts WHERE bytes = ?", JOBS[:1]).fetchone() is not None
 
 
 def assert_a_backup_is_right(busy):
@@ -38,7 +45,9 @@ def test_with_the_hub_up(lab, small, name, seed):
             busy.await_mending(name)
         busy.assert_weights_are_right()
         busy.assert_jobs_are_right()
-        busy.await_mending(name)
+        # SQLite may have written that page again from its cache, before the hub next read the file.
+        if name != "ledger.sqlite" or not holds_the_first_job(busy.hub.folder / name):
+            busy.await_mending(name)
         assert_a_backup_is_right(busy)
         busy.hub.kill()
         busy.hub.start()
