@@ -64,6 +64,8 @@ typedef struct {
 struct actor {
     uint64_t id;
     ledger_report report;
+    int64_t behind_until; /* it lacks the version that jobs wait for, and is relied on until then;
+                             or 0 */
     char task[LEDGER_MAX_TASK + 1];
     bool runs_the_task; /* of the present trainer */
     bool connected, draining;

@@ -15,14 +15,15 @@ static int64_t rest_after(const ledger *l, uint32_t offences) {
     return first << min_u64(offences - 1, MOST_REST_DOUBLINGS);
 }
 
-static bool is_trusted(const actor *a) {
-    return actor_is_able(a) && !a->silent && a->strikes < 2 && !a->standing.is_suspected;
+static bool is_trusted(const ledger *l, const actor *a) {
+    return actor_is_able(a) && !a->silent && a->strikes < 2 && !a->standing.is_suspected &&
+           (!a->behind_until || l->now < a->behind_until);
 }
 
 static void look_for_trusted_actor(ledger *l) {
     l->has_trusted_actor = false;
     for (size_t i = 0; i < l->actor_count && !l->has_trusted_actor; i++)
-        l->has_trusted_actor = is_trusted(l->actors[i]);
+        l->has_trusted_actor = is_trusted(l, l->actors[i]);
 }
 
 /* Takes back all of the list, or what is beyond the actor's share. The newest jobs go first. */
@@ -127,13 +128,35 @@ static void review_running_jobs(ledger *l, actor *a, int64_t longest_ms) {
         suspend(l, a, LEDGER_CAUSE_MOVED);
 }
 
+/* The oldest version that the next unfinished batch allows, or 0 if nobody can have it yet. */
+static uint64_t needed_version(const ledger *l) {
+    for (size_t i = 0; i < l->batch_count; i++) {
+        const batch *b = l->batches[i];
+        if (b->in_state[LEDGER_JOB_WAITING] + b->in_state[LEDGER_JOB_LEASED])
+            return b->row.min_version <= l->head ? b->row.min_version : 0;
+    }
+    return 0;
+}
+
+/* An actor that is stuck on an old version cannot stand in for a suspended one. */
+static void note_whether_behind(ledger *l, actor *a, uint64_t needed) {
+    if (!actor_is_able(a) || actor_has(a, needed))
+        a->behind_until = 0;
+    else if (!a->behind_until)
+        a->behind_until = l->now + l->run.options.first_lease_ms;
+    if (a->behind_until > l->now)
+        schedule_by(l, a->behind_until);
+}
+
 void trust_review(ledger *l) {
+    const uint64_t needed = needed_version(l);
     bool has_idle_actor = false;
     l->able_actors = 0;
     for (size_t i = 0; i < l->actor_count; i++) {
-        const actor *a = l->actors[i];
+        actor *a = l->actors[i];
+        note_whether_behind(l, a, needed);
         l->able_actors += actor_is_able(a);
-        has_idle_actor |= is_trusted(a) && !actor_load(a);
+        has_idle_actor |= is_trusted(l, a) && !a->behind_until && !actor_load(a);
         if (a->standing.is_suspected && a->standing.next_trial_at > l->now)
             schedule_by(l, a->standing.next_trial_at);
     }

@@ -152,6 +152,19 @@ static void a_job_that_hangs_moves_once_from_an_actor_that_has_ended_others(void
         AT(now, from(GOOD, LEDGER_PROGRESS, 4), "");
 }
 
+static void an_actor_that_is_stuck_on_an_old_version_keeps_nobody_suspended(void **state) {
+    (void)state;
+    trace_begin((ledger_options){.first_lease_ms = 20000});
+    AT(0, commit(1), "");
+    AT(0, join(GOOD, 0, 1), "");
+    AT(0, join(BAD, 1, 1), "");
+    AT(0, submit(0, 1, 0, 1), "0.0>2#1");
+    AT(1, result(BAD, 1, 1), "accepted finished0");
+    AT(2, refuse(0, 0, 1), "suspended2");
+    AT(20001, TICK, "");
+    AT(20002, TICK, "0.0>2#2");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         TRACE_TEST(a_recalled_job_that_has_started_stays),
@@ -163,6 +176,7 @@ int main(void) {
         TRACE_TEST(an_actor_that_has_ended_nothing_gets_only_its_share),
         TRACE_TEST(a_hoarder_that_came_first_loses_its_excess_and_then_the_rest),
         TRACE_TEST(a_job_that_hangs_moves_once_from_an_actor_that_has_ended_others),
+        TRACE_TEST(an_actor_that_is_stuck_on_an_old_version_keeps_nobody_suspended),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
