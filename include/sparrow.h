@@ -105,7 +105,7 @@ typedef struct spw_client_options {
     size_t size;
     const char *hub;     /* a URL, or "@FILE", read again at each attempt; default: $SPARROW_HUB */
     const char *name;    /* default: the host's name */
-    const char *seed;    /* a local checkpoint; saves a download if it matches a version */
+    const char *seed;    /* a local checkpoint of some version, or of the run's base model */
     const char *scratch; /* a folder for deltas in transit; default: $TMPDIR or /var/tmp */
     spw_log_fn log;
     void *user;
@@ -127,7 +127,7 @@ typedef struct spw_client_options {
     uint32_t in_flight;       /* nonzero lets actors activate a version while jobs are running */
 
     /* Followers only. */
-    const char *region;     /* followers in one region share a relay */
+    const char *region;     /* followers in one region share a relay; "auto" goes by address */
     const char *relay;      /* HOST:PORT to listen on; offers to be the region's relay */
     const char *advertise;  /* the HOST:PORT that the region dials, if it is not `relay` */
     uint32_t whole_tensors; /* nonzero if updates need no sparse patches */
@@ -137,6 +137,15 @@ typedef struct spw_client_options {
 
     /* A publisher's jobs go only to the followers that give the same name. Default: to any. */
     const char *task;
+
+    /* Publishers only: if it makes a run's first version, the Hugging Face repository and the
+     * commit that those weights were loaded from. */
+    const char *base_repository, *base_revision;
+    /* Followers only: a folder that keeps the weights, so that a restart fetches only what is new.
+     */
+    const char *keep;
+    /* Followers only: nonzero if the caller will answer spw_follower_await_base(). */
+    uint32_t fetches_base;
 } spw_client_options;
 
 #define SPW_NO_VERSION (-1)
@@ -286,6 +295,25 @@ SPW_API void spw_follower_require_contents(spw_follower *follower);
  * updates wait for running jobs even in a run that activates in flight. No update may be open. */
 SPW_API spw_status spw_follower_reset_engine(spw_follower *follower, uint32_t capacity,
                                              int must_drain, spw_error *err);
+
+/* The model that a run began from. The caller sets `size` to the struct's sizeof. */
+typedef struct spw_base {
+    size_t size;
+    char repository[200], revision[48]; /* OWNER/NAME at Hugging Face, and a commit's hash */
+    uint64_t dense_bytes;               /* of the run's first version */
+} spw_base;
+
+/* A follower with `fetches_base` and no relay asks its caller to download the base's safetensors,
+ * and then needs only one delta from the hub. This waits until it asks. SPW_REFUSED means that it
+ * never will again. */
+SPW_API spw_status spw_follower_await_base(spw_follower *follower, uint32_t timeout_ms,
+                                           spw_base *base, spw_error *err);
+/* Call it about once a second. SPW_REFUSED means that another source is quicker: stop downloading.
+ */
+SPW_API spw_status spw_follower_base_progress(spw_follower *follower, uint64_t bytes,
+                                              uint64_t total, spw_error *err);
+/* Gives the checkpoint that was downloaded, or NULL and the reason why there is none. */
+SPW_API void spw_follower_end_base(spw_follower *follower, const char *checkpoint, const char *why);
 
 /* ---- Jobs ------------------------------------------------------------------------------------ */
 

@@ -53,7 +53,7 @@ static void await(client *c, bool (*condition)(const client *), const char *what
 static void fetch(client *c) {
     await(c, has_streams, "the streams");
     const msg_need whole = {.held = HOLDING_NOTHING, .target = SPW_NO_VERSION};
-    download_ask(&c->download, &whole);
+    download_ask(&c->download, &whole, &c->weights.held);
     loop_wake(&c->loop);
     await(c, has_file, "the file");
     printf("{\"received\":%" PRIu64 ",\"at\":%.6f}\n", c->source.streams.receiving.bytes,
@@ -69,8 +69,7 @@ static void check(client *c) {
     munmap(data, p->size);
     download_end(&c->download, NULL);
     /* Or a relay would serve the next round from this one's copy. */
-    for (size_t i = 0; i < RELAY_KEPT_FILES; i++)
-        parcel_release(&c->relay.recent[i]);
+    parcel_release(&c->relay.anchor);
     printf("{\"sha256\":\"%s\"}\n", hash.text);
 }
 

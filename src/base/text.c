@@ -101,3 +101,14 @@ bytes_text human_bytes(uint64_t bytes) {
     snprintf(out.text, sizeof out.text, "%.3g %s", scaled, units[unit]);
     return out;
 }
+
+time_left_text human_time_left(uint64_t bytes, uint64_t bytes_per_second) {
+    time_left_text out = {"with nothing arriving at present"};
+    if (!bytes_per_second)
+        return out;
+    const double seconds = (double)bytes / (double)bytes_per_second;
+    snprintf(out.text, sizeof out.text, "at %s a second, with about %.0f %s left",
+             human_bytes(bytes_per_second).text, seconds < 120 ? seconds : seconds / 60,
+             seconds < 120 ? "s" : "min");
+    return out;
+}

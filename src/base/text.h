@@ -29,3 +29,10 @@ typedef struct {
 } bytes_text;
 
 bytes_text human_bytes(uint64_t bytes);
+
+typedef struct {
+    char text[64];
+} time_left_text;
+
+/* As in "at 12.5 MB a second, with about 3 min left". */
+time_left_text human_time_left(uint64_t bytes, uint64_t bytes_per_second);

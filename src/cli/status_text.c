@@ -94,6 +94,18 @@ static void write_versions(const json_t *status, FILE *to) {
             size_of(status, "disk_limit_bytes").text, plain(status, "oldest_version").text);
 }
 
+/* A hub of the first release does not count these. */
+static void write_sent(const json_t *status, FILE *to) {
+    const json_t *sent = json_object_get(status, "sent_bytes"),
+                 *base = json_object_get(status, "base");
+    if (sent)
+        fprintf(to, "sent        %s for steps, %s for joins\n", size_of(sent, "steps").text,
+                size_of(sent, "joins").text);
+    if (json_is_string(json_object_get(base, "repository")))
+        fprintf(to, "base        %s at %.12s\n", plain(base, "repository").text,
+                plain(base, "revision").text);
+}
+
 static void write_damage(const json_t *status, FILE *to) {
     json_t *found = json_object_get(status, "damage_found");
     if (sum_of(found) == 0)
@@ -161,6 +173,7 @@ static const struct {
     {"sync", "sync_seconds", "%.2f s", 1},
     {"leases", "leases", "%.0f", 1},
     {"refused", "refused", "%.0f", 1},
+    {"from hub", "sent_bytes", "%.1f MB", 1e-6},
     {"behind", "behind", NULL, 0},
     {"invitation", "invitation", NULL, 0},
     {"release", "release", NULL, 0},
@@ -171,7 +184,7 @@ static cell table_cell(const json_t *follower, size_t column) {
     const char *key = columns[column].key;
     if (!follower)
         return printable(columns[column].title);
-    if (strcmp(key, "source") == 0 && json_is_string(json_object_get(follower, "relay")))
+    if (strcmp(key, "source") == 0 && strcmp(plain(follower, key).text, "relay") == 0)
         return plain(follower, "relay");
     if (strcmp(key, "behind") == 0)
         return plain(json_object_get(follower, key), "reason");
@@ -228,6 +241,7 @@ void status_write_text(const json_t *status, FILE *to) {
     write_task(status, to);
     write_reasons(followers, "behind", to);
     write_versions(status, to);
+    write_sent(status, to);
     write_damage(status, to);
     write_jobs(status, to);
     fprintf(to, "publisher   %s\n", plain(status, "publisher").text);

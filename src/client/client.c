@@ -33,6 +33,8 @@ static spw_status on_message(void *owner, const message *m, spw_error *err) {
     }
     if (m->type == MSG_PASSES)
         return relay_take_passes(&c->relay, &m->passes, err);
+    if (m->type == MSG_SNAPSHOT)
+        return relay_take_snapshot(&c->relay, &m->snapshot, c->scratch, err);
     if (c->weights.following && m->type >= MSG_CURRENT && m->type <= MSG_WITHDRAWN)
         return download_on_message(&c->download, m, err);
     return c->role->link.on_message(c->owner, m, err);
@@ -43,6 +45,7 @@ static const link_handler handler = {on_up, on_down, on_message};
 static void tick(void *owner) {
     client *c = owner;
     link_tick(&c->link);
+    join_meter_tick(&c->weights.meter);
     source_tick(&c->source, c->role->tick(c->owner));
     download_tick(&c->download);
     relay_tick(&c->relay, c->relay.peer_count ? conn_allowance_ms(c->link.up) : 0);
@@ -55,6 +58,23 @@ static spw_status copy_name(char out[MAX_NAME + 1], const char *name, const char
         return FAIL(err, SPW_INVALID, "a %s is at most %d bytes of UTF-8", what, MAX_NAME);
     memcpy(out, name ? name : "", length + 1);
     return SPW_OK;
+}
+
+static spw_status offer_relay(client *c, purpose aim, spw_error *err) {
+    const spw_client_options *options = &c->options;
+    msg_hello *h = &c->link.hello;
+    h->auto_region = aim == FOR_FOLLOWER && strcmp(h->region, AUTO_REGION) == 0;
+    if (options->advertise && !options->relay)
+        return FAIL(err, SPW_INVALID, "only a relay has an address to advertise");
+    if (!options->relay && !h->auto_region)
+        return SPW_OK;
+    if (!h->region[0] || aim != FOR_FOLLOWER)
+        return FAIL(err, SPW_INVALID, "a relay is a follower, and needs a region to serve");
+    h->offers_relay = !h->auto_region;
+    if (h->auto_region)
+        h->region[0] = '\0';
+    return relay_open(&c->relay, &c->loop, &c->log, options->relay, options->advertise, &h->relay,
+                      err);
 }
 
 static spw_status fill_hello(client *c, purpose aim, spw_error *err) {
@@ -75,15 +95,10 @@ static spw_status fill_hello(client *c, purpose aim, spw_error *err) {
     /* An older hub would give the jobs to any actor. */
     if (aim == FOR_PUBLISHER && c->task[0])
         c->loop.capabilities.required |= FEATURE_TASKS;
-    if (options->advertise && !options->relay)
-        return FAIL(err, SPW_INVALID, "only a relay has an address to advertise");
-    if (!options->relay)
-        return SPW_OK;
-    if (!h->region[0] || aim != FOR_FOLLOWER)
-        return FAIL(err, SPW_INVALID, "a relay is a follower, and needs a region to serve");
-    h->offers_relay = true;
-    return relay_open(&c->relay, &c->loop, &c->log, options->relay, options->advertise, &h->relay,
-                      err);
+    if (options->base_repository)
+        TRY(origin_set(&h->origin, options->base_repository,
+                       options->base_revision ? options->base_revision : "", err));
+    return offer_relay(c, aim, err);
 }
 
 /* A part downloads nothing. It sends whole what it has no base for, and the hub recodes it. */
@@ -103,6 +118,25 @@ static spw_status set_up_part(client *c, purpose aim, spw_error *err) {
     c->weights.replica.partial = true;
     c->weights.following = false;
     return SPW_OK;
+}
+
+static spw_status set_up_joining(client *c, purpose aim, spw_error *err) {
+    static const logger silent;
+    client_weights *w = &c->weights;
+    const bool follows = aim == FOR_FOLLOWER;
+    w->base =
+        (base_model){.log = &c->log,
+                     .seed = c->seed,
+                     .fetch = follows && c->options.fetches_base ? FETCH_POSSIBLE : FETCH_NEVER};
+    w->meter = (join_meter){
+        .log = follows ? &c->log : &silent, .download = &c->download, .base = &w->base};
+    w->snapshots = (snapshot_writer){.relay = &c->relay, .replica = &w->replica};
+    if (!c->options.keep)
+        return SPW_OK;
+    if (!follows)
+        return FAIL(err, SPW_INVALID, "only a follower keeps its weights in a folder");
+    c->download.resume_file = w->kept_folder.download;
+    return kept_folder_open(&w->kept_folder, c->options.keep, &c->log, err);
 }
 
 static bool keep_text(char **out, const char *text) {
@@ -151,6 +185,7 @@ spw_status client_open(client *c, const spw_client_options *options, const clien
                                   .target = extras->target,
                                   .models_on_disk = extras->models_on_disk,
                                   .following = true};
+    TRY(set_up_joining(c, aim, err));
     TRY(loop_open(&c->loop, tick, c, err));
     TRY(link_open(&c->link, c->options.hub, err));
     TRY(tls_open_client(&c->link.tls, err));
@@ -173,6 +208,7 @@ void client_stop(client *c) {
 void client_close(client *c) {
     client_stop(c);
     streams_reset(&c->source.streams);
+    snapshot_writer_close(&c->weights.snapshots);
     relay_close(&c->relay);
     download_close(&c->download);
     loop_close(&c->loop);

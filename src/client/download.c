@@ -1,15 +1,16 @@
 #include "client/download.h"
 
 #include "base/text.h"
+#include "codec/record.h"
 
 #include <assert.h>
 
 /* A shorter transfer says more about the round trip than about bandwidth. */
 #define LEAST_MEASURED_BYTES (8 * PIECE_BYTES)
 
-void download_ask(download *d, const msg_need *need) {
+void download_ask(download *d, const msg_need *need, const spw_version *held) {
     assert(!d->transfer.parcel);
-    d->transfer = (transfer){.open = true, .held = need->held.version, .version = version_none()};
+    d->transfer = (transfer){.open = true, .held = *held, .version = version_none()};
     conn_send(d->link->up, &(message){MSG_NEED, .need = *need});
 }
 
@@ -24,8 +25,7 @@ static spw_status share(const void *leftover, file *out, spw_error *err) {
 static spw_status open_parcel(download *d, const msg_offer *offer, spw_error *err) {
     loop *l = d->link->loop;
     parcel **out = &d->transfer.parcel;
-    /* A layout must not overwrite a download that is yet to be resumed. */
-    if (offer->kind == PARCEL_LAYOUT || (!d->resume_file && !d->leftover))
+    if (!download_resumes(offer->kind) || (!d->resume_file && !d->leftover))
         return parcel_open(l, offer->parcel, open_scratch_file, d->scratch, out, err);
     if (d->resume_file)
         return parcel_open(l, offer->parcel, reopen, d->resume_file, out, err);
@@ -43,18 +43,24 @@ static spw_status take_offer(download *d, const msg_offer *offer, spw_error *err
         link_fail(d->link, err);
         return SPW_OK;
     }
-    t->kind = offer->kind;
-    t->head = offer->newest;
+    t->offer = *offer;
+    t->parcel->unhashed = offer->kind == PARCEL_SNAPSHOT;
+    t->parcel->size_limit = offer->dense_bytes + offer->dense_bytes / 8 + MAX_RECORD_BYTES;
     source_want(d->source, t->parcel);
-    if (relay_is_worth_asking(t->held, offer->newest))
-        source_end_bypass(d->source);
-    relay_keep(d->relay, t->parcel);
+    if (offer->via != VIA_UNKNOWN || relay_is_worth_asking(t->held.number, offer->newest))
+        source_set_bypass(d->source, offer->via == VIA_HUB);
+    relay_keep(d->relay, t->parcel, offer->kind, &t->held);
     return SPW_OK;
 }
 
 /* Messages about a parcel may still arrive after this side has abandoned it. */
 static bool is_fetching(const transfer *t, uint64_t id) {
     return t->open && t->parcel && t->parcel->id == id;
+}
+
+/* A parcel that is complete and committed can be applied without the hub. */
+static bool needs_the_hub(const transfer *t) {
+    return t->parcel && !(parcel_complete(t->parcel) && t->version.number != SPW_NO_VERSION);
 }
 
 spw_status download_on_message(download *d, const message *m, spw_error *err) {
@@ -64,11 +70,13 @@ spw_status download_on_message(download *d, const message *m, spw_error *err) {
     if (m->type == MSG_HASHES && is_fetching(t, m->hashes.parcel))
         return parcel_take_hashes(t->parcel, &m->hashes, err);
     if (m->type == MSG_CURRENT) {
-        t->head = m->current;
+        t->offer.newest = m->current;
         t->current = t->open && !t->parcel;
     } else if (m->type == MSG_COMMITTED && is_fetching(t, m->committed.parcel)) {
         t->version = m->committed.version;
-    } else if (m->type == MSG_WITHDRAWN && is_fetching(t, m->withdrawn.parcel)) {
+        t->strong_hash = m->committed.strong_hash;
+    } else if (m->type == MSG_WITHDRAWN && is_fetching(t, m->withdrawn.parcel) &&
+               needs_the_hub(t)) {
         error_set(&t->parcel->failure, SPW_CANCELLED, "%s", m->withdrawn.why.message);
     }
     return SPW_OK;
@@ -106,15 +114,14 @@ void download_tick(download *d) {
     if (d->transfer.bandwidth)
         d->source->bandwidth = d->transfer.bandwidth;
     /* A relay that sends a bad piece is dropped. A bad piece from the hub fails the parcel. */
-    if (p->forged && (!d->source->relay || d->source->bypassing))
+    if (p->forged && !source_uses_relay(d->source))
         error_set(&p->failure, SPW_FORMAT, "a piece from the hub does not match its hash");
 }
 
 void download_on_down(download *d) {
     transfer *t = &d->transfer;
     t->open = false;
-    /* A parcel that is complete and committed can still be applied without the hub. */
-    if (t->parcel && !(parcel_complete(t->parcel) && t->version.number != SPW_NO_VERSION))
+    if (needs_the_hub(t))
         parcel_fail(t->parcel, &(spw_error){SPW_UNREACHABLE, "the connection was lost"});
 }
 
@@ -122,7 +129,7 @@ void download_end(download *d, const spw_error *why) {
     transfer *t = &d->transfer;
     if (why && t->parcel) {
         parcel_fail(t->parcel, why);
-        if (!d->resume_file && !d->leftover && t->parcel->opened)
+        if (!d->resume_file && !d->leftover && t->parcel->opened && download_resumes(t->offer.kind))
             d->leftover = parcel_retain(t->parcel);
     }
     source_want(d->source, NULL);

@@ -6,13 +6,13 @@
 
 /* A NEED, and how far its answer has got. */
 typedef struct {
-    bool open;    /* the request is out, on the present connection */
-    bool current; /* the answer is that there is nothing to fetch */
-    int64_t held; /* the version held when the request was sent */
+    bool open;        /* the request is out, on the present connection */
+    bool current;     /* the answer is that there is nothing to fetch */
+    spw_version held; /* when the request was sent */
     parcel *parcel;
-    parcel_kind kind;
-    int64_t head;        /* the hub's newest version at the time */
+    msg_offer offer;     /* after CURRENT, only `newest` is set */
     spw_version version; /* once the hub has committed it */
+    sha256 strong_hash;  /* and then, for a snapshot, what the hub vouches for */
     int64_t first_piece_at;
     uint64_t bytes_before, bandwidth;
 } transfer;
@@ -30,7 +30,12 @@ typedef struct {
 } download;
 
 /* The link must be up. */
-void download_ask(download *d, const msg_need *need);
+void download_ask(download *d, const msg_need *need, const spw_version *held);
+/* Whether a parcel of this kind goes into the file from which a download can be resumed. */
+static inline bool download_resumes(parcel_kind kind) {
+    return kind != PARCEL_LAYOUT && kind != PARCEL_BASE && kind != PARCEL_SNAPSHOT;
+}
+
 /* Ends the transfer. After a failure, what has come is kept for the next. `why` may be NULL. */
 void download_end(download *d, const spw_error *why);
 

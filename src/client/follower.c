@@ -42,6 +42,9 @@ static void report(spw_follower *f) {
     f->reported_staged = staged_version(c);
     msg_report state = {active, f->reported_staged, .capacity = c->options.capacity};
     state.relay_room = c->relay.room;
+    state.has_fetches = true;
+    state.fetches.kept_from = relay_kept_from(&c->relay, c->weights.held.number);
+    join_meter_report(&c->weights.meter, &state.fetches);
     memcpy(state.failure, f->failure, sizeof state.failure);
     conn_send(c->link.up, &(message){MSG_REPORT, .report = state});
 }

@@ -127,7 +127,7 @@ static spw_status dial(hub_link *l, spw_error *err) {
     msg_hello h = l->hello;
     h.token = l->url.token;
     /* A relay on a wildcard address advertises the local address of its connection to the hub. */
-    if (h.offers_relay && address_is_wildcard(&h.relay.address)) {
+    if ((h.offers_relay || h.auto_region) && address_is_wildcard(&h.relay.address)) {
         endpoint local = conn_endpoint(l->dialled, true);
         h.relay.address = address_of(&local);
         h.relay.address.port = l->hello.relay.address.port;

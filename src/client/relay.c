@@ -9,6 +9,7 @@
  * top, and the rest is for its own streams and files, and for its engine. */
 #define STRANGERS_SHARE 8
 #define SURPLUS_SHARE 4
+#define DELTAS_SHARE 8
 
 struct relayed {
     token token;
@@ -16,11 +17,15 @@ struct relayed {
     stream_set streams;
 };
 
+static bool is_parcel(const parcel *p, uint64_t id) {
+    return p && p->id == id && !parcel_failed(p);
+}
+
 static parcel *find_parcel(const relay *r, uint64_t id) {
-    for (size_t i = 0; i < RELAY_KEPT_FILES; i++)
-        if (r->recent[i] && r->recent[i]->id == id && !parcel_failed(r->recent[i]))
-            return r->recent[i];
-    return NULL;
+    for (size_t i = 0; i < r->delta_count; i++)
+        if (is_parcel(r->deltas[i].parcel, id))
+            return r->deltas[i].parcel;
+    return is_parcel(r->anchor, id) ? r->anchor : is_parcel(r->snapshot, id) ? r->snapshot : NULL;
 }
 
 static bool is_admitted(const relay *r, const token *shown) {
@@ -113,7 +118,7 @@ spw_status relay_open(relay *r, loop *l, const logger *log, const char *listen,
     address at;
     r->log = log;
     r->room = (uint32_t)min_u64(open_file_limit() / 2, (uint64_t)MAX_RELAYED * MAX_STREAMS);
-    TRY(address_parse(listen, &at, err));
+    TRY(address_parse(listen ? listen : address_of_everything(), &at, err));
     if (advertise)
         TRY(address_parse(advertise, &out->address, err));
     TRY(random_fill(&r->token, sizeof r->token, err));
@@ -126,13 +131,66 @@ spw_status relay_open(relay *r, loop *l, const logger *log, const char *listen,
     return status;
 }
 
-void relay_keep(relay *r, parcel *p) {
+static void keep_delta(relay *r, parcel *p, const spw_version *held) {
+    memmove(r->deltas + 1, r->deltas, r->delta_count++ * sizeof *r->deltas);
+    r->deltas[0] = (struct kept_delta){parcel_retain(p), held->number};
+    const size_t most = max_u64(r->room / DELTAS_SHARE, RELAY_KEPT_FILES);
+    size_t kept = 0;
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < r->delta_count; i++) {
+        parcel **each = &r->deltas[i].parcel;
+        bytes += parcel_failed(*each) ? 0 : parcel_known_bytes(*each);
+        if (!parcel_failed(*each) && kept < most && relay_keeps(kept + 1, bytes, held->dense_bytes))
+            r->deltas[kept++] = r->deltas[i];
+        else
+            parcel_release(each);
+    }
+    r->delta_count = kept;
+}
+
+static bool is_being_fetched(const relay *r, const parcel *p) {
+    for (size_t i = 0; p && i < r->peer_count; i++)
+        if (r->peers[i]->streams.sending.id == p->id)
+            return true;
+    return false;
+}
+
+void relay_keep(relay *r, parcel *p, parcel_kind kind, const spw_version *held) {
     if (!r->listener.loop)
         return;
-    parcel_release(&r->recent[RELAY_KEPT_FILES - 1]);
-    for (size_t i = RELAY_KEPT_FILES - 1; i > 0; i--)
-        r->recent[i] = r->recent[i - 1];
-    r->recent[0] = parcel_retain(p);
+    if (kind == PARCEL_DELTA)
+        keep_delta(r, p, held);
+    if (kind == PARCEL_ANCHOR ||
+        (++r->files_since_anchor >= RELAY_KEPT_FILES && !is_being_fetched(r, r->anchor)))
+        parcel_release(&r->anchor);
+    if (kind == PARCEL_ANCHOR) {
+        r->anchor = parcel_retain(p);
+        r->files_since_anchor = 0;
+    }
+}
+
+int64_t relay_kept_from(const relay *r, int64_t held) {
+    for (size_t i = 0; i < r->delta_count; i++)
+        held -= r->deltas[i].from == held - 1 && !parcel_failed(r->deltas[i].parcel);
+    return held;
+}
+
+/* Failing it frees its disk at once, whoever is still writing or sending it. */
+static void drop_snapshot(relay *r) {
+    if (r->snapshot)
+        parcel_fail(r->snapshot, &(spw_error){SPW_CANCELLED, "nobody needs it any more"});
+    parcel_release(&r->snapshot);
+}
+
+spw_status relay_take_snapshot(relay *r, const msg_snapshot *m, const char *scratch,
+                               spw_error *err) {
+    drop_snapshot(r);
+    if (!m->parcel || !r->listener.loop)
+        return SPW_OK;
+    TRY(parcel_open(r->listener.loop, m->parcel, open_scratch_file, scratch, &r->snapshot, err));
+    r->snapshot->unhashed = true;
+    r->snapshot_of = m->weights;
+    return SPW_OK;
 }
 
 static void drop_peer(relay *r, size_t index) {
@@ -154,6 +212,7 @@ void relay_on_up(relay *r, feature_set features) {
 
 void relay_on_down(relay *r) {
     buffer_clear(&r->passes);
+    drop_snapshot(r);
     drop_unadmitted(r);
 }
 
@@ -190,8 +249,10 @@ void relay_tick(relay *r, int64_t lag_ms) {
 void relay_close(relay *r) {
     while (r->peer_count)
         drop_peer(r, 0);
-    for (size_t i = 0; i < RELAY_KEPT_FILES; i++)
-        parcel_release(&r->recent[i]);
+    while (r->delta_count)
+        parcel_release(&r->deltas[--r->delta_count].parcel);
+    parcel_release(&r->anchor);
+    drop_snapshot(r);
     buffer_free(&r->passes);
     listener_close(&r->listener);
 }

@@ -2,6 +2,9 @@
 
 #define REDIAL_MS 500
 #define RELAY_STALL_MS 3000
+/* A relay writes no snapshot while it takes a step, and may hear of one late. */
+#define SNAPSHOT_STALL_MS 120000
+#define SNAPSHOT_MISSING_MS 5000
 /* The slowest link on which a relay is not taken to have stalled, in bytes a millisecond. */
 #define SLOWEST_LINK 125
 #define FIRST_WARNING_MS 10000
@@ -12,10 +15,6 @@ spw_status source_open(source *s, hub_link *link, spw_error *err) {
     *s = (source){.link = link};
     streams_open(&s->streams, link->loop);
     return random_fill(&s->alias, sizeof s->alias, err);
-}
-
-static bool uses_relay(const source *s) {
-    return s->relay && !s->bypassing;
 }
 
 /* The parcel keeps what it has, and the next streams fetch the rest. */
@@ -51,13 +50,15 @@ void source_want(source *s, parcel *p) {
     streams_want(&s->streams, p);
 }
 
-void source_end_bypass(source *s) {
-    if (s->bypassing)
+void source_set_bypass(source *s, bool bypassing) {
+    if (s->relay && s->bypassing != bypassing)
         close_streams(s);
-    s->bypassing = false;
+    s->bypassing = s->relay && bypassing;
 }
 
-static void give_up_relay(source *s, const char *why) {
+void source_give_up_relay(source *s, const char *why) {
+    if (!s->relay)
+        return;
     log_line(s->link->log, "leaving the relay at %s: %s",
              address_format(&s->relay_url.address).text, why);
     if (s->link->up)
@@ -67,7 +68,9 @@ static void give_up_relay(source *s, const char *why) {
 
 /* A relay has to ask the hub too, and then gets a piece on each of its streams at once. */
 static bool relay_has_stalled(const source *s) {
-    const int64_t beyond = streams_stalled_ms(&s->streams) - RELAY_STALL_MS;
+    const parcel *p = s->streams.receiving.parcel;
+    const int64_t beyond =
+        streams_stalled_ms(&s->streams) - (p && p->unhashed ? SNAPSHOT_STALL_MS : RELAY_STALL_MS);
     if (beyond <= 0)
         return false;
     const conn *to_relay = s->streams.count ? s->streams.streams[0].conn : NULL;
@@ -116,20 +119,23 @@ static void watch_relay(source *s) {
     parcel *p = s->streams.receiving.parcel;
     if (p && p->forged) {
         p->forged = false;
-        give_up_relay(s, "it sent a piece that is not the hub's");
+        source_give_up_relay(s, "it sent a piece that is not the hub's");
     } else if (s->streams.last_loss.status != SPW_OK && s->streams.count == 0) {
-        give_up_relay(s, s->streams.last_loss.message);
+        source_give_up_relay(s, s->streams.last_loss.message);
+    } else if (s->streams.receiving.missing && p && p->unhashed) {
+        s->streams.receiving.missing = false;
+        if (streams_stalled_ms(&s->streams) > SNAPSHOT_MISSING_MS + conn_allowance_ms(s->link->up))
+            source_give_up_relay(s, "it could not write a snapshot: see its log");
     } else if (s->streams.receiving.missing) {
-        close_streams(s);
-        s->bypassing = true;
+        source_set_bypass(s, true);
     } else if (relay_has_stalled(s)) {
-        give_up_relay(s, "it has stalled");
+        source_give_up_relay(s, "it has stalled");
     }
 }
 
 static spw_status dial_streams(source *s, size_t wanted, spw_error *err) {
     hub_link *link = s->link;
-    if (uses_relay(s) && s->relay_endpoints.count == 0) {
+    if (source_uses_relay(s) && s->relay_endpoints.count == 0) {
         /* A look-up that has finished may be of a relay that this side has since left. */
         if (!lookup_poll(&s->lookup, link->loop, &s->relay_url, NULL) ||
             !token_equal(&s->lookup.url.token, &s->relay_url.token))
@@ -139,7 +145,7 @@ static spw_status dial_streams(source *s, size_t wanted, spw_error *err) {
     }
     s->dial_at = link->loop->now + REDIAL_MS;
     while (link->up && s->streams.count < wanted) {
-        if (!uses_relay(s)) {
+        if (!source_uses_relay(s)) {
             TRY(streams_dial(&s->streams, link->tls, &link->endpoints.items[link->attempt],
                              &link->url, link->hello.client, err));
             continue;
@@ -153,14 +159,14 @@ static spw_status dial_streams(source *s, size_t wanted, spw_error *err) {
 }
 
 void source_tick(source *s, parcel *offered) {
-    if (s->assigned && uses_relay(s))
+    if (s->assigned && source_uses_relay(s))
         watch_relay(s);
     else if (s->assigned)
         watch_hub_streams(s, offered);
     if (!s->assigned)
         return;
     int64_t now = s->link->loop->now;
-    size_t wanted = uses_relay(s) ? s->relay_streams : s->hub_streams;
+    size_t wanted = source_uses_relay(s) ? s->relay_streams : s->hub_streams;
     streams_trim(&s->streams, wanted);
     if (s->streams.count < wanted && now >= s->dial_at) {
         if (s->streams.last_loss.status != SPW_OK)

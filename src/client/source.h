@@ -16,7 +16,7 @@ typedef struct {
     uint32_t relay_streams;
     uint64_t alias; /* its id at relays, which could pose as it with the real one */
 
-    bool bypassing; /* the relay lacked a parcel, so the hub serves until this side is current */
+    bool bypassing; /* the relay lacks the parcel, so the hub serves it */
     lookup lookup;
     endpoint_list relay_endpoints;
     int64_t dial_at;
@@ -31,8 +31,15 @@ spw_status source_open(source *s, hub_link *link, spw_error *err);
 void source_assign(source *s, const msg_source *assigned);
 /* Starts fetching a parcel, or with NULL stops. */
 void source_want(source *s, parcel *p);
-/* Goes back to the relay, if it was being bypassed. */
-void source_end_bypass(source *s);
+/* Says whether to fetch from the hub although there is a relay. */
+void source_set_bypass(source *s, bool bypassing);
+/* Tells the hub that the relay has failed this side. It does nothing if there is no relay. */
+void source_give_up_relay(source *s, const char *why);
+
+static inline bool source_uses_relay(const source *s) {
+    return s->relay && !s->bypassing;
+}
+
 /* `offered` is the parcel that the hub may fetch from this side, or NULL. */
 void source_tick(source *s, parcel *offered);
 /* Closes the streams until the hub assigns a source again. */

@@ -4,6 +4,7 @@
 #include "checkpoint/checkpoint.h"
 #include "codec/survey.h"
 #include "net/arrival.h"
+#include "net/strong_hash.h"
 
 #include <assert.h>
 
@@ -23,16 +24,35 @@ static bool is_alive(const client_weights *w) {
     return !w->link->loop->stopping && w->link->failure.status == SPW_OK;
 }
 
+/* This work only reads the weights, so an engine may read them meanwhile. */
+static bool work_in_background(client_weights *w) {
+    if (snapshot_writer_work(&w->snapshots, &w->held))
+        return true;
+    if (!w->kept_folder.writer)
+        return false;
+    loop_unlock_unchanged(w->link->loop);
+    kept_folder_continue(&w->kept_folder);
+    loop_lock(w->link->loop);
+    return true;
+}
+
 static void wait_for_change(client_weights *w) {
-    monitor_wait(&w->link->loop->lock);
+    if (w->use != WEIGHTS_IDLE || !work_in_background(w))
+        monitor_wait(&w->link->loop->lock);
+}
+
+static bool must_wait_to_work(const client_weights *w) {
+    if (w->use != WEIGHTS_IDLE)
+        return w->reader == READER_READING;
+    /* A caller that waits for an update goes before the next step, or it might never get a turn. */
+    return w->reader == READER_READING || (w->reader == READER_WAITING && w->staged && !w->taken) ||
+           snapshot_writer_must_begin(&w->snapshots, &w->held) ||
+           history_is_full(&w->replica.history);
 }
 
 /* Waits for an open update to end, then releases the lock. False if the client is closing. */
 static bool begin_work(client_weights *w, weights_use use) {
-    /* A caller that waits for an update goes before the next step, or it might never get a turn. */
-    while (!w->link->loop->stopping &&
-           (w->reader == READER_READING ||
-            (w->use == WEIGHTS_IDLE && w->reader == READER_WAITING && w->staged && !w->taken)))
+    while (!w->link->loop->stopping && must_wait_to_work(w))
         wait_for_change(w);
     if (w->link->loop->stopping)
         return false;
@@ -67,6 +87,8 @@ static void load_starting_weights(client_weights *w) {
     if (!begin_work(w, WEIGHTS_EXCLUSIVE))
         return;
     spw_error err;
+    if (w->kept_folder.lock.path)
+        kept_folder_load(&w->kept_folder, &w->replica);
     if (w->kept && load_checkpoint(w, w->kept, &err) != SPW_OK)
         log_line(w->link->log, "replacing a damaged model: %s", err.message);
     bool failed = !w->replica.holds_weights && w->seed && load_checkpoint(w, w->seed, &err);
@@ -80,7 +102,8 @@ static void ask(catch_up *u) {
     client_weights *w = u->weights;
     const transfer *t = &w->download->transfer;
     u->need.held = (holding){w->replica.holds_weights, w->held.number, w->replica.digest};
-    download_ask(w->download, &u->need);
+    base_model_describe(&w->base, &u->need);
+    download_ask(w->download, &u->need, &w->held);
     loop_wake(w->link->loop);
     while (is_alive(w) && t->open && !t->parcel && !t->current)
         wait_for_change(w);
@@ -121,16 +144,19 @@ static void warn_of_little_room(const client_weights *w, const parcel *p) {
                  human_bytes(free_ram).text);
 }
 
-static spw_status decode(catch_up *u, const parcel *p, parcel_kind kind, delta_header *layout,
+static spw_status decode(catch_up *u, const parcel *p, const msg_offer *offer, delta_header *layout,
                          spw_error *err) {
     client_weights *w = u->weights;
+    const parcel_kind kind = offer->kind;
     arrival in;
     int64_t began = clock_ms();
     TRY(arrival_start(&in, w->link->loop, p, err));
-    if (kind == PARCEL_LAYOUT)
+    if (kind == PARCEL_LAYOUT || kind == PARCEL_BASE)
         return delta_read_header(&in.reader, layout, err);
     TRY(replica_begin_records(&w->replica, &in.reader, err));
-    if (kind == PARCEL_ANCHOR)
+    if (kind == PARCEL_SNAPSHOT && w->replica.next.manifest.tensor_bytes != offer->dense_bytes)
+        return FAIL(err, SPW_MISMATCH, "it is of another model");
+    if (kind == PARCEL_ANCHOR || kind == PARCEL_SNAPSHOT)
         warn_of_little_room(w, p);
     TRY(replica_finish_records(&w->replica, &in.reader, err));
     int64_t busy_ms = clock_ms() - began - in.waited_ms;
@@ -160,8 +186,7 @@ static spw_status check_against_commit(client_weights *w, spw_status decoded, sp
     if (decoded == SPW_OK || (is_content_error(decoded) && !parcel_failed(t->parcel)))
         TRY(await_commit(w, err));
     TRY(decoded);
-    const spw_digest *got =
-        t->kind == PARCEL_LAYOUT ? &w->replica.digest : &w->replica.stats.digest;
+    const spw_digest *got = w->replica.stepping ? &w->replica.stats.digest : &w->replica.digest;
     if (!digest_equal(got, &t->version.digest))
         return FAIL(err, SPW_MISMATCH, "the weights have digest %s, and the hub's have %s",
                     digest_hex(got).text, digest_hex(&t->version.digest).text);
@@ -180,24 +205,51 @@ static spw_status commit_or_undo(client_weights *w, spw_status status, delta_hea
     if (status == SPW_MISMATCH)
         replica_clear(&w->replica);
     replica_abort(&w->replica);
+    w->replica.without_undo = false;
     return status;
+}
+
+/* The weights are not staged yet, so no engine has seen them. */
+static spw_status check_snapshot(replica *r, const sha256 *vouched, spw_error *err) {
+    sha256 found;
+    spw_status status = strong_hash_of(r, &found, err);
+    if (status == SPW_OK && !sha256_equal(&found, vouched))
+        status = FAIL(err, SPW_MISMATCH, "it is not what the hub vouches for");
+    if (status != SPW_OK)
+        replica_clear(r);
+    return status;
+}
+
+/* A cumulative delta changes too much for an undo journal, and the base can be loaded again. */
+static bool begin_without_undo(client_weights *w) {
+    if (!begin_work(w, WEIGHTS_EXCLUSIVE))
+        return false;
+    patch_free(&w->patch);
+    w->replica.without_undo = true;
+    return true;
 }
 
 static spw_status apply_transfer(catch_up *u, spw_error *err) {
     client_weights *w = u->weights;
-    const parcel *p = w->download->transfer.parcel;
-    const parcel_kind kind = w->download->transfer.kind;
-    if (kind == PARCEL_ANCHOR)
+    const transfer *t = &w->download->transfer;
+    const parcel *p = t->parcel;
+    const msg_offer offer = t->offer;
+    if (offer.kind == PARCEL_ANCHOR || offer.kind == PARCEL_SNAPSHOT)
         drop_weights_for_anchor(w);
-    if (!begin_work(w, WEIGHTS_STEPPING))
+    if (!(offer.kind == PARCEL_CUMULATIVE ? begin_without_undo(w)
+                                          : begin_work(w, WEIGHTS_STEPPING)))
         return FAIL(err, SPW_CANCELLED, "shutting down");
     delta_header layout = {0};
-    spw_status status = decode(u, p, kind, &layout, err);
+    spw_status status = decode(u, p, &offer, &layout, err);
     loop_lock(w->link->loop);
     status = check_against_commit(w, status, err);
+    const sha256 vouched = t->strong_hash;
     if (begin_work(w, WEIGHTS_EXCLUSIVE)) {
         status = commit_or_undo(w, status, &layout, err);
-        if (status == SPW_OK && w->download->resume_file && kind != PARCEL_LAYOUT)
+        if (status == SPW_OK && offer.kind == PARCEL_SNAPSHOT)
+            status = check_snapshot(&w->replica, &vouched, err);
+        if (status == SPW_OK && w->download->resume_file && offer.kind != PARCEL_LAYOUT &&
+            offer.kind != PARCEL_BASE)
             path_remove(w->download->resume_file);
         end_work(w);
     } else {
@@ -207,16 +259,54 @@ static spw_status apply_transfer(catch_up *u, spw_error *err) {
     return status;
 }
 
+static spw_status load_base(client_weights *w, const char *checkpoint, spw_error *err) {
+    const transfer *t = &w->download->transfer;
+    const spw_digest digest = t->version.digest;
+    const parcel *p = t->parcel;
+    if (!begin_work(w, WEIGHTS_EXCLUSIVE))
+        return FAIL(err, SPW_CANCELLED, "shutting down");
+    arrival in;
+    spw_status status = arrival_start(&in, w->link->loop, p, err);
+    if (status == SPW_OK)
+        status = base_model_load(&w->base, checkpoint, &in.reader, &digest, &w->replica, err);
+    if (status == SPW_OK)
+        patch_free(&w->patch);
+    end_work(w);
+    return status;
+}
+
+/* Whatever is wrong with a base, the hub can still send an anchor. */
+static spw_status apply_base(catch_up *u, spw_error *err) {
+    client_weights *w = u->weights;
+    const transfer *t = &w->download->transfer;
+    TRY(await_commit(w, err));
+    if (w->replica.holds_weights && digest_equal(&w->replica.digest, &t->version.digest))
+        return apply_transfer(u, err);
+    while (is_alive(w) && base_model_must_wait(&w->base, t, w->link->loop->now))
+        wait_for_change(w);
+    const char *checkpoint = base_model_checkpoint(&w->base);
+    if (!checkpoint)
+        return FAIL(err, SPW_CANCELLED, "there is no base model at hand");
+    const spw_status status = load_base(w, checkpoint, err);
+    if (status == SPW_OK)
+        return SPW_OK;
+    if (status != SPW_TIMEOUT && status != SPW_CANCELLED && status != SPW_UNREACHABLE)
+        base_model_reject(&w->base, err->message);
+    return err->status = SPW_CANCELLED;
+}
+
 static void note_success(catch_up *u) {
     client_weights *w = u->weights;
     const transfer *t = &w->download->transfer;
-    if (u->goal == SPW_NO_VERSION || t->head < u->goal)
-        u->goal = w->target != SPW_NO_VERSION ? w->target : t->head;
+    if (u->goal == SPW_NO_VERSION || t->offer.newest < u->goal)
+        u->goal = w->target != SPW_NO_VERSION ? w->target : t->offer.newest;
     w->held = t->version;
     w->staged = w->held.number >= u->goal;
     w->taken = false;
     u->goal = w->staged ? SPW_NO_VERSION : u->goal;
     u->failures = 0;
+    if (w->staged)
+        base_model_forget(&w->base);
     w->following = w->held.number != w->target;
     if (t->bandwidth)
         u->need.bandwidth =
@@ -227,7 +317,17 @@ static void note_failure(catch_up *u, const spw_error *why) {
     client_weights *w = u->weights;
     if (why->status == SPW_CANCELLED || why->status == SPW_UNREACHABLE)
         return;
+    const parcel_kind kind = w->download->transfer.offer.kind;
+    /* A forged header can also ask for too much memory. */
+    if (kind == PARCEL_SNAPSHOT && why->status != SPW_IO) {
+        spw_error fault = *why;
+        error_prefix(&fault, "its snapshot is false");
+        source_give_up_relay(w->download->source, fault.message);
+        return;
+    }
     u->need.last_failed = is_content_error(why->status);
+    if (kind == PARCEL_CUMULATIVE && u->failures)
+        base_model_forget(&w->base);
     if (u->need.last_failed && ++u->failures < MAX_FAILURES_IN_A_ROW)
         log_line(w->link->log, "fetching again, as a version did not apply: %s", why->message);
     else
@@ -236,9 +336,40 @@ static void note_failure(catch_up *u, const spw_error *why) {
 
 static void note_current(client_weights *w) {
     /* A run's first version has no base, whatever a seed or a lost hub has left here. */
-    if (w->download->transfer.head == SPW_NO_VERSION)
+    if (w->download->transfer.offer.newest == SPW_NO_VERSION)
         drop_weights(w);
     w->following = false;
+}
+
+/* It comes after the engine has been told, so that it delays no version. */
+static void keep_on_disk(client_weights *w) {
+    const transfer *t = &w->download->transfer;
+    const spw_version held = w->held;
+    const file delta = {t->parcel->file.path, t->parcel->file.fd, t->parcel->size};
+    const bool is_step = t->offer.kind == PARCEL_DELTA, is_staged = w->staged;
+    monitor_notify(&w->link->loop->lock);
+    loop_unlock(w->link->loop);
+    kept_folder_add(&w->kept_folder, &held, is_step ? &delta : NULL);
+    if (is_staged)
+        kept_folder_renew(&w->kept_folder, &held, &w->replica);
+    loop_lock(w->link->loop);
+}
+
+/* Returns `err` if the parcel was not applied, and otherwise NULL. */
+static const spw_error *take_parcel(catch_up *u, spw_error *err) {
+    client_weights *w = u->weights;
+    const bool is_base = w->download->transfer.offer.kind == PARCEL_BASE;
+    join_meter_begin(&w->meter);
+    const spw_error *failure =
+        (is_base ? apply_base : apply_transfer)(u, err) == SPW_OK ? NULL : err;
+    if (failure)
+        note_failure(u, failure);
+    else
+        note_success(u);
+    join_meter_end(&w->meter, failure, w->staged);
+    if (!failure && w->kept_folder.lock.path)
+        keep_on_disk(w);
+    return failure;
 }
 
 static void take_one_step(catch_up *u) {
@@ -247,14 +378,9 @@ static void take_one_step(catch_up *u) {
     u->need.last_failed = false;
     const transfer *t = &w->download->transfer;
     spw_error err;
-    const bool failed = t->parcel && apply_transfer(u, &err) != SPW_OK;
     if (t->current)
         note_current(w);
-    else if (failed)
-        note_failure(u, &err);
-    else if (t->parcel)
-        note_success(u);
-    download_end(w->download, failed ? &err : NULL);
+    download_end(w->download, t->parcel ? take_parcel(u, &err) : NULL);
     monitor_notify(&w->link->loop->lock);
     loop_wake(w->link->loop);
 }
@@ -288,6 +414,8 @@ void weights_join(client_weights *w) {
 }
 
 void weights_close(client_weights *w) {
+    kept_folder_close(&w->kept_folder);
+    base_model_forget(&w->base);
     patch_free(&w->patch);
     replica_close(&w->replica);
 }

@@ -1,10 +1,13 @@
-/* A client's one copy of the weights, and the thread that brings it up to date.
+/* A client's one copy of the weights, and the thread that brings it up to date. While that thread
+ * has nothing to apply, it writes a relay's snapshot or a kept folder's anchor.
  *
  * The loop's lock guards all of this but the replica and the patch. Those are the thread's unless
  * `use` is WEIGHTS_IDLE, and a publisher's own while it is not `following`. */
 #pragma once
 
-#include "client/download.h"
+#include "client/join_meter.h"
+#include "client/kept_folder.h"
+#include "client/snapshot_writer.h"
 #include "codec/patch.h"
 
 /* What the thread is doing with the replica and the patch, outside the lock. */
@@ -37,6 +40,12 @@ typedef struct {
     bool staged;      /* `held` may go to the engine; it is not an intermediate version */
     bool taken;       /* the engine has `held` */
     reader_state reader;
+
+    /* The owner sets these up too. */
+    base_model base;
+    join_meter meter;
+    snapshot_writer snapshots;
+    kept_folder kept_folder;
 
     pthread_t thread;
     bool started;

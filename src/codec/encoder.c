@@ -5,8 +5,6 @@
 
 #include <stdlib.h>
 
-/* Bytes of weights per segment. They code to 35 KB at 1% changed, and to 6 MB in an anchor. */
-#define SEGMENT_WEIGHT_BYTES (8 * MIB)
 #define BATCH_BLOCKS 256
 #define BATCH_BYTES (32 * MIB)
 
@@ -118,7 +116,7 @@ static spw_status run_batch(encoder *e, spw_error *err) {
         e->stats.changed += t->block.changed;
         bytes += block_bytes(&t->block);
         segment_add(&e->segment, &t->block, segment_check_of(&t->hasher));
-        if (max_u64(e->segment.weight_bytes, e->segment.record.size) >= SEGMENT_WEIGHT_BYTES)
+        if (segment_is_full(&e->segment))
             TRY(encoder_flush(e, err));
     }
     return progress_add(e->config.progress, bytes, err);

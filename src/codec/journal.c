@@ -109,27 +109,76 @@ spw_status journal_add(journal *j, const block *b, const block_coder *coder, uin
     return status;
 }
 
-static spw_status undo_entry(const journal *j, const journal_entry *entry, model *weights,
-                             buffer *loaded, spw_error *err) {
+static size_t entry_bytes(const journal_entry *entry) {
+    return entry->changed * (sizeof(uint32_t) + entry->tensor->type->width);
+}
+
+uint64_t journal_bytes(const journal *j) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < j->count; i++)
+        bytes += entry_bytes(&j->entries[i]);
+    return bytes;
+}
+
+void journal_move(journal *to, journal *from, const manifest *was, const manifest *now) {
+    journal_open(to, 0, from->scratch_folder);
+    to->entries = from->entries;
+    to->count = to->capacity = from->count;
+    to->scratch = from->scratch;
+    from->entries = NULL;
+    from->count = from->capacity = 0;
+    from->scratch = (file){0};
+    for (journal_entry *e = to->entries; e < to->entries + to->count; e++) {
+        e->tensor = &now->tensors[e->tensor - was->tensors];
+        free(e->draft);
+        e->draft = NULL;
+    }
+}
+
+/* `copy` holds the units of the entry's tensor from `first` on. */
+static spw_status undo_entry(const journal *j, const journal_entry *entry, uint64_t first,
+                             uint64_t length, uint8_t *copy, buffer *loaded, spw_error *err) {
     const unsigned width = entry->tensor->type->width;
-    const uint8_t *data = entry->data;
-    if (!data) {
+    const uint8_t *positions = entry->data;
+    if (!positions) {
         buffer_clear(loaded);
-        if (!buffer_extend(loaded, entry->changed * (sizeof(uint32_t) + width)))
+        if (!buffer_extend(loaded, entry_bytes(entry)))
             return FAIL_MEMORY(err);
         TRY(file_read(&j->scratch, entry->offset, loaded->data, loaded->size, err));
-        data = loaded->data;
+        positions = loaded->data;
     }
-    restore(model_place(weights, entry->tensor)->memory + entry->first * width, data,
-            data + entry->changed * sizeof(uint32_t), entry->changed, width);
+    const uint8_t *old_values = positions + entry->changed * sizeof(uint32_t);
+    for (size_t i = 0; i < entry->changed; i++) {
+        /* A position before `first` wraps around, and so is out of range too. */
+        const uint64_t at = entry->first + element_load(positions, i, 4) - first;
+        if (at < length)
+            memcpy(copy + at * width, old_values + i * width, width);
+    }
     return SPW_OK;
+}
+
+spw_status journal_undo_range(const journal *j, const tensor_info *tensor, uint64_t first,
+                              size_t length, uint8_t *copy, spw_error *err) {
+    const size_t longest = block_max_length(tensor->type);
+    buffer loaded = {0};
+    spw_status status = SPW_OK;
+    for (size_t i = 0; status == SPW_OK && i < j->count; i++) {
+        const journal_entry *e = &j->entries[i];
+        if (e->tensor == tensor && e->first < first + length && e->first + longest > first)
+            status = undo_entry(j, e, first, length, copy, &loaded, err);
+    }
+    buffer_free(&loaded);
+    return status;
 }
 
 spw_status journal_undo(const journal *j, model *weights, spw_error *err) {
     buffer loaded = {0};
     spw_status status = SPW_OK;
-    for (size_t i = 0; status == SPW_OK && i < j->count; i++)
-        status = undo_entry(j, &j->entries[i], weights, &loaded, err);
+    for (size_t i = 0; status == SPW_OK && i < j->count; i++) {
+        const tensor_info *tensor = j->entries[i].tensor;
+        status = undo_entry(j, &j->entries[i], 0, tensor_length(tensor),
+                            model_place(weights, tensor)->memory, &loaded, err);
+    }
     buffer_free(&loaded);
     return status;
 }

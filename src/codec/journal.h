@@ -45,5 +45,16 @@ void journal_close(journal *j);
 spw_status journal_add(journal *j, const block *b, const block_coder *coder, uint8_t *data,
                        spw_error *err);
 
+/* What its entries take, in RAM and on disk. */
+uint64_t journal_bytes(const journal *j);
+
+/* Moves the entries to `to`, which it opens. They then refer to the tensors of `now`, which must be
+ * like those of `was`. */
+void journal_move(journal *to, journal *from, const manifest *was, const manifest *now);
+
+/* Restores the old values in a copy of `length` units of one tensor. Any thread may call it. */
+spw_status journal_undo_range(const journal *j, const tensor_info *tensor, uint64_t first,
+                              size_t length, uint8_t *copy, spw_error *err);
+
 /* Restores the old values. The entries' tensors are those of `weights`. */
 spw_status journal_undo(const journal *j, model *weights, spw_error *err);

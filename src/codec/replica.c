@@ -24,6 +24,7 @@ static void end_step(replica *r) {
 
 void replica_clear(replica *r) {
     end_step(r);
+    history_forget(&r->history);
     coverage_close(&r->held);
     model_free(&r->weights);
     r->holds_weights = false;
@@ -41,10 +42,21 @@ static spw_status allocate(const replica *r, model *out, manifest *m, const mode
     return (r->shared ? model_share : model_allocate)(out, m, lender, err);
 }
 
+spw_status replica_begin_filling(replica *r, manifest *m, spw_error *err) {
+    replica_clear(r);
+    return allocate(r, &r->weights, m, NULL, err);
+}
+
+spw_status replica_end_filling(replica *r, spw_error *err) {
+    TRY(digest_model(&r->weights, r->codec.workers, NULL, &r->digest, err));
+    r->holds_weights = true;
+    return SPW_OK;
+}
+
 static spw_status load(replica *r, const model *checkpoint, spw_error *err) {
     manifest m;
     TRY(manifest_copy(&m, &checkpoint->manifest, err));
-    TRY(allocate(r, &r->weights, &m, NULL, err));
+    TRY(replica_begin_filling(r, &m, err));
     for (size_t i = 0; i < checkpoint->manifest.tensor_count; i++) {
         const tensor_info *tensor = &checkpoint->manifest.tensors[i];
         const uint8_t *data;
@@ -52,14 +64,12 @@ static spw_status load(replica *r, const model *checkpoint, spw_error *err) {
                        err));
         TRY(model_write(&r->weights, &r->weights.manifest.tensors[i], 0, data, tensor->bytes, err));
     }
-    return digest_model(&r->weights, r->codec.workers, NULL, &r->digest, err);
+    return replica_end_filling(r, err);
 }
 
 spw_status replica_load(replica *r, const model *checkpoint, spw_error *err) {
-    replica_clear(r);
     spw_status status = load(r, checkpoint, err);
-    r->holds_weights = status == SPW_OK;
-    if (!r->holds_weights)
+    if (status != SPW_OK)
         replica_clear(r);
     return status;
 }
@@ -177,6 +187,9 @@ void replica_commit(replica *r) {
         r->held.manifest = &r->weights.manifest;
     }
     stop_coding(r);
+    if (r->without_undo)
+        history_forget(&r->history);
+    history_add_step(&r->history, &r->undo, &r->next);
     model_inherit(&r->next, &r->weights);
     r->weights = r->next;
     r->next = (model){0};

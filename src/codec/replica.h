@@ -5,6 +5,7 @@
 #include "codec/applier.h"
 #include "codec/encoder.h"
 #include "codec/header.h"
+#include "codec/history.h"
 
 typedef struct {
     codec codec;
@@ -21,6 +22,7 @@ typedef struct {
     bool drafts_patches;
     /* Set after opening if other processes will map the weights. */
     bool shared;
+    history history; /* for its open snapshots */
 
     /* The step under way. Until it ends, `weights` are partly the next version's. */
     bool stepping;
@@ -42,6 +44,11 @@ void replica_clear(replica *r);
 
 /* Takes a copy of a checkpoint, in place of any weights held. */
 spw_status replica_load(replica *r, const model *checkpoint, spw_error *err);
+
+/* Takes over `*m` even on failure, and allocates its tensors in place of any weights held. Write
+ * them, then call replica_end_filling(), or replica_clear() to give up. */
+spw_status replica_begin_filling(replica *r, manifest *m, spw_error *err);
+spw_status replica_end_filling(replica *r, spw_error *err);
 
 /* Adopts the layout and side files of `*m`, whose tensors must match. Always consumes `*m`. */
 spw_status replica_adopt_layout(replica *r, manifest *m, spw_error *err);

@@ -19,6 +19,13 @@ typedef struct {
     uint64_t check;
 } segment_writer;
 
+/* Bytes of weights per segment. They code to 35 KB at 1% changed, and to 6 MB in an anchor. */
+#define SEGMENT_WEIGHT_BYTES (8 * MIB)
+
+static inline bool segment_is_full(const segment_writer *out) {
+    return max_u64(out->weight_bytes, out->record.size) >= SEGMENT_WEIGHT_BYTES;
+}
+
 /* What a block adds to its segment's check. */
 static inline uint64_t segment_check_of(const range_hasher *hasher) {
     return (uint64_t)(hasher->whole + hasher->partial);

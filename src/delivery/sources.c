@@ -19,25 +19,37 @@ static bool avoids(const recipient *r, uint64_t relay, int64_t now) {
     return false;
 }
 
-/* Returns the list's pointer to the region's oldest relay, or its final NULL pointer. */
+/* Returns the list's pointer to the region's first relay, or its final NULL pointer. */
 static recipient **find_region(recipient **regions, const char *name) {
     while (*regions && strcmp((*regions)->region, name) != 0)
         regions = &(*regions)->next_region;
     return regions;
 }
 
-/* Returns a list of each region's oldest relay, from which its younger ones are chained. */
+/* A relay that a ready one has joined from is about to be ready too, so it keeps its place. */
+static void find_leaders(recipient *const *all, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        assert(i == 0 || all[i - 1]->number < all[i]->number);
+        all[i]->leads = all[i]->is_ready;
+        for (size_t k = 0; all[i]->offers_relay && !all[i]->leads && k < count; k++)
+            all[i]->leads = all[k]->is_ready && all[k]->joined_from == all[i]->number;
+    }
+}
+
+/* Returns a list of each region's first relay, from which its others are chained. */
 static recipient *list_relays(recipient *const *oldest_first, size_t count) {
     recipient *regions = NULL;
-    for (size_t i = count; i-- > 0;) {
-        recipient *r = oldest_first[i];
-        assert(i == 0 || oldest_first[i - 1]->number < r->number);
-        if (!r->offers_relay || !r->region[0])
-            continue;
-        recipient **oldest = find_region(&regions, r->region);
-        r->next_relay = *oldest;
-        r->next_region = *oldest ? (*oldest)->next_region : NULL;
-        *oldest = r;
+    find_leaders(oldest_first, count);
+    for (int leaders = 0; leaders <= 1; leaders++) {
+        for (size_t i = count; i-- > 0;) {
+            recipient *r = oldest_first[i];
+            if (!r->offers_relay || !r->region[0] || r->leads != leaders)
+                continue;
+            recipient **first = find_region(&regions, r->region);
+            r->next_relay = *first;
+            r->next_region = *first ? (*first)->next_region : NULL;
+            *first = r;
+        }
     }
     return regions;
 }

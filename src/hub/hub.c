@@ -113,6 +113,7 @@ static void connect_parts(hub *h, uint32_t max_streams) {
     h->serving.roster = &h->access.roster;
     h->serving.storage = &h->storage;
     h->serving.upload = &h->publishing.upload;
+    h->serving.deriver = &h->publishing.verifier.deriver;
     h->serving.max_streams = max_streams ? max_streams : DEFAULT_HUB_STREAMS;
     h->activity.hub =
         (hub_view){&h->loop,    &h->access.roster, &h->storage.catalog, &h->publishing.upload,

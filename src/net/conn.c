@@ -5,8 +5,8 @@
 #include <assert.h>
 #include <errno.h>
 #include <linux/sockios.h>
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <stdarg.h>
@@ -470,6 +470,17 @@ congestion_name conn_congestion(const conn *c) {
 
 uint32_t conn_round_trip_us(const conn *c) {
     return tcp_state(c).tcpi_rtt;
+}
+
+uint32_t conn_least_round_trip_us(const conn *c) {
+    const struct tcp_info info = tcp_state(c);
+    return (uint32_t)min_u64(info.tcpi_min_rtt, info.tcpi_rtt);
+}
+
+uint64_t conn_bytes_on_the_way(const conn *c) {
+    int in_kernel = 0;
+    ioctl(c->fd, SIOCOUTQ, &in_kernel);
+    return conn_backlog(c) + (size_t)in_kernel;
 }
 
 int64_t conn_allowance_ms(const conn *c) {

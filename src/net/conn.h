@@ -52,6 +52,8 @@ void conn_send(conn *c, const message *m);
 
 /* Bytes queued and not yet taken by the kernel. */
 size_t conn_backlog(const conn *c);
+/* Those, and the bytes that the kernel has taken and the peer has not acknowledged. */
+uint64_t conn_bytes_on_the_way(const conn *c);
 /* Sends now, not at the end of the turn. Only on the loop's thread, which blocks SIGPIPE. */
 void conn_flush(conn *c);
 
@@ -67,6 +69,8 @@ typedef struct {
 
 congestion_name conn_congestion(const conn *c);
 uint32_t conn_round_trip_us(const conn *c);
+/* The shortest of the last few minutes, which is the round trip with no queue. */
+uint32_t conn_least_round_trip_us(const conn *c);
 /* What to add to a wait that depends on this connection. `c` may be NULL. */
 int64_t conn_allowance_ms(const conn *c);
 

@@ -54,6 +54,14 @@ address address_of(const endpoint *e) {
     return out;
 }
 
+const char *address_of_everything(void) {
+    const int fd = socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return "0.0.0.0:0";
+    close(fd);
+    return "[::]:0";
+}
+
 static int listen_at(const endpoint *at) {
     int fd = socket(at->socket.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), on = 1;
     if (fd >= 0 &&

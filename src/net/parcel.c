@@ -258,6 +258,8 @@ void parcel_scan(parcel *p, uint64_t size, bool final) {
     assert(p->opened && size >= p->scan_bytes && size > 0);
     p->scan_bytes = size;
     p->scan_is_final = final;
+    if (p->unhashed)
+        p->hashed = p->ready = scannable(p);
     start_work(p);
 }
 
@@ -296,7 +298,8 @@ static void learn_hash(parcel *p, const sha256 *hash) {
 
 spw_status parcel_take_hashes(parcel *p, const msg_hashes *hashes, spw_error *err) {
     const uint64_t size = hashes->size, total = p->hashed + hashes->count;
-    if (p->sealed || total > MAX_PIECES || (size && (size - 1) / PIECE_BYTES + 1 != total))
+    if (p->sealed || p->unhashed || total > MAX_PIECES ||
+        (size && (size - 1) / PIECE_BYTES + 1 != total))
         return message_malformed(err);
     if (parcel_failed(p) || !reserve(p, total))
         return SPW_OK;
@@ -309,13 +312,27 @@ spw_status parcel_take_hashes(parcel *p, const msg_hashes *hashes, spw_error *er
     return SPW_OK;
 }
 
+/* With no hash to go by, a piece only has to fit the file. False if it does not. */
+static bool fit_unhashed(parcel *p, size_t index, size_t size) {
+    const uint64_t end = index * PIECE_BYTES + size;
+    if (end == 0 || end > p->size_limit || (p->sealed && size != parcel_piece_bytes(p, index)))
+        return false;
+    if (size < PIECE_BYTES) {
+        p->sealed = true;
+        p->size = end;
+        p->hashed = index + (size > 0);
+    }
+    return true;
+}
+
 void parcel_take_piece(parcel *p, size_t index, slice data) {
     if (parcel_failed(p) || parcel_has(p, index) ||
         index >= p->hashed + (p->sealed ? 0 : MAX_UNHASHED) || !reserve(p, index))
         return;
     struct piece *piece = &p->pieces[index];
-    const sha256 hash = sha256_of(data);
-    if (index < p->hashed && !sha256_equal(&hash, &piece->hash)) {
+    const sha256 hash = p->unhashed ? (sha256){0} : sha256_of(data);
+    if (p->unhashed ? !fit_unhashed(p, index, data.size)
+                    : index < p->hashed && !sha256_equal(&hash, &piece->hash)) {
         p->forged = true;
         return;
     }
@@ -331,5 +348,7 @@ void parcel_take_piece(parcel *p, size_t index, slice data) {
     p->loop->unwritten_bytes += data.size;
     *piece = (struct piece){hash, true, piece->pending_writes + 1};
     p->seen = max_u64(p->seen, index + 1);
+    while (p->unhashed && !p->sealed && parcel_has(p, p->hashed))
+        p->hashed++;
     start_work(p);
 }

@@ -32,6 +32,11 @@ typedef struct {
     bool sealed;    /* the size and all hashes are known */
     uint64_t size;
 
+    /* A relay's snapshot has no hashes, and is checked once it is decoded. Its last piece is the
+     * one that is short, or empty. The owner sets these after opening; a receiver gives a limit. */
+    bool unhashed;
+    uint64_t size_limit;
+
     /* The arguments of the last parcel_scan(). */
     uint64_t scan_bytes;
     bool scan_is_final;
@@ -77,6 +82,11 @@ static inline uint64_t parcel_ready_bytes(const parcel *p) {
 /* A lower bound on the file's size, from the hashes so far. */
 static inline uint64_t parcel_known_bytes(const parcel *p) {
     return p->sealed ? p->size : p->hashed * PIECE_BYTES;
+}
+
+/* Whether its sender should have pieces that have yet to come. */
+static inline bool parcel_expects_pieces(const parcel *p) {
+    return p->ready < p->hashed || (p->unhashed && !p->sealed);
 }
 
 bool parcel_has(const parcel *p, size_t index);

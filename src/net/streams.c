@@ -70,6 +70,9 @@ static spw_status take_want(stream_set *set, const msg_want *want, spw_error *er
      * reads at the back of the queue. It asks again for whatever it still lacks afterwards. */
     if (repeated && want->count && read_ahead_is_loading(&set->sending.read_ahead))
         return SPW_OK;
+    /* Under a window the receiver often hears nothing for a while, although nothing is lost. */
+    if (repeated && want->count && set->sending.window && set->sending.parcel)
+        return SPW_OK;
     stop_sending(set);
     set->sending.ranges = calloc(want->count + 1, sizeof *set->sending.ranges);
     if (!set->sending.ranges)
@@ -141,6 +144,28 @@ static bool read_wanted(stream_set *set, parcel *p) {
     return false;
 }
 
+uint64_t streams_bytes_on_the_way(const stream_set *set) {
+    uint64_t bytes = 0;
+    for (const stream *s = set->streams; s < set->streams + set->count; s++)
+        bytes += conn_bytes_on_the_way(s->conn);
+    return bytes;
+}
+
+static size_t pieces_allowed(const stream_set *set) {
+    const uint64_t window = set->sending.window;
+    if (!window)
+        return SIZE_MAX;
+    return (window - min_u64(window, streams_bytes_on_the_way(set)) + PIECE_BYTES - 1) /
+           PIECE_BYTES;
+}
+
+static void finish_sending(stream_set *set, const parcel *p) {
+    if (p->unhashed && p->sealed && p->size % PIECE_BYTES == 0)
+        for (stream *s = set->streams; s < set->streams + set->count; s++)
+            send_piece(set, s, &(msg_piece){.parcel = p->id, .index = p->hashed});
+    stop_sending(set);
+}
+
 void streams_send(stream_set *set, parcel *offered) {
     parcel *p = set->sending.wanted_at ? parcel_to_send(set, offered) : NULL;
     if (!p)
@@ -148,13 +173,14 @@ void streams_send(stream_set *set, parcel *offered) {
     read_ahead *ahead = &set->sending.read_ahead;
     for (const stream *s = set->streams; s < set->streams + set->count; s++)
         conn_flush(s->conn);
+    const size_t allowed = pieces_allowed(set);
     for (size_t sent = 0; sent < PIECES_PER_TURN; sent++) {
         if (!read_wanted(set, p) && read_ahead_is_empty(ahead) && !parcel_failed(p)) {
-            stop_sending(set);
+            finish_sending(set, p);
             return;
         }
         msg_piece piece;
-        stream *s = read_ahead_peek(ahead, &piece) ? next_free_stream(set) : NULL;
+        stream *s = sent < allowed && read_ahead_peek(ahead, &piece) ? next_free_stream(set) : NULL;
         if (!s)
             return;
         send_piece(set, s, &piece);
@@ -218,7 +244,8 @@ void streams_tick(stream_set *set) {
     if (!p || parcel_complete(p) || parcel_failed(p))
         return;
     const bool checking = !parcel_knows_what_it_lacks(p);
-    if (pieces_are_arriving(set) || p->ready == p->hashed || checking || parcel_waits_for_disk(p)) {
+    if (pieces_are_arriving(set) || !parcel_expects_pieces(p) || checking ||
+        parcel_waits_for_disk(p)) {
         set->receiving.progress_at = set->receiving.quiet_since = set->loop->now;
         set->receiving.repeats = 0;
     }
@@ -239,7 +266,7 @@ void streams_tick(stream_set *set) {
 
 int64_t streams_stalled_ms(const stream_set *set) {
     const parcel *p = set->receiving.parcel;
-    return p && p->ready < p->hashed ? set->loop->now - set->receiving.progress_at : 0;
+    return p && parcel_expects_pieces(p) ? set->loop->now - set->receiving.progress_at : 0;
 }
 
 /* ---- Streams ---- */

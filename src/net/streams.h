@@ -27,6 +27,8 @@ typedef struct {
         int64_t wanted_at, sent_at; /* `wanted_at` is zero once there is nothing to do */
         int64_t
             lag_ms; /* the owner sets it: how much later than its peer it may hear of a parcel */
+        /* The owner sets it: no piece is sent while this much is on its way. Zero is no limit. */
+        uint64_t window;
         piece_range *ranges;
         size_t range_count, range_at, next_stream;
         read_ahead read_ahead;
@@ -65,5 +67,8 @@ void streams_tick(stream_set *set);
  * and is sent only if it is the parcel that the peer wants, which is `sending.id`. */
 void streams_send(stream_set *set, parcel *offered);
 
-/* How long the receiver has waited in vain for pieces that the hub has announced. */
+/* Bytes that were sent and that the peer's TCP has not acknowledged. */
+uint64_t streams_bytes_on_the_way(const stream_set *set);
+
+/* How long the receiver has waited in vain for pieces that it expects. */
 int64_t streams_stalled_ms(const stream_set *set);

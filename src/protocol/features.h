@@ -12,10 +12,11 @@ typedef uint64_t feature_set;
 #define FEATURE_TASKS ((feature_set)1 << 3)     /* jobs go only to actors with the trainer's task */
 #define FEATURE_PASSES ((feature_set)1 << 4)    /* a relay admits only those whom the hub names */
 #define FEATURE_OUTDATED ((feature_set)1 << 5)  /* a publisher hears of another's version */
+#define FEATURE_JOINS ((feature_set)1 << 6)     /* followers start from a relay or the base model */
 
 #define KNOWN_FEATURES                                                                             \
     (FEATURE_FRAGMENTS | FEATURE_RECALL | FEATURE_REFUSAL | FEATURE_TASKS | FEATURE_PASSES |       \
-     FEATURE_OUTDATED)
+     FEATURE_OUTDATED | FEATURE_JOINS)
 
 /* What one end announces in HELLO or WELCOME. The first release sends none of it: all zeros. */
 typedef struct {

@@ -12,6 +12,7 @@
 #define MAX_PIECES ((uint64_t)1 << 26) /* 2 TiB */
 #define MAX_HASHES 256                 /* in one message */
 #define MAX_WANTED_RANGES 1024
+#define MAX_LACKING_BYTES (64 * KIB) /* a bit for each tensor */
 /* A relay may learn of a parcel after its followers do, so it waits this long to send MISSING. */
 #define MISSING_GRACE_MS 1000
 

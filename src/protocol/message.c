@@ -58,6 +58,13 @@ static void code_capabilities(coder *c, capabilities *own) {
     own->required = code_varint(c, own->required, UINT64_MAX);
 }
 
+static void code_origin(coder *c, base_origin *origin) {
+    code_text(c, origin->repository, sizeof origin->repository);
+    code_text(c, origin->revision, sizeof origin->revision);
+    if (origin->repository[0])
+        c->in.failed |= origin_set(origin, origin->repository, origin->revision, NULL) != SPW_OK;
+}
+
 static void code_output(coder *c, job_output *output) {
     CODE_LIST(c, output->used, output->used_count, MAX_RESULT_VERSIONS, code_holding);
     output->payload = code_blob(c, output->payload, MAX_PAYLOAD_BYTES);
@@ -84,6 +91,12 @@ static void code_hello(coder *c, message *m) {
         h->part = code_count(c, h->part, h->parts ? h->parts - 1 : 0);
     }
     code_capabilities(c, &h->capabilities);
+    if (!(h->capabilities.offered & FEATURE_JOINS))
+        return;
+    if (h->purpose == FOR_PUBLISHER)
+        code_origin(c, &h->origin);
+    if (h->purpose == FOR_FOLLOWER && (h->auto_region = code_flag(c, h->auto_region)))
+        code_url(c, &h->relay);
 }
 
 static void code_welcome(coder *c, message *m) {
@@ -122,6 +135,10 @@ static void code_need(coder *c, message *m) {
     n->last_failed = code_flag(c, n->last_failed);
     n->bandwidth = code_varint(c, n->bandwidth, INT64_MAX);
     n->decode_rate = code_varint(c, n->decode_rate, INT64_MAX);
+    if (!code_optional(c, n->base))
+        return;
+    n->base = (base_access)code_varint(c, n->base, BASE_AT_HAND);
+    n->lacking = code_blob(c, n->lacking, MAX_LACKING_BYTES);
 }
 
 static void code_current(coder *c, message *m) {
@@ -129,9 +146,21 @@ static void code_current(coder *c, message *m) {
 }
 
 static void code_offer(coder *c, message *m) {
-    m->offer.parcel = code_u64(c, m->offer.parcel);
-    m->offer.kind = (parcel_kind)code_varint(c, m->offer.kind, PARCEL_LAYOUT);
-    m->offer.newest = code_number(c, m->offer.newest);
+    msg_offer *o = &m->offer;
+    o->parcel = code_u64(c, o->parcel);
+    o->kind = (parcel_kind)code_varint(c, o->kind, PARCEL_SNAPSHOT);
+    o->newest = code_number(c, o->newest);
+    if (!code_optional(c, o->bytes || o->via))
+        return;
+    o->via = (parcel_source)code_varint(c, o->via, VIA_HUB);
+    o->bytes = code_varint(c, o->bytes, INT64_MAX);
+    o->later_bytes = code_varint(c, o->later_bytes, INT64_MAX);
+    o->dense_bytes = code_varint(c, o->dense_bytes, INT64_MAX);
+    if (o->kind != PARCEL_BASE)
+        return;
+    code_origin(c, &o->origin);
+    o->anchor_bytes = code_varint(c, o->anchor_bytes, INT64_MAX);
+    o->hub_bandwidth = code_varint(c, o->hub_bandwidth, INT64_MAX);
 }
 
 static void code_hash(coder *c, void *item) {
@@ -147,6 +176,14 @@ static void code_hashes(coder *c, message *m) {
 static void code_committed(coder *c, message *m) {
     m->committed.parcel = code_u64(c, m->committed.parcel);
     code_version(c, &m->committed.version);
+    m->committed.has_strong_hash = code_optional(c, m->committed.has_strong_hash);
+    if (m->committed.has_strong_hash)
+        code_hash(c, &m->committed.strong_hash);
+}
+
+static void code_snapshot(coder *c, message *m) {
+    m->snapshot.parcel = code_u64(c, m->snapshot.parcel);
+    code_holding(c, &m->snapshot.weights);
 }
 
 static void code_withdrawn(coder *c, message *m) {
@@ -154,14 +191,25 @@ static void code_withdrawn(coder *c, message *m) {
     code_reason(c, &m->withdrawn.why);
 }
 
+static void code_fetches(coder *c, fetch_report *f) {
+    f->kept_from = code_number(c, f->kept_from);
+    uint64_t *counts[] = {&f->relay_bytes, &f->base_bytes, &f->join_bytes, &f->join_total,
+                          &f->join_rate};
+    for (size_t i = 0; i < COUNT_OF(counts); i++)
+        *counts[i] = code_varint(c, *counts[i], INT64_MAX);
+}
+
 static void code_report(coder *c, message *m) {
     code_holding(c, &m->report.active);
     m->report.staged = code_number(c, m->report.staged);
     m->report.capacity = code_count(c, m->report.capacity, UINT32_MAX);
-    if (!code_optional(c, m->report.failure[0] || m->report.relay_room))
+    if (!code_optional(c, m->report.failure[0] || m->report.relay_room || m->report.has_fetches))
         return;
     code_text(c, m->report.failure, sizeof m->report.failure);
     m->report.relay_room = code_count(c, m->report.relay_room, UINT32_MAX);
+    m->report.has_fetches = code_optional(c, m->report.has_fetches);
+    if (m->report.has_fetches)
+        code_fetches(c, &m->report.fetches);
 }
 
 static void code_source(coder *c, message *m) {
@@ -389,6 +437,7 @@ static const struct {
     [MSG_NEWEST] = {FROM_HUB, 0, code_newest},
     [MSG_PASSES] = {FROM_HUB, FEATURE_PASSES, code_passes},
     [MSG_OUTDATED] = {FROM_HUB, FEATURE_OUTDATED, NULL},
+    [MSG_SNAPSHOT] = {FROM_HUB, FEATURE_JOINS, code_snapshot},
     [MSG_WANT] = {FROM_STREAM, 0, code_want},
     [MSG_PIECE] = {FROM_STREAM, 0, code_piece},
     [MSG_MISSING] = {FROM_STREAM, 0, code_missing},

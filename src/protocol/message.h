@@ -6,9 +6,11 @@
 
 #include "protocol/features.h"
 #include "protocol/limits.h"
+#include "protocol/origin.h"
 #include "protocol/url.h"
 
 #define PROTOCOL_VERSION 1
+#define AUTO_REGION "auto"
 
 /* These numbers go on the wire. Type 0 is a heartbeat, which never reaches a handler. */
 typedef enum {
@@ -35,6 +37,7 @@ typedef enum {
     MSG_NEWEST = 22,
     MSG_PASSES = 23,
     MSG_OUTDATED = 24,
+    MSG_SNAPSHOT = 25,
 
     MSG_WANT = 30,
     MSG_PIECE = 31,
@@ -81,8 +84,26 @@ typedef enum {
 typedef enum {
     PARCEL_DELTA = 0,
     PARCEL_ANCHOR = 1,
-    PARCEL_LAYOUT = 2 /* a version's header and side files, for a client that has its weights */
+    PARCEL_LAYOUT = 2, /* a version's header and side files, for a client that has its weights */
+    /* The rest need FEATURE_JOINS. */
+    PARCEL_BASE = 3,       /* version 0's layout, and the tensors that a copy of the base lacks */
+    PARCEL_CUMULATIVE = 4, /* one delta from version 0 to a recent one */
+    PARCEL_SNAPSHOT = 5    /* an anchor that a relay makes, so it has no hashes from the hub */
 } parcel_kind;
+
+/* Who has a parcel. Without FEATURE_JOINS, a follower finds out by asking its relay. */
+typedef enum {
+    VIA_UNKNOWN = 0,
+    VIA_RELAY = 1,
+    VIA_HUB = 2
+} parcel_source;
+
+/* Whether a client that is starting can get the run's base model. */
+typedef enum {
+    BASE_UNAVAILABLE = 0,
+    BASE_FETCHABLE = 1, /* from the repository, if the hub names one */
+    BASE_AT_HAND = 2    /* it has a checkpoint that may be the base */
+} base_access;
 
 /* The weights that a client holds. Weights loaded from a seed have a digest but no version. */
 typedef struct {
@@ -110,6 +131,10 @@ typedef struct {
     /* For a part of a sharded publisher, whose session is `client - part`. Otherwise zeros. */
     uint32_t part, parts;
     capabilities capabilities;
+    base_origin origin; /* from a publisher: the model that its version 0 would be */
+    /* The follower offers `relay` to all who have its public address. It gives no region and no
+     * relay in the fields that a hub of the first release reads. */
+    bool auto_region;
 } msg_hello;
 
 /* Asks for the next parcel on the way to the newest version, or to `target`. */
@@ -119,12 +144,21 @@ typedef struct {
     bool last_failed; /* the last parcel arrived whole and did not apply */
     /* In bytes a second, of parcels and of weights. Each is zero until it has been measured. */
     uint64_t bandwidth, decode_rate;
+    base_access base;
+    slice lacking; /* a bit for each tensor of version 0 that its copy of the base lacks */
 } msg_need;
 
 typedef struct {
     uint64_t parcel;
     parcel_kind kind;
     int64_t newest;
+    /* The rest needs FEATURE_JOINS. Sizes are estimates, or zero if there is none. */
+    parcel_source via;
+    uint64_t bytes, later_bytes; /* of this parcel, and of those from there to the newest version */
+    uint64_t dense_bytes;        /* of the weights that it leads to */
+    /* With PARCEL_BASE: where the base is, and how long the hub's anchor would take instead. */
+    base_origin origin;
+    uint64_t anchor_bytes, hub_bandwidth;
 } msg_offer;
 
 typedef struct {
@@ -137,12 +171,27 @@ typedef struct {
 typedef struct {
     uint64_t parcel;
     spw_version version;
+    bool has_strong_hash; /* for a snapshot */
+    sha256 strong_hash;
 } msg_committed;
+
+/* Tells a relay to write a snapshot when it has these weights. It replaces any earlier one. */
+typedef struct {
+    uint64_t parcel; /* zero only drops the earlier one */
+    holding weights;
+} msg_snapshot;
 
 typedef struct {
     uint64_t parcel;
     spw_error why;
 } msg_withdrawn;
+
+/* What a follower has fetched from others than the hub, and how far its join has got. */
+typedef struct {
+    int64_t kept_from; /* as a relay, it has every delta after this version */
+    uint64_t relay_bytes, base_bytes;
+    uint64_t join_bytes, join_total, join_rate; /* all zero unless it is joining */
+} fetch_report;
 
 typedef struct {
     holding active;
@@ -151,6 +200,8 @@ typedef struct {
     /* The first release sends none of the rest. */
     char failure[MAX_FAILURE_TEXT + 1]; /* why its last activation failed, or empty */
     uint32_t relay_room;                /* how many streams it can serve as a relay, or zero */
+    bool has_fetches;
+    fetch_report fetches;
 } msg_report;
 
 typedef struct {
@@ -299,6 +350,7 @@ typedef struct {
         msg_hashes hashes;
         msg_committed committed;
         msg_withdrawn withdrawn;
+        msg_snapshot snapshot;
         msg_report report;
         msg_source source;
         msg_passes passes;

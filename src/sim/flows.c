@@ -127,7 +127,7 @@ static void share(world *w, host *first, const host *end, bool relayed, double b
 
 static bool is_live(const world *w, const host *h) {
     return is_flowing(h) && !h->transfer.relay &&
-           transfer_is_live(&h->transfer.file, (int64_t)w->hub.head);
+           transfer_is_live(&h->transfer.file, (int64_t)w->hub.head, false);
 }
 
 static void note_live_flows(world *w) {

@@ -48,9 +48,21 @@ const catalog_file *catalog_find_file(const catalog *c, file_key key) {
     return at < c->file_count && key_equal(&c->files[at].key, &key) ? &c->files[at] : NULL;
 }
 
+uint64_t catalog_base_bytes(const catalog *c) {
+    return c->file_count && c->files[0].key.to.number == 0 ? c->files[0].bytes : c->base_bytes;
+}
+
+const catalog_entry *catalog_base(const catalog *c) {
+    return c->base_bytes ? &c->base : catalog_base_bytes(c) ? c->entries : NULL;
+}
+
 spw_status catalog_add(catalog *c, const catalog_entry *entry, spw_error *err) {
-    if (entry->version.number != catalog_head_number(c) + 1)
+    if (entry->version.number != catalog_head_number(c) + 1) {
+        if (catalog_base(c))
+            c->base = *catalog_base(c);
+        c->base_bytes = catalog_base_bytes(c);
         c->count = c->file_count = 0;
+    }
     if (!ARRAY_RESERVE(c->entries, c->capacity, c->count))
         return FAIL_MEMORY(err);
     c->entries[c->count++] = *entry;
@@ -81,6 +93,19 @@ const catalog_file *catalog_anchor_for(const catalog *c, int64_t number) {
             return anchor;
     }
     return NULL;
+}
+
+uint64_t catalog_bytes_since(const catalog *c, int64_t number) {
+    uint64_t bytes = 0;
+    while (number < catalog_head_number(c)) {
+        const catalog_entry *entry = catalog_find(c, ++number);
+        const catalog_file *step =
+            entry ? catalog_find_file(c, key_of_step(&entry->version)) : NULL;
+        if (!step)
+            return UINT64_MAX;
+        bytes += step->bytes;
+    }
+    return bytes;
 }
 
 int64_t catalog_oldest_whole(const catalog *c) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/digest.h"
+#include "protocol/origin.h"
 
 /* A file takes a client from one set of weights to another, and is known by their digests. Each
  * digest comes with its version's number, since two versions may have the same weights and
@@ -41,7 +42,8 @@ static inline bool key_equal(const file_key *a, const file_key *b) {
 
 typedef struct {
     spw_version version;
-    uint64_t upload; /* the upload's id, which identifies a repeated upload */
+    uint64_t upload;    /* the upload's id, which identifies a repeated upload */
+    base_origin origin; /* only version 0 can have one */
 } catalog_entry;
 
 typedef struct {
@@ -58,11 +60,16 @@ typedef struct {
     size_t file_count, file_capacity;
     uint64_t limit;             /* in bytes, or zero for the default */
     uint64_t first_pinned_step; /* clients will need each delta from this version on; or zero */
+
+    /* Version 0 is the run's base. It stays here, with its anchor, once the list has moved on. */
+    catalog_entry base;
+    uint64_t base_bytes;    /* zero unless it is here */
+    uint64_t derived_bytes; /* of files that were made for joiners, and have no name */
 } catalog;
 
 void catalog_free(catalog *c);
 
-/* If the entry does not follow the newest one, all earlier entries are dropped as unusable. */
+/* If the entry does not follow the newest one, all earlier entries but the base are dropped. */
 spw_status catalog_add(catalog *c, const catalog_entry *entry, spw_error *err);
 /* Replaces a file that has the same key. */
 spw_status catalog_add_file(catalog *c, file_key key, uint64_t bytes, spw_error *err);
@@ -75,12 +82,19 @@ const catalog_file *catalog_find_file(const catalog *c, file_key key);
 /* The newest anchor from which the deltas lead to that version. */
 const catalog_file *catalog_anchor_for(const catalog *c, int64_t number);
 
+/* Version 0, if its anchor is stored, and that anchor's size. Otherwise NULL and zero. */
+const catalog_entry *catalog_base(const catalog *c);
+uint64_t catalog_base_bytes(const catalog *c);
+
 static inline int64_t catalog_head_number(const catalog *c) {
     return c->count ? c->entries[c->count - 1].version.number : SPW_NO_VERSION;
 }
 
 /* The index in `files` of the first file that leads to this version or a later one. */
 size_t catalog_first_file(const catalog *c, int64_t number);
+
+/* The size of the steps that lead from this version to the newest. UINT64_MAX if one is missing. */
+uint64_t catalog_bytes_since(const catalog *c, int64_t number);
 
 /* The oldest version such that it and all later ones can be rebuilt, or SPW_NO_VERSION. */
 int64_t catalog_oldest_whole(const catalog *c);

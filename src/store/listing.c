@@ -82,7 +82,8 @@ static bool describe_from_files(const listing *l, int64_t number, catalog_entry 
     v.dense_bytes = found.stats.dense_bytes;
     v.delta_bytes = found.stats.delta_bytes;
     survey_free(&found);
-    *entry = (catalog_entry){v, (uint64_t)hash_bytes(&v.digest, sizeof v.digest, (uint64_t)number)};
+    *entry = (catalog_entry){
+        v, .upload = (uint64_t)hash_bytes(&v.digest, sizeof v.digest, (uint64_t)number)};
     return true;
 }
 

@@ -17,8 +17,13 @@ static uint64_t bytes_from(const catalog *c, int64_t number) {
     return bytes;
 }
 
+static uint64_t retired_bytes(const catalog *c) {
+    return c->base_bytes ? c->base_bytes + RECORD_BYTES : 0;
+}
+
 uint64_t retention_used_bytes(const catalog *c) {
-    return c->count ? bytes_from(c, c->entries[0].version.number) : 0;
+    return (c->count ? bytes_from(c, c->entries[0].version.number) : 0) + retired_bytes(c) +
+           c->derived_bytes;
 }
 
 uint64_t retention_limit_bytes(const catalog *c, uint64_t incoming) {
@@ -34,6 +39,19 @@ uint64_t retention_anchor_estimate(const catalog *c) {
     return dense;
 }
 
+/* The limit must also hold an anchor, a chain of deltas, and the next anchor. */
+static bool has_room_for_base(const catalog *c) {
+    const uint64_t bytes = catalog_base_bytes(c);
+    return bytes && bytes + retention_anchor_estimate(c) / 4 * 9 <= retention_limit_bytes(c, 0);
+}
+
+/* Anchors come sooner to leave the base its room, unless steps are so dense that it is no help. */
+static uint64_t bytes_set_aside(const catalog *c, const catalog_file *anchor) {
+    const bool helps = has_room_for_base(c) && anchor->key.to.number > 0 &&
+                       catalog_head(c)->version.delta_bytes < anchor->bytes / 16;
+    return helps ? catalog_base_bytes(c) + c->derived_bytes : 0;
+}
+
 anchor_need retention_anchor_need(const catalog *c) {
     const int64_t head = catalog_head_number(c);
     const catalog_file *anchor = catalog_anchor_for(c, head);
@@ -42,9 +60,9 @@ anchor_need retention_anchor_need(const catalog *c) {
     const int64_t chain = head - anchor->key.to.number;
     const uint64_t chain_bytes = bytes_from(c, anchor->key.to.number + 1);
     /* The new anchor must fit beside the old chain, so it cannot wait for the disk to fill. */
-    bool last_chance =
-        anchor->bytes + chain_bytes + retention_anchor_estimate(c) + 3 * bytes_from(c, head) >
-        retention_limit_bytes(c, 0);
+    bool last_chance = anchor->bytes + chain_bytes + retention_anchor_estimate(c) +
+                           3 * bytes_from(c, head) + bytes_set_aside(c, anchor) >
+                       retention_limit_bytes(c, 0);
     if (chain >= MAX_CHAIN || (chain > 0 && last_chance))
         return ANCHOR_URGENT;
     return chain >= LEAST_CHAIN && chain_bytes >= anchor->bytes ? ANCHOR_DUE : ANCHOR_NOT_DUE;
@@ -64,9 +82,24 @@ void retention_unpin_all(catalog *c) {
         c->files[i].pinned = false;
 }
 
-static bool is_pinned(const catalog *c, const catalog_file *f) {
-    return f->pinned || (c->first_pinned_step && !key_is_anchor(&f->key) &&
-                         (uint64_t)f->key.to.number >= c->first_pinned_step);
+/* What may be deleted. Each allows all that the ones before it do. */
+typedef enum {
+    DELETE_UNUSED,
+    DELETE_PINNED_STEPS,
+    DELETE_BASE,
+    DELETE_FETCHED
+} pressure;
+
+static bool may_go(const catalog *c, const catalog_file *f, pressure p) {
+    const bool is_needed_later = c->first_pinned_step && !key_is_anchor(&f->key) &&
+                                 (uint64_t)f->key.to.number >= c->first_pinned_step;
+    return p >= (f->pinned         ? DELETE_FETCHED
+                 : is_needed_later ? DELETE_PINNED_STEPS
+                                   : DELETE_UNUSED);
+}
+
+static bool spares_base(const catalog *c, pressure p) {
+    return p < DELETE_BASE && has_room_for_base(c);
 }
 
 /* The newest version needs its anchor and what follows it, so only the files before may go. */
@@ -75,21 +108,24 @@ static size_t count_old_files(const catalog *c) {
     return anchor ? (size_t)(anchor - c->files) : 0;
 }
 
-static uint64_t deletable_bytes(const catalog *c, bool pinned_too) {
+static uint64_t deletable_bytes(const catalog *c, pressure p) {
     const size_t old = count_old_files(c);
+    const bool spares = spares_base(c, p);
+    uint64_t bytes = spares ? 0 : retired_bytes(c);
     if (old == 0)
-        return 0;
-    uint64_t bytes = 0;
+        return bytes;
     size_t first_kept = old;
     for (size_t i = old; i-- > 0;) {
-        if (pinned_too || !is_pinned(c, &c->files[i]))
+        if (may_go(c, &c->files[i], p))
             bytes += c->files[i].bytes;
         else
             first_kept = i;
     }
     /* Records are deleted only from the oldest end, so versions stay consecutive. */
     const int64_t records = c->files[first_kept].key.to.number - c->entries[0].version.number;
-    return bytes + RECORD_BYTES * (uint64_t)records;
+    const bool retires = spares && !c->base_bytes && first_kept > 0;
+    return bytes + RECORD_BYTES * (uint64_t)records -
+           (retires ? c->files[0].bytes + RECORD_BYTES : 0);
 }
 
 static void note_removal(buffer *removals, file_key key, bool is_record) {
@@ -97,7 +133,18 @@ static void note_removal(buffer *removals, file_key key, bool is_record) {
         buffer_put(removals, &(removal){key, is_record}, sizeof(removal));
 }
 
-static void remove_oldest(catalog *c, bool pinned_too, uint64_t target, buffer *removals) {
+void retention_drop_base(catalog *c, buffer *removals) {
+    if (!c->base_bytes)
+        return;
+    note_removal(removals, key_of_anchor(&c->base.version), false);
+    note_removal(removals, key_of_anchor(&c->base.version), true);
+    c->base_bytes = 0;
+}
+
+static void remove_oldest(catalog *c, pressure p, uint64_t target, buffer *removals) {
+    const bool spares = spares_base(c, p);
+    if (!spares && retention_used_bytes(c) > target)
+        retention_drop_base(c, removals);
     const size_t old = count_old_files(c);
     const int64_t head = catalog_head_number(c);
     uint64_t used = retention_used_bytes(c);
@@ -108,12 +155,15 @@ static void remove_oldest(catalog *c, bool pinned_too, uint64_t target, buffer *
             note_removal(removals, key_of_step(&c->entries[gone].version), true);
             used -= RECORD_BYTES;
         }
-        if (i < old && (used > target || head - f.key.to.number >= MAX_RETAINED) &&
-            (pinned_too || !is_pinned(c, &f))) {
+        if (i >= old || (used <= target && head - f.key.to.number < MAX_RETAINED) ||
+            !may_go(c, &f, p)) {
+            c->files[kept++] = f;
+        } else if (spares && f.key.to.number == 0) {
+            c->base = c->entries[gone++];
+            c->base_bytes = f.bytes;
+        } else {
             note_removal(removals, f.key, false);
             used -= f.bytes;
-        } else {
-            c->files[kept++] = f;
         }
     }
     c->file_count = kept;
@@ -128,14 +178,14 @@ spw_status retention_make_room(catalog *c, uint64_t extra, bool urgent, buffer *
     extra += RECORD_BYTES;
     if (used + extra <= limit && c->count <= MAX_RETAINED)
         return SPW_OK;
-    uint64_t kept = used - deletable_bytes(c, urgent);
+    const pressure most = urgent ? DELETE_FETCHED : DELETE_UNUSED;
+    uint64_t kept = used - deletable_bytes(c, most);
     if (kept + extra > limit)
         return FAIL(err, SPW_REFUSED,
                     "the hub's disk limit of %" PRIu64 " bytes is too small: %" PRIu64
                     " are in use, and %" PRIu64 " more are needed. Raise --max-disk",
                     limit, kept, extra);
-    remove_oldest(c, false, limit - extra, removals);
-    if (urgent)
-        remove_oldest(c, true, limit - extra, removals);
+    for (pressure p = DELETE_UNUSED; p <= most; p++)
+        remove_oldest(c, p, limit - extra, removals);
     return SPW_OK;
 }

@@ -34,7 +34,11 @@ typedef struct {
 } removal;
 
 /* Takes the oldest files out of the catalog until `extra` more bytes fit, sparing what the newest
- * version needs. Pinned files go last, and only if `urgent`. Nothing goes if that would not be
- * enough. Each is appended to `removals`, unless that is NULL. */
+ * version needs. Only if it is `urgent` do these go too, in this order: pinned deltas, the base,
+ * and files that are being fetched. Nothing goes if that would not be enough. Each is appended to
+ * `removals`, unless that is NULL. */
 spw_status retention_make_room(catalog *c, uint64_t extra, bool urgent, buffer *removals,
                                spw_error *err);
+
+/* Gives up the base, if it has left the catalog's list. */
+void retention_drop_base(catalog *c, buffer *removals);

@@ -9,9 +9,16 @@ static bool read_count(const json_t *record, const char *key, uint64_t *out) {
     return json_is_integer(count) && json_integer_value(count) >= 0;
 }
 
+static bool read_origin(const json_t *record, base_origin *out) {
+    const char *repository = json_plain_string(json_object_get(record, "repository")),
+               *revision = json_plain_string(json_object_get(record, "revision"));
+    return !repository || (revision && origin_set(out, repository, revision, NULL) == SPW_OK);
+}
+
 static bool read_record(const json_t *record, catalog_entry *entry) {
     spw_version *v = &entry->version;
-    return json_integer_value(json_object_get(record, "number")) == v->number &&
+    return read_origin(record, &entry->origin) &&
+           json_integer_value(json_object_get(record, "number")) == v->number &&
            read_count(record, "step", &v->step) && read_count(record, "elements", &v->elements) &&
            read_count(record, "changed", &v->changed) &&
            read_count(record, "dense_bytes", &v->dense_bytes) &&
@@ -23,13 +30,15 @@ static bool read_record(const json_t *record, catalog_entry *entry) {
 
 static json_t *make_record(const catalog_entry *entry) {
     const spw_version *v = &entry->version;
-    return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I,s:o,s:o,s:o}", "number", (json_int_t)v->number,
-                     "step", (json_int_t)v->step, "elements", (json_int_t)v->elements, "changed",
-                     (json_int_t)v->changed, "dense_bytes", (json_int_t)v->dense_bytes,
-                     "delta_bytes", (json_int_t)v->delta_bytes, "digest",
-                     json_hex(&v->digest, sizeof v->digest), "parent",
-                     json_hex(&v->parent, sizeof v->parent), "upload",
-                     json_hex(&entry->upload, sizeof entry->upload));
+    const base_origin *origin = entry->origin.repository[0] ? &entry->origin : NULL;
+    return json_pack(
+        "{s:I,s:I,s:I,s:I,s:I,s:I,s:o,s:o,s:o,s:s*,s:s*}", "number", (json_int_t)v->number, "step",
+        (json_int_t)v->step, "elements", (json_int_t)v->elements, "changed", (json_int_t)v->changed,
+        "dense_bytes", (json_int_t)v->dense_bytes, "delta_bytes", (json_int_t)v->delta_bytes,
+        "digest", json_hex(&v->digest, sizeof v->digest), "parent",
+        json_hex(&v->parent, sizeof v->parent), "upload",
+        json_hex(&entry->upload, sizeof entry->upload), "repository",
+        origin ? origin->repository : NULL, "revision", origin ? origin->revision : NULL);
 }
 
 static spw_status parse(buffer *text, const char *path, catalog_entry *entry,

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from sparrowrl._actor.base_fetcher import start_fetching_base
 from sparrowrl._binding import abi
 from sparrowrl._binding.handle import Handle
 from sparrowrl._binding.library import (
@@ -80,8 +81,10 @@ class Follower:
     `hub` is the line in the hub's actor.url, or "@" and that file's path; by default it is
     $SPARROW_HUB. Opening waits for the hub, and raises DeniedError or UnreachableError.
 
-    `seed` is a checkpoint that may equal some version, to spare its download. Followers of one
-    `region` share a relay, and `relay` (HOST:PORT, dialled as `advertise`) offers to be it.
+    `seed` is a checkpoint of some version or of the run's base model, to spare its download. With
+    `fetch_base`, it may take that base from Hugging Face. `keep` is a folder in which it keeps the
+    weights for its next start. Followers of one `region` share a relay, and `relay` (HOST:PORT,
+    dialled as `advertise`) offers to be it. The region "auto" needs no `relay`.
     With `whole_tensors`, updates have no patches. The rest is as for Publisher.
     """
 
@@ -96,6 +99,8 @@ class Follower:
         *,
         name: str | None = None,
         seed: StrPath | None = None,
+        fetch_base: bool = False,
+        keep: StrPath | None = None,
         region: str | None = None,
         relay: str | None = None,
         advertise: str | None = None,
@@ -115,6 +120,8 @@ class Follower:
             hub=to_text(hub),
             name=to_text(name),
             seed=to_text(seed),
+            fetches_base=bool(fetch_base),
+            keep=to_text(keep),
             region=to_text(region),
             relay=to_text(relay),
             advertise=to_text(advertise),
@@ -128,6 +135,8 @@ class Follower:
             timeout_ms=to_milliseconds("connect_timeout", connect_timeout),
         )
         try:
+            if fetch_base:
+                start_fetching_base(self._handle)
             wait_in_slices(self._require_connected, timeout)
         except BaseException:
             self._handle.close()

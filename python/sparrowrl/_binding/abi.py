@@ -80,6 +80,10 @@ class spw_client_options(Structure):
         ("capacity", c_uint32),
         ("shared_weights", c_uint32),
         ("task", c_char_p),
+        ("base_repository", c_char_p),
+        ("base_revision", c_char_p),
+        ("keep", c_char_p),
+        ("fetches_base", c_uint32),
     )
 
 
@@ -159,6 +163,15 @@ class spw_follower_state(Structure):
     )
 
 
+class spw_base(Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("repository", c_char * 200),
+        ("revision", c_char * 48),
+        ("dense_bytes", c_uint64),
+    )
+
+
 class spw_bytes(Structure):
     _fields_ = (("data", c_void_p), ("size", c_size_t))
 
@@ -227,6 +240,8 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "spw_follower_begin_update": (_handle, c_uint32, POINTER(POINTER(spw_update))),
     "spw_follower_preview_update": (_handle, c_uint32, POINTER(POINTER(spw_update))),
     "spw_follower_reset_engine": (_handle, c_uint32, c_int),
+    "spw_follower_await_base": (_handle, c_uint32, POINTER(spw_base)),
+    "spw_follower_base_progress": (_handle, c_uint64, c_uint64),
     "spw_follower_take_job": (_handle, c_uint32, POINTER(_job)),
     "spw_follower_progress": (_handle, _job, c_uint64),
     "spw_follower_finish_job": (_handle, _job, spw_bytes, c_uint64),
@@ -242,5 +257,6 @@ INFALLIBLE: dict[str, tuple[Any, ...]] = {
     "spw_follower_close": (_handle,),
     "spw_follower_end_update": (_handle, c_int),
     "spw_follower_require_contents": (_handle,),
+    "spw_follower_end_base": (_handle, c_char_p, c_char_p),
     "spw_follower_fail_job": (_handle, _job, c_char_p),
 }

@@ -73,7 +73,8 @@ def wait_in_slices(attempt: Callable[[int], _Result], timeout: float) -> _Result
 
 @abi.log_fn  # type: ignore[untyped-decorator]
 def log_line(_user: int | None, line: bytes) -> None:
-    logger.warning("%s", from_text(line))
+    is_progress = line.startswith((b"joining: ", b"joined in "))
+    logger.log(logging.INFO if is_progress else logging.WARNING, "%s", from_text(line))
 
 
 def sized(kind: type[_Struct], **fields: object) -> _Struct:

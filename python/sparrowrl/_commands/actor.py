@@ -14,7 +14,18 @@ from sparrowrl._actor.by_name import run_named_actor
 from sparrowrl._binding.library import logger
 from sparrowrl._commands.console import positive_number, whole_number
 
-_FOLLOWER_FLAGS = ("task", "name", "seed", "region", "relay", "advertise", "threads", "streams")
+_FOLLOWER_FLAGS = (
+    "task",
+    "name",
+    "seed",
+    "fetch_base",
+    "keep",
+    "region",
+    "relay",
+    "advertise",
+    "threads",
+    "streams",
+)
 # These are not JSON, and the string "False" would count as true.
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _EXIT_SECONDS = 10
@@ -24,8 +35,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser = commands.add_parser(
         "actor",
         help="generate rollouts for a hub",
-        description="Generates rollouts for a hub until it is stopped. The weights, config and\n"
-        "tokenizer come from the hub, and it runs no code that it is sent.",
+        description="Generates rollouts for a hub until it is stopped. The hub says which\n"
+        "weights, config and tokenizer to use, and the actor runs no code that it is sent.",
         epilog="example:\n"
         "  sparrow actor --hub @actor.url --engine vllm --engine-option tensor_parallel_size=2",
     )
@@ -49,9 +60,28 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     )
     add("--rollout", metavar="MODULE:FUNCTION", help="your own code for multi-turn and tool tasks")
     add("--task", metavar="NAME", help="the task that it runs (default: the text of --rollout)")
-    add("--seed", metavar="CHECKPOINT", help="start from a local copy of some version's weights")
+    add(
+        "--seed",
+        metavar="CHECKPOINT",
+        help="start from a local copy of some version, or of the base model",
+    )
+    add(
+        "--no-base",
+        dest="fetch_base",
+        action="store_false",
+        help="never download the base model from Hugging Face",
+    )
+    add(
+        "--keep",
+        metavar="FOLDER",
+        help="keep the weights here, so that a restart fetches only what it missed",
+    )
     add("--name", help="what the hub calls this actor (default: the host's name)")
-    add("--region", metavar="NAME", help="followers in one region share a relay")
+    add(
+        "--region",
+        metavar="NAME",
+        help="followers in one region share a relay; auto goes by address",
+    )
     add("--relay", metavar="HOST:PORT", help="offer to serve the region, listening here")
     add(
         "--advertise",

@@ -19,6 +19,7 @@ from sparrowrl._errors import InvalidError, WaitTimeoutError
 from sparrowrl._result_checks import vocabulary_of
 from sparrowrl._rollouts import Job, Rollout
 from sparrowrl._trainer import broadcast
+from sparrowrl._trainer.base_model import base_options
 from sparrowrl._trainer.groups import Batch, Group
 from sparrowrl._trainer.logprob_gaps import GapJudge, Gaps
 from sparrowrl._trainer.pipeline import Pipeline
@@ -60,6 +61,9 @@ class Trainer(PublisherBase):
 
     With a `task`, jobs go only to the actors that run the task of that name.
 
+    `base` is where new actors can download the run's first weights, as "OWNER/NAME@COMMIT" at
+    Hugging Face. By default it is where `model` was loaded from, and False names none.
+
     In a distributed trainer, every rank makes every call, and gets the same batches. The ranks are
     those of `process_group`: by default the world for an FSDP2 model, and a DDP model's own group.
     """
@@ -79,6 +83,7 @@ class Trainer(PublisherBase):
         job_deadline: float | None = None,
         in_flight: bool = False,
         task: str | None = None,
+        base: str | bool = True,
         process_group: torch.distributed.ProcessGroup | None = None,
         encoding: str = "adaptive",
         threads: int | None = None,
@@ -113,6 +118,7 @@ class Trainer(PublisherBase):
             max_attempts=to_unsigned("max_attempts", max_attempts),
             lease_ms=to_milliseconds("lease", lease),
             job_deadline_ms=to_milliseconds("job_deadline", job_deadline),
+            **base_options(base, model, step),
         )
         self._submissions = Submissions(self._handle, timeout, vocabulary_of(files))
         try:

@@ -14,6 +14,7 @@ import torch
 
 from sparrowrl._errors import InvalidError, SparrowError
 from sparrowrl._side_files import side_files
+from sparrowrl._trainer.base_model import base_of
 from sparrowrl._trainer.trainer import Trainer
 from sparrowrl._weights import serving_dtypes
 from sparrowrl._weights.names import saved_regions, saved_state
@@ -78,7 +79,8 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
             self._run.publish(weights)
             return
         files = side_files(self._skeleton, self._owner.processing_class, dtype=self._dtype)
-        options = {"seed": self._owner.args.seed, "files": files} | self._options
+        base = (self._owner.state.global_step == 0 and base_of(self._owner.model)) or False
+        options = {"seed": self._owner.args.seed, "files": files, "base": base} | self._options
         self._run = Trainer(self._hub, weights, **options)
 
     def destroy(self) -> None:

@@ -23,7 +23,16 @@ from sparrowrl._errors import DeniedError, InvalidError, WaitTimeoutError
 __all__ = ["Fleet"]
 
 _MAX_SIZE = 4096
-_FOLLOWER_OPTIONS = ("task", "seed", "region", "threads", "streams", "scratch", "connect_timeout")
+_FOLLOWER_OPTIONS = (
+    "task",
+    "seed",
+    "fetch_base",
+    "region",
+    "threads",
+    "streams",
+    "scratch",
+    "connect_timeout",
+)
 # A replacement downloads the whole model, so back off when an actor keeps failing.
 _FIRST_REST_SECONDS = 1.0
 _LONGEST_REST_SECONDS = 600.0
@@ -48,8 +57,8 @@ class Fleet:
     Call ray.init() first. `hub` is read here, so "@FILE" need not exist on the workers. `engine`,
     `engine_options` and `rollout` are as for `sparrow actor`, and name code that the workers have.
     `ray_options` are each task's, one GPU by default. The actors are called NAME-0, NAME-1 and so
-    on. `task`, `seed`, `region`, `threads`, `streams`, `scratch` and `connect_timeout` go to
-    run_actor().
+    on. `task`, `seed`, `fetch_base`, `region`, `threads`, `streams`, `scratch` and
+    `connect_timeout` go to run_actor().
     """
 
     def __init__(

@@ -62,11 +62,13 @@ static void add_peer(access_control *a, conn *c, const msg_hello *hello, role r,
     }
     if (invited)
         memcpy(p->invitation, invited->name, sizeof p->invitation);
-    if (!peer_publishes(p))
+    const endpoint from = conn_endpoint(c, false);
+    if (!peer_publishes(p)) {
         names_make_unique(&a->names, &a->roster, p);
+        names_choose_region(p, &from, &a->tokens.of[ROLE_TRAINER]);
+    }
     conn_welcome(c, senders_of(p), &handler, p);
     a->events->on_join(a->owner, p);
-    const endpoint from = conn_endpoint(c, false);
     log_line(a->log, "%s joined from %s as a %s%s%s", p->hello.name, address_of(&from).host,
              peer_publishes(p) ? "publisher" : "follower", invited ? ", invited as " : "",
              p->invitation);

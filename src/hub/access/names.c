@@ -2,7 +2,10 @@
 
 #include "base/text.h"
 
+#include <netinet/in.h>
+
 #define SHORT_ID_DIGITS 4
+#define REGION_ID_BYTES 4
 
 static bool is_taken(const roster *r, const peer *p) {
     for (size_t i = 0; i < r->count; i++) {
@@ -43,4 +46,26 @@ void names_make_unique(follower_names *names, const roster *r, peer *p) {
         p->hello = given;
         append_id(p, sizeof(public_id) - 1);
     }
+}
+
+/* IPv6 has no NAT, so there the hosts of one LAN share only the first half of their addresses. */
+static slice site_of(const endpoint *e) {
+    const struct in_addr *v4 = &((const struct sockaddr_in *)&e->socket)->sin_addr;
+    const struct in6_addr *v6 = &((const struct sockaddr_in6 *)&e->socket)->sin6_addr;
+    if (e->socket.ss_family != AF_INET6)
+        return (slice){(const uint8_t *)v4, sizeof *v4};
+    return IN6_IS_ADDR_V4MAPPED(v6) ? (slice){v6->s6_addr + sizeof *v6 - sizeof *v4, sizeof *v4}
+                                    : (slice){v6->s6_addr, sizeof *v6 / 2};
+}
+
+void names_choose_region(peer *p, const endpoint *from, const token *secret) {
+    if (!p->hello.auto_region)
+        return;
+    const slice site = site_of(from);
+    uint8_t salted[sizeof *secret + sizeof(struct in6_addr)] = {0};
+    memcpy(salted, secret, sizeof *secret);
+    memcpy(salted + sizeof *secret, site.data, site.size);
+    const sha256 hash = sha256_of((slice){salted, sizeof salted});
+    hex_encode(hash.bytes, REGION_ID_BYTES, stpcpy(p->hello.region, AUTO_REGION "-"));
+    p->hello.offers_relay = true;
 }

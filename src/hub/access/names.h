@@ -1,4 +1,5 @@
-/* Gives each follower a name that no other has, since hosts that run several give all the same. */
+/* Gives each follower a name that no other has, since hosts that run several give all the same. It
+ * also names the regions that followers leave to the hub. */
 #pragma once
 
 #include "hub/access/roster.h"
@@ -11,3 +12,7 @@ typedef struct {
 
 /* Appends '#' and the start of the follower's public id to its name, if another follower has it. */
 void names_make_unique(follower_names *names, const roster *r, peer *p);
+
+/* Gives a follower that asked for `--region auto` the region of its address. The secret keeps that
+ * address from other actors, who can read the status. */
+void names_choose_region(peer *p, const endpoint *from, const token *secret);

@@ -69,7 +69,7 @@ static bool answer_offer(sharded_publisher *s, peer *p, const msg_upload *offer)
     if (offer->round <= given_up_by(s, p)->round)
         upload_answer(p, offer->parcel, NULL, &given_up_by(s, p)->why);
     else if (!u->parcel && contest_allows_upload(s->contest, peer_session(p)) &&
-             upload_open(u, s->storage, offer, p->hello.parts, peer_session(p), &why) != SPW_OK)
+             upload_open(u, s->storage, offer, p, &why) != SPW_OK)
         refuse(s, p, offer, &why);
     else if (is_receiving_parts(s, p) && u->offer.parcel == offer->parcel &&
              !parcel_failed(u->portions[0].parcel))

@@ -10,7 +10,7 @@ spw_status publish_open(publishing *p, const roster *r, storage *s, const logger
     p->parts.upload = &p->upload;
     p->parts.contest = &p->contest;
     p->contest = (contest){.roster = r, .storage = s, .upload = &p->upload};
-    return verifier_open(&p->verifier, s, log, threads, err);
+    return verifier_open(&p->verifier, s, &p->upload, log, threads, err);
 }
 
 void publish_close(publishing *p) {
@@ -70,7 +70,7 @@ static void answer_offer(publishing *p, peer *publisher) {
     if (repeated || p->offers[publisher->slot].waits)
         return;
     spw_error why;
-    if (upload_open(&p->upload, p->storage, offer, 0, session, &why) != SPW_OK) {
+    if (upload_open(&p->upload, p->storage, offer, publisher, &why) != SPW_OK) {
         upload_answer(publisher, offer->parcel, NULL, &why);
         return;
     }

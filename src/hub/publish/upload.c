@@ -15,8 +15,8 @@ static spw_status open_parcels(incoming_upload *u, storage *s, uint32_t parts, s
     return storage_open_incoming(s, u->offer.parcel, parts > 0, &u->parcel, err);
 }
 
-spw_status upload_open(incoming_upload *u, storage *s, const msg_upload *offer, uint32_t parts,
-                       uint64_t session, spw_error *err) {
+spw_status upload_open(incoming_upload *u, storage *s, const msg_upload *offer, const peer *from,
+                       spw_error *err) {
     assert(!u->parcel);
     const catalog_entry *head = catalog_head(&s->catalog);
     if (offer->parent.version != storage_newest(s) ||
@@ -25,10 +25,12 @@ spw_status upload_open(incoming_upload *u, storage *s, const msg_upload *offer, 
     *u = (incoming_upload){.offer = *offer,
                            .number = storage_newest(s) + 1,
                            .began_at = s->loop->now,
-                           .session = session,
+                           .session = peer_session(from),
                            .merged_bytes = DELTA_PREAMBLE_BYTES,
                            .progress_at = s->loop->now};
-    const spw_status status = open_parcels(u, s, parts, err);
+    if (!head)
+        u->origin = from->hello.origin;
+    const spw_status status = open_parcels(u, s, peer_is_part(from) ? from->hello.parts : 0, err);
     if (status != SPW_OK)
         upload_close(u);
     return status;

@@ -22,6 +22,7 @@ typedef struct {
     msg_upload offer;
     int64_t number, began_at;
     uint64_t session;
+    base_origin origin; /* of version 0 */
     upload_portion *portions;
     size_t portion_count;
 
@@ -31,9 +32,9 @@ typedef struct {
     bool all_parts_away; /* no part is connected */
 } incoming_upload;
 
-/* `parts` is zero for a whole publisher. After a failure there is nothing to close. */
-spw_status upload_open(incoming_upload *u, storage *s, const msg_upload *offer, uint32_t parts,
-                       uint64_t session, spw_error *err);
+/* `from` is the publisher, or any of its parts. After a failure there is nothing to close. */
+spw_status upload_open(incoming_upload *u, storage *s, const msg_upload *offer, const peer *from,
+                       spw_error *err);
 void upload_close(incoming_upload *u);
 
 /* Whether some of it has yet to come, and it has not failed. */

@@ -8,15 +8,17 @@
 
 #define REPAIR_RETRY_MS 2000
 
-spw_status verifier_open(verifier *v, storage *s, const logger *log, uint32_t threads,
-                         spw_error *err) {
+spw_status verifier_open(verifier *v, storage *s, const incoming_upload *u, const logger *log,
+                         uint32_t threads, spw_error *err) {
     *v = (verifier){
         .loop = s->loop, .log = log, .storage = s, .last_anchor_attempt = SPW_NO_VERSION};
+    v->deriver = (deriver){.storage = s, .log = log, .upload = u, .replica = &v->replica};
     TRY(replica_open(&v->replica, threads, s->blobs.folder, err));
     return storage_load_head(s, &v->replica, err);
 }
 
 void verifier_close(verifier *v) {
+    deriver_close(&v->deriver);
     replica_close(&v->replica);
 }
 
@@ -104,8 +106,10 @@ static void request_commit(verifier *v, incoming_upload *u) {
         return;
     }
     v->upload = u;
-    v->entry = (catalog_entry){
-        {.size = sizeof(spw_version), .number = u->number, .step = u->offer.step}, u->parcel->id};
+    v->entry =
+        (catalog_entry){{.size = sizeof(spw_version), .number = u->number, .step = u->offer.step},
+                        u->parcel->id,
+                        u->origin};
     request(v, commit_upload, on_upload_done);
 }
 
@@ -216,8 +220,18 @@ static void on_check_done(task *t) {
     end_suspicion(v, "is deleted, as only older versions needed it");
 }
 
+static void derive_slice(task *t) {
+    deriver_run_slice(&CONTAINER_OF(t, verifier, task)->deriver);
+}
+
+static void on_slice_done(task *t) {
+    deriver_end_slice(&finish(t)->deriver);
+}
+
 void verifier_tick(verifier *v, incoming_upload *u) {
     storage *s = v->storage;
+    const bool upload_waits = u->parcel && !v->upload_ended;
+    deriver_tick(&v->deriver);
     if (!v->busy && s->has_suspect && v->loop->now >= v->check_at) {
         v->checked = s->suspect;
         if (catalog_find_file(&s->catalog, s->suspect))
@@ -231,6 +245,8 @@ void verifier_tick(verifier *v, incoming_upload *u) {
         if (due != ANCHOR_NOT_DUE)
             request_anchor(v, due == ANCHOR_URGENT, false);
     }
-    if (!v->busy && u->parcel && !v->upload_ended)
+    if (!v->busy && deriver_prepare(&v->deriver, upload_waits))
+        request(v, derive_slice, on_slice_done);
+    if (!v->busy && upload_waits && !history_is_full(&v->replica.history))
         request_commit(v, u);
 }

@@ -1,15 +1,16 @@
 /* The hub's copy of the weights. A worker uses it to check each upload before committing it, to
- * write anchors, and to replace damaged files. The loop starts one such task at a time, and updates
- * the catalog when it is done. */
+ * write anchors, to replace damaged files, and for the deriver. The loop starts one such task at a
+ * time, and updates the catalog when it is done. */
 #pragma once
 
-#include "hub/publish/upload.h"
+#include "hub/publish/deriver.h"
 
 typedef struct {
     loop *loop;
     const logger *log;
     storage *storage;
-    replica replica; /* only the worker uses it */
+    replica replica; /* the worker's while it is busy */
+    deriver deriver;
 
     int64_t last_anchor_attempt; /* the last version considered for an anchor */
     int64_t check_at;            /* when to retry a failed check or repair */
@@ -29,8 +30,8 @@ typedef struct {
 } verifier;
 
 /* Rebuilds the newest version, before the loop starts. Call verifier_close() even if this fails. */
-spw_status verifier_open(verifier *v, storage *s, const logger *log, uint32_t threads,
-                         spw_error *err);
+spw_status verifier_open(verifier *v, storage *s, const incoming_upload *u, const logger *log,
+                         uint32_t threads, spw_error *err);
 void verifier_close(verifier *v);
 
 /* Starts the next work, if there is any and the worker is free. */

@@ -56,10 +56,8 @@ static void note_follower(activity *a, const peer *p, const ledger_actor_view *a
     if (is_new || conn_bytes_read(p->control) != t->bytes_heard)
         t->heard_at = now;
     t->bytes_heard = conn_bytes_read(p->control);
-    if (lane_note(&t->transfer, served->delivery.parcel ? served->delivery.key.to.number : NO_SPAN,
-                  now) ||
-        is_new)
-        t->sent_before = p->streams.sending.bytes;
+    const delivery *d = &served->delivery;
+    lane_note(&t->transfer, delivery_is_offered(d) ? d->key.to.number : NO_SPAN, now);
     lane_note(&t->staged,
               served->report.staged > served->report.active.version ? served->report.staged
                                                                     : NO_SPAN,

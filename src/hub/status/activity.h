@@ -40,7 +40,6 @@ typedef struct {
     int64_t seen_at;
     int64_t heard_at;
     uint64_t bytes_heard;
-    uint64_t sent_before; /* the hub's bytes to it, when the present transfer began */
     lane transfer, staged, generation;
 } track;
 

@@ -17,15 +17,39 @@ static json_t *behind(const char *reason, json_t *why) {
     return json_pack("{s:s,s:o}", "reason", reason, "why", why);
 }
 
+static json_t *explain_join(const activity *a, const peer *p) {
+    const served_client *served = serve_client(a->hub.serving, p);
+    const fetch_report *f = &served->report.fetches;
+    const char *source = view_source(&a->hub, p);
+    const char *from = strcmp(source, "relay") == 0  ? view_relay(&a->hub, p)->hello.name
+                       : strcmp(source, "base") == 0 ? "the base model"
+                                                     : "the hub";
+    return behind(
+        delivery_is_a_start(&served->delivery) ? "fetching-model" : "fetching-delta",
+        json_sprintf(
+            "joining: %s of %s from %s, %s", human_bytes(f->join_bytes).text,
+            human_bytes(f->join_total).text, from,
+            human_time_left(f->join_total - min_u64(f->join_total, f->join_bytes), f->join_rate)
+                .text));
+}
+
 static json_t *explain_transfer(const activity *a, const peer *p) {
     const served_client *served = serve_client(a->hub.serving, p);
     const delivery *d = &served->delivery;
     const peer *relay = view_relay(&a->hub, p);
+    if (served->anchors_in_a_row > 1)
+        return behind("link-too-slow", json_string("its link cannot keep up: it fetches one whole "
+                                                   "model after another, and skips versions"));
+    if (served->report.fetches.join_total)
+        return explain_join(a, p);
+    if (d->kind > PARCEL_LAYOUT)
+        return behind("fetching-model",
+                      json_sprintf("joining from its %s", view_source(&a->hub, p)));
     const char *reason = key_is_anchor(&d->key) ? "fetching-model" : "fetching-delta";
     const char *what = key_is_anchor(&d->key) ? "the whole model" : "the delta";
     const double seconds = last_seconds(&a->of_peer[p->slot]->transfer);
     const uint64_t size = parcel_ready_bytes(d->parcel);
-    const uint64_t sent = p->streams.sending.bytes - a->of_peer[p->slot]->sent_before;
+    const uint64_t sent = p->streams.sending.bytes - served->sent_before;
     if (sent >= size && sent)
         return behind(reason,
                       json_sprintf("fetching %s of version %" PRId64
@@ -72,11 +96,15 @@ json_t *diagnose_follower(const activity *a, const peer *p) {
                   digest_equal(&served->report.active.digest, &head->version.digest)))
         return json_null();
     const ledger_actor_view actor = jobs_actor(a->hub.jobs, p);
-    if (served->delivery.parcel && served->delivery.key.to.number <= head->version.number &&
+    if (delivery_is_offered(&served->delivery) &&
+        served->delivery.key.to.number <= head->version.number &&
         served->delivery.key.to.number != served->report.staged)
         return explain_transfer(a, p);
     if (served->report.staged > served->report.active.version)
         return explain_staged(a, p, &actor);
+    if (served->delivery.awaits_relay && view_relay(&a->hub, p))
+        return behind("awaiting-relay", json_sprintf("it will join from %s, which is still joining",
+                                                     view_relay(&a->hub, p)->hello.name));
     if (served->delivery.waiting && served->delivery.need.last_failed)
         return behind("damaged-file",
                       json_string("a file did not apply, and the hub is checking it"));

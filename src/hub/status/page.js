@@ -75,6 +75,7 @@ function drawTiles(status) {
     tile("Last delta", version ? bytes(version.delta_bytes) : "–", ratio ?? ""),
     tile("Tokens a second", count(sum(actors.map((each) => each.tokens_per_second))), `from ${actors.length} actor${actors.length === 1 ? "" : "s"}`),
     tile("Results", count(status.accepted), `${count(sum(Object.values(status.refused)))} refused`),
+    tile("Sent for steps", bytes(status.sent_bytes.steps), `and ${bytes(status.sent_bytes.joins)} for joins`),
     tile("Disk", bytes(status.disk_bytes), version ? `of ${bytes(status.disk_limit_bytes)}` : ""),
   ]);
 }
@@ -153,11 +154,15 @@ function drawBatches(batches) {
   fill("batches", [...shown, make("p", "dim", rest > 0 ? `and ${rest} more` : batches.length ? "" : "None is open.")]);
 }
 
+const describeReceived = (sources) =>
+  Object.entries(sources).filter(([, size]) => size).map(([source, size]) => `${bytes(size)} ${source}`).join(", ") || "–";
+
 const COLUMNS = [
   ["Follower", "name", (each) => each.name],
   ["Invitation", "name", (each) => each.invitation ?? "–"],
   ["Region", "name", (each) => each.region || "–"],
-  ["Source", "name", (each) => each.relay ?? "hub"],
+  ["Source", "name", (each) => (each.source === "relay" ? each.relay : each.source)],
+  ["Received", "", (each) => describeReceived(each.received_bytes)],
   ["State", "", (each) => each.state],
   ["Active", "number", (each) => known(each.active, String)],
   ["Staged", "number", (each) => known(each.staged, String)],

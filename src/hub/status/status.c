@@ -63,6 +63,32 @@ static const char *state_of(const ledger_actor_view *actor) {
                              : "idle";
 }
 
+static json_t *describe_join(const fetch_report *f) {
+    if (!f->join_total)
+        return json_null();
+    const uint64_t left = f->join_total - min_u64(f->join_total, f->join_bytes);
+    return json_pack("{s:I,s:I,s:o}", "bytes", (json_int_t)f->join_bytes, "total_bytes",
+                     (json_int_t)f->join_total, "seconds_left",
+                     f->join_rate ? json_real((double)left / (double)f->join_rate) : json_null());
+}
+
+/* A follower of the first release does not say what it has from others. */
+static json_t *describe_received(const peer *p, const msg_report *report) {
+    json_t *bytes = json_pack("{s:I}", "hub", (json_int_t)p->streams.sending.bytes);
+    if (report->has_fetches)
+        json_object_update_new(bytes, json_pack("{s:I,s:I}", "relay",
+                                                (json_int_t)report->fetches.relay_bytes, "base",
+                                                (json_int_t)report->fetches.base_bytes));
+    return bytes;
+}
+
+static json_t *describe_base(const catalog *c) {
+    const catalog_entry *base = catalog_base(c);
+    return base ? json_pack("{s:o,s:o}", "repository", text_or_null(base->origin.repository),
+                            "revision", text_or_null(base->origin.revision))
+                : json_null();
+}
+
 static json_t *describe_follower(const activity *a, const peer *p) {
     const served_client *served = serve_client(a->hub.serving, p);
     const ledger_actor_view actor = jobs_actor(a->hub.jobs, p);
@@ -71,7 +97,7 @@ static json_t *describe_follower(const activity *a, const peer *p) {
     json_t *out = json_pack(
         "{s:s,s:s,s:s,s:s,s:s?,s:s,s:o,s:o,s:o}", "name", p->hello.name, "id",
         public_id_of(p->hello.client).text, "region", p->hello.region, "source",
-        relay ? "relay" : "hub", "relay", relay ? relay->hello.name : NULL, "state",
+        view_source(&a->hub, p), "relay", relay ? relay->hello.name : NULL, "state",
         state_of(&actor), "active", version_or_null(served->report.active.version), "staged",
         version_or_null(served->report.staged), "behind", diagnose_follower(a, p));
     json_t *link = json_pack(
@@ -87,6 +113,8 @@ static json_t *describe_follower(const activity *a, const peer *p) {
         describe_refusals(actor.verdicts));
     json_object_set_new(out, "invitation",
                         p->invitation[0] ? json_string(p->invitation) : json_null());
+    json_object_set_new(out, "received_bytes", describe_received(p, &served->report));
+    json_object_set_new(out, "join", describe_join(&served->report.fetches));
     json_object_set_new(out, "release", release_of(p));
     json_object_set_new(out, "task", text_or_null(actor.task));
     json_object_set_new(out, "fault",
@@ -127,6 +155,10 @@ json_t *status_describe(const activity *a, const char *page) {
         describe_version(a), "oldest_version", version_or_null(catalog_oldest_whole(s)),
         "disk_bytes", (json_int_t)retention_used_bytes(s), "disk_limit_bytes",
         (json_int_t)retention_limit_bytes(s, 0), "publisher", trainer ? trainer->hello.name : NULL);
+    json_object_set_new(status, "base", describe_base(s));
+    json_object_set_new(status, "sent_bytes",
+                        json_pack("{s:I,s:I}", "steps", (json_int_t)a->hub.serving->step_bytes,
+                                  "joins", (json_int_t)a->hub.serving->join_bytes));
     json_object_set_new(status, "publisher_release", release_of(trainer));
     json_object_update_new(status, disk_describe_damage(a->hub.serving->storage));
     json_object_update_new(status, diagnose_run(a));

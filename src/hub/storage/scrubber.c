@@ -31,7 +31,8 @@ static bool entries_agree(const catalog_entry *a, const catalog_entry *b) {
     return a->upload == b->upload && v->step == w->step && v->elements == w->elements &&
            v->changed == w->changed && v->dense_bytes == w->dense_bytes &&
            v->delta_bytes == w->delta_bytes && digest_equal(&v->digest, &w->digest) &&
-           digest_equal(&v->parent, &w->parent);
+           digest_equal(&v->parent, &w->parent) &&
+           memcmp(&a->origin, &b->origin, sizeof a->origin) == 0;
 }
 
 static void check_record(scrubber *s) {

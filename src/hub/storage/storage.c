@@ -11,6 +11,8 @@ typedef struct open_file {
     file_key key;
     const blobs *blobs;
     layout_plan layout;
+    bool is_derived;
+    uint64_t derived_bytes;
 } open_file;
 
 /* An upload that a crash cut short can resume from this file, but only if the disk can spare it. */
@@ -52,7 +54,8 @@ static spw_status open_stored(const void *context, file *out, spw_error *err) {
 
 static open_file *find_open(const storage *s, file_key key) {
     for (size_t i = 0; i < s->open_count; i++)
-        if (key_equal(&s->open_files[i]->key, &key) && !parcel_failed(s->open_files[i]->parcel))
+        if (key_equal(&s->open_files[i]->key, &key) && !s->open_files[i]->is_derived &&
+            !parcel_failed(s->open_files[i]->parcel))
             return s->open_files[i];
     return NULL;
 }
@@ -62,7 +65,8 @@ static open_file *prepare_open(storage *s, file_key key) {
     open_file *f =
         ARRAY_RESERVE(s->open_files, s->open_capacity, s->open_count) ? malloc(sizeof *f) : NULL;
     if (f)
-        *f = (open_file){NULL, key, &s->blobs, layout_plan_for(&s->catalog, key.to.number)};
+        *f = (open_file){NULL, key, &s->blobs,
+                         .layout = layout_plan_for(&s->catalog, key.to.number)};
     return f;
 }
 
@@ -84,6 +88,25 @@ spw_status storage_fetch(storage *s, file_key key, parcel **out, spw_error *err)
     return SPW_OK;
 }
 
+spw_status storage_open_derived(storage *s, uint64_t id, file_key key, parcel **out,
+                                spw_error *err) {
+    open_file *f = prepare_open(s, key);
+    if (!f ||
+        parcel_open(s->loop, id, open_scratch_file, s->blobs.folder, &f->parcel, err) != SPW_OK) {
+        free(f);
+        return FAIL_MEMORY(err);
+    }
+    f->is_derived = true;
+    s->open_files[s->open_count++] = f;
+    *out = parcel_retain(f->parcel);
+    return SPW_OK;
+}
+
+static void set_derived_bytes(storage *s, open_file *f, uint64_t bytes) {
+    s->catalog.derived_bytes += bytes - f->derived_bytes;
+    f->derived_bytes = bytes;
+}
+
 /* Fails the file's transfers, since a deleted file keeps its disk space while it is open. */
 static void withdraw(storage *s, file_key key) {
     const open_file *f = find_open(s, key);
@@ -99,6 +122,7 @@ static bool is_in_use(const open_file *f) {
 }
 
 static void close_open(storage *s, size_t index) {
+    set_derived_bytes(s, s->open_files[index], 0);
     parcel_release(&s->open_files[index]->parcel);
     free(s->open_files[index]);
     s->open_files[index] = s->open_files[--s->open_count];
@@ -109,7 +133,7 @@ void storage_tick(storage *s) {
         parcel *p = s->open_files[i]->parcel;
         if (!is_in_use(s->open_files[i]))
             close_open(s, i);
-        else if (p->opened && !p->sealed && !p->scan_is_final)
+        else if (p->opened && !p->sealed && !p->scan_is_final && !s->open_files[i]->is_derived)
             parcel_scan(p, p->file.size, true);
     }
 }
@@ -189,21 +213,79 @@ void storage_discard(storage *s, file_key key) {
     delete_later(s, &(removal){.key = key}, 1);
 }
 
-spw_status storage_reserve(storage *s, writing_kind kind, uint64_t bytes, bool urgent,
-                           spw_error *err) {
-    assert(loop_is_held(s->loop));
-    s->reserved[kind] = bytes;
+static void pin_open_files(storage *s) {
     retention_unpin_all(&s->catalog);
-    for (size_t i = 0; i < s->open_count; i++)
-        if (is_in_use(s->open_files[i]) && !parcel_failed(s->open_files[i]->parcel))
-            retention_pin(&s->catalog, s->open_files[i]->key);
+    for (size_t i = 0; i < s->open_count; i++) {
+        const open_file *f = s->open_files[i];
+        /* A cumulative delta follows an excerpt of the base, so that needs no stored deltas. */
+        if (is_in_use(f) && !parcel_failed(f->parcel) && !(f->is_derived && key_is_layout(&f->key)))
+            retention_pin(&s->catalog, f->key);
+    }
+}
+
+static void delete_listed(storage *s, buffer *removals) {
+    if (removals->size)
+        delete_later(s, (const removal *)removals->data, removals->size / sizeof(removal));
+    buffer_free(removals);
+}
+
+static spw_status make_room(storage *s, bool urgent, spw_error *err) {
+    assert(loop_is_held(s->loop));
+    pin_open_files(s);
     buffer removals = {0};
     const uint64_t extra = s->reserved[WRITING_UPLOAD] + s->reserved[WRITING_ANCHOR];
     const spw_status status = retention_make_room(&s->catalog, extra, urgent, &removals, err);
-    if (removals.size)
-        delete_later(s, (const removal *)removals.data, removals.size / sizeof(removal));
-    buffer_free(&removals);
+    delete_listed(s, &removals);
     return status;
+}
+
+static void drop_derived(storage *s) {
+    for (size_t i = 0; i < s->open_count; i++) {
+        if (!s->open_files[i]->is_derived)
+            continue;
+        parcel_fail(s->open_files[i]->parcel,
+                    &(spw_error){SPW_CANCELLED, "the hub needs its disk for a new version"});
+        set_derived_bytes(s, s->open_files[i], 0);
+    }
+}
+
+spw_status storage_reserve(storage *s, writing_kind kind, uint64_t bytes, bool urgent,
+                           spw_error *err) {
+    s->reserved[kind] = bytes;
+    if (urgent && s->catalog.derived_bytes && make_room(s, false, NULL) != SPW_OK)
+        drop_derived(s);
+    return make_room(s, urgent, err);
+}
+
+spw_status storage_grow_derived(storage *s, const parcel *p, uint64_t bytes, spw_error *err) {
+    TRY(error_copy(err, &p->failure));
+    size_t i = 0;
+    while (s->open_files[i]->parcel != p)
+        i++;
+    const uint64_t before = s->open_files[i]->derived_bytes;
+    set_derived_bytes(s, s->open_files[i], bytes);
+    const spw_status status = make_room(s, false, err);
+    if (status != SPW_OK)
+        set_derived_bytes(s, s->open_files[i], before);
+    return status;
+}
+
+void storage_doubt_base(storage *s, const spw_error *why) {
+    const catalog_entry *base = catalog_base(&s->catalog);
+    if (!base)
+        return;
+    const file_key key = key_of_anchor(&base->version);
+    if (catalog_find_file(&s->catalog, key)) {
+        storage_suspect(s, key);
+        return;
+    }
+    const blob_path path = store_path(&s->blobs, key);
+    damage_found(&s->damage, DAMAGE_ANCHOR, "%s: %s", path.text, why->message);
+    buffer removals = {0};
+    retention_drop_base(&s->catalog, &removals);
+    delete_listed(s, &removals);
+    damage_mended(&s->damage, DAMAGE_ANCHOR,
+                  "%s is deleted, so followers can no longer join from the base model", path.text);
 }
 
 void storage_end_reservation(storage *s, writing_kind kind) {

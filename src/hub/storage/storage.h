@@ -45,6 +45,15 @@ void storage_close(storage *s);
  * may not be open yet. For as long as it is held, the file and the deltas after it are pinned. */
 spw_status storage_fetch(storage *s, file_key key, parcel **out, spw_error *err);
 
+/* A derived file is made for joiners, has no name, and lasts for as long as its parcel is held. Its
+ * parcel fails if a version needs the room. `key` says which deltas it pins. */
+spw_status storage_open_derived(storage *s, uint64_t id, file_key key, parcel **out,
+                                spw_error *err);
+/* Call it before the file grows to this size. It displaces only files that nobody needs. */
+spw_status storage_grow_derived(storage *s, const parcel *p, uint64_t bytes, spw_error *err);
+/* Does without the base, whose anchor could not be read. */
+void storage_doubt_base(storage *s, const spw_error *why);
+
 /* Each records a file that is already on disk, and stops the loop if memory runs out. */
 void storage_add_version(storage *s, const catalog_entry *entry, parcel *uploaded);
 void storage_add_anchor(storage *s, const spw_version *v, uint64_t bytes);

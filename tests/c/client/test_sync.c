@@ -153,7 +153,7 @@ static void a_relay_cannot_alter_weights(void **state) {
     open_region();
     await_staged(relaying, publish_step(0.01).number);
     client_lock(&relaying->client);
-    const file *stock = &relaying->client.relay.recent[0]->file;
+    const file *stock = &relaying->client.relay.anchor->file;
     client_unlock(&relaying->client, SPW_OK);
     assert_ok(file_write(stock, 3 * PIECE_BYTES, "forged", 6, &test_error));
     join_region();

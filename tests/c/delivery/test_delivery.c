@@ -104,16 +104,18 @@ static void streams_fit_the_descriptors_of_the_hub_and_of_each_relay(void **stat
     assert_false(descriptors_fit_publishers(&plan, 12, 58));
 }
 
-static void only_the_newest_delta_is_live(void **state) {
+static void only_the_newest_delta_and_the_steps_of_those_who_have_joined_are_live(void **state) {
     (void)state;
     const spw_version v = {.number = 5};
-    const file_key step = key_of_step(&v), anchor = key_of_anchor(&v), layout = key_of_layout(&v);
-    assert_true(transfer_is_live(&step, 4) && transfer_is_live(&step, 5));
-    assert_false(transfer_is_live(&step, 6) || transfer_is_live(&anchor, 5) ||
-                 transfer_is_live(&layout, 5));
+    const file_key step = key_of_step(&v), anchor = key_of_anchor(&v), layout = key_of_layout(&v),
+                   cumulative = {.to.number = 5};
+    assert_true(transfer_is_live(&step, 4, false) && transfer_is_live(&step, 5, false));
+    assert_true(transfer_is_live(&step, 6, true) && !transfer_is_live(&step, 6, false));
+    assert_false(transfer_is_live(&anchor, 5, true) || transfer_is_live(&layout, 5, true) ||
+                 transfer_is_live(&cumulative, 5, true));
 }
 
-static void cold_transfers_wait_while_live_ones_move_for_at_most_half_a_step(void **state) {
+static void cold_transfers_wait_while_live_ones_move_for_most_of_a_step(void **state) {
     (void)state;
     yielding y = {0};
     assert_int_equal(yielding_ends_at(&y), 0);
@@ -121,14 +123,14 @@ static void cold_transfers_wait_while_live_ones_move_for_at_most_half_a_step(voi
     assert_true(yielding_ends_at(&y) < 100000);
     yielding_on_live_sent(&y, 100010);
     assert_int_equal(yielding_ends_at(&y), 100260);
-    yielding_on_live_sent(&y, 109900);
-    assert_int_equal(yielding_ends_at(&y), 110000);
+    yielding_on_live_sent(&y, 144900);
+    assert_int_equal(yielding_ends_at(&y), 145000);
 
     /* A second attempt at a version counts its step from the version before. */
-    yielding_on_upload(&y, 2, 111000);
-    yielding_on_upload(&y, 2, 112000);
-    yielding_on_live_sent(&y, 117900);
-    assert_int_equal(yielding_ends_at(&y), 118000);
+    yielding_on_upload(&y, 2, 147000);
+    yielding_on_upload(&y, 2, 148000);
+    yielding_on_live_sent(&y, 183900);
+    assert_int_equal(yielding_ends_at(&y), 184000);
     assert_true(yielding_spares_relay(0, 1000) && !yielding_spares_relay(1, 1000));
 }
 
@@ -139,8 +141,8 @@ int main(void) {
         cmocka_unit_test_setup(the_hubs_streams_are_shared_by_those_who_fetch_from_it, empty_fleet),
         cmocka_unit_test_setup(streams_fit_the_descriptors_of_the_hub_and_of_each_relay,
                                empty_fleet),
-        cmocka_unit_test(only_the_newest_delta_is_live),
-        cmocka_unit_test(cold_transfers_wait_while_live_ones_move_for_at_most_half_a_step),
+        cmocka_unit_test(only_the_newest_delta_and_the_steps_of_those_who_have_joined_are_live),
+        cmocka_unit_test(cold_transfers_wait_while_live_ones_move_for_most_of_a_step),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

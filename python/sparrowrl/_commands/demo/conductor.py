@@ -10,7 +10,7 @@ from typing import Any
 from sparrowrl._commands.demo.compare import differing_tensors
 from sparrowrl._commands.demo.processes import Child, Children
 from sparrowrl._commands.demo.settings import DEFAULT_MODEL
-from sparrowrl._commands.demo.table import HEADING, format_row
+from sparrowrl._commands.demo.table import HEADING, format_join, format_row
 from sparrowrl._errors import MismatchError
 
 _SURVIVOR, _VICTIM, _REPLACEMENT = "A", "B", "C"
@@ -26,6 +26,7 @@ class Conductor:
         self._trainer_url = folder / "hub" / "trainer.url"
         self._actor_url = folder / "hub" / "actor.url"
         self._actors: dict[str, Child] = {}
+        self._showed_join = False
 
     def run(self, model: str | None, listen: str) -> None:
         began = time.monotonic()
@@ -100,6 +101,9 @@ class Conductor:
         seconds = [followers[name]["sync_seconds"] for name in serving]
         active = {name: followers.get(name, {}).get("active") for name in self._actors}
         _say(format_row(step, status["version"], [s for s in seconds if s is not None], active))
+        if active.get(_REPLACEMENT) is not None and not self._showed_join:
+            self._showed_join = True
+            _say(format_join(followers[_REPLACEMENT], status["version"]))
 
     def _status(self) -> _Status:
         text = self._children.ask_sparrow("status", "--json", "--hub", f"@{self._trainer_url}")

@@ -43,6 +43,16 @@ def format_row(
     return "  ".join([*figures, *actors])
 
 
+def format_join(follower: Mapping[str, Any], version: Mapping[str, Any]) -> str:
+    """The row of a replacement actor, once it has weights."""
+    sent = follower["received_bytes"]["hub"]
+    share = sent / version["dense_bytes"]
+    return (
+        f"      actor {follower['name']} joined with {_format_bytes(sent)} from the hub, "
+        f"{share:.1%} of the model"
+    )
+
+
 def _format_bytes(count: int) -> str:
     for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= size:
