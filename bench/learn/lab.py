@@ -21,6 +21,7 @@ PROMPTS, SAMPLES = 4, 8
 PRECISION = "bf16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
 
 _HUB_PATIENCE = 60
+_JOIN_PATIENCE = 600
 
 
 class Lab:
@@ -61,15 +62,30 @@ class Lab:
         line = [str(SPARROW), "status", "--json", "--hub", self.trainer_url]
         return dict(json.loads(subprocess.check_output(line)))
 
+    def join(self, name: str, *flags: str) -> dict[str, Any]:
+        """Starts an actor with an empty cache, and returns its status once it has the model."""
+        cache = {"HF_HOME": str(self.folder / f"{name}-cache")}
+        self._start(name, "actor", "--hub", self.actor_url, "--name", name, *flags, **cache)
+        deadline = time.monotonic() + _JOIN_PATIENCE
+        while time.monotonic() < deadline:
+            for follower in self.status()["followers"]:
+                if follower["name"] == name and follower["active"] is not None:
+                    return dict(follower)
+            time.sleep(0.5)
+        raise SystemExit(f"{name} did not join: {(self.folder / f'{name}.log').read_text()}")
+
     def sparrow(self, *arguments: object) -> None:
         line = [SPARROW, *map(str, arguments)]
         if subprocess.run(line, env=_environment(), stdout=sys.stderr).returncode:
             raise SystemExit(f"sparrow {arguments[0]} failed")
 
-    def _start(self, name: str, *arguments: object) -> None:
+    def _start(self, name: str, *arguments: object, **variables: str) -> None:
         with (self.folder / f"{name}.log").open("wb") as log:
             process = subprocess.Popen(
-                [SPARROW, *map(str, arguments)], env=_environment(), stdout=log, stderr=log
+                [SPARROW, *map(str, arguments)],
+                env=_environment() | variables,
+                stdout=log,
+                stderr=log,
             )
         self._running.callback(process.wait)
         self._running.callback(process.terminate)

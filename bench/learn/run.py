@@ -19,6 +19,7 @@ LEARNING_STEPS, SCORE_EVERY = 60, 10
 SHARE_STEPS = 8
 EXACT_STEPS = 4
 HONEST_STEPS, HONEST_ACTORS = 10, 3
+JOIN_STEPS = 200
 
 Result = dict[str, Any]
 
@@ -45,6 +46,17 @@ def share(lab: Lab, **changes: object) -> Result:
 def honest(lab: Lab, **changes: object) -> Result:
     flags = {"model": SMOLLM2, "lr": RATE, "steps": HONEST_STEPS, "batch_size": 8} | changes
     return flags | {"log": lab.train(actors=HONEST_ACTORS, **flags), "status": lab.status()}
+
+
+def join(lab: Lab) -> Result:
+    lab.train(actors=1, model=SMOLLM2, lr=RATE, steps=JOIN_STEPS)
+    anchor = min((lab.folder / "hub/versions").glob("*.anchor"))
+    result: Result = {"steps": JOIN_STEPS, "anchor_bytes": anchor.stat().st_size}
+    for name, flags in {"base": [], "anchor": ["--no-base"]}.items():
+        before = lab.status()["sent_bytes"]["joins"]
+        received = lab.join(name, *flags)["received_bytes"]
+        result[name] = received | {"hub": lab.status()["sent_bytes"]["joins"] - before}
+    return result
 
 
 def pause(lab: Lab) -> Result:
@@ -74,6 +86,7 @@ CASES: dict[str, Callable[[Lab], Result]] = {
         for name, flags in ({"smollm2": {}} | OTHER_MODELS).items()
         for lag in (1, 4)
     },
+    "join": join,
     "pause": pause,
 }
 
