@@ -1,6 +1,6 @@
 # make bench-fleet    every policy on simulated fleets, then the ledger alone, then bench-hub
 # make bench-hub      a real hub with 1,000 actors
-# make soak           the next two, soak-versions and soak-links
+# make soak           the next two, and the soaks of wan.mk
 # make soak-ledger    the simulation, on many more seeds
 # make soak-jobs      real processes, killed and paused at random; ARGS="--seed N --seconds S"
 

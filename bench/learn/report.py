@@ -13,6 +13,7 @@ Result = dict[str, Any]
 _CLEAR_RISE = 0.15
 # A smaller gap is rounding, on equal weights.
 _NO_GAP = 1e-3
+_JOIN_SHARE = 0.12
 
 
 def show(results: Mapping[str, Result], image: Path) -> bool:
@@ -28,6 +29,8 @@ def show(results: Mapping[str, Result], image: Path) -> bool:
         _shares(shares)
     if fleets := [each for name, each in results.items() if name.startswith("honest-")]:
         holds &= _honest_fleets(fleets)
+    if "join" in results:
+        holds &= _join(results["join"])
     if "pause" in results:
         _pauses(results["pause"])
     return holds
@@ -96,6 +99,24 @@ def _honest_fleets(runs: Sequence[Result]) -> bool:
 
     _table(["Model", "Lag", "Mean gap", "Largest", "Widest ratio", "Refused"], map(row, runs))
     return _verdict("no honest actor is refused or rested", not any(map(faults, runs)))
+
+
+def _join(result: Result) -> bool:
+    def row(title: str, got: Result) -> list[str]:
+        share = got["hub"] / result["anchor_bytes"]
+        return [title, f"{got['hub'] / 1e6:.1f}", f"{share:.1%}", f"{got['base'] / 1e6:.0f}"]
+
+    _table(
+        [
+            f"After {result['steps']} steps",
+            "MB from the hub",
+            "Of an anchor",
+            "MB from Hugging Face",
+        ],
+        [row("`sparrow actor`", result["base"]), row("With `--no-base`", result["anchor"])],
+    )
+    is_small = result["base"]["hub"] < _JOIN_SHARE * result["anchor_bytes"]
+    return _verdict(f"a lone actor joins for under {_JOIN_SHARE:.0%} of an anchor", is_small)
 
 
 def _pauses(result: Result) -> None:

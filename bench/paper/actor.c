@@ -31,7 +31,11 @@ static void activate_if_staged(spw_follower *f) {
     driver_check(status, &err);
     double began = scaled_now();
     int64_t version = update->version->number;
-    scaled_wait_until(began + setting("pause_seconds"));
+    /* A full-size model takes longer to get from a relay than this small one has. */
+    static bool has_joined;
+    scaled_wait_until(began + setting("pause_seconds") +
+                      (has_joined ? 0 : setting("join_seconds")));
+    has_joined = true;
     spw_follower_end_update(f, true);
     printf("{\"event\":\"pause\",\"version\":%" PRId64 ",\"began\":%.4f,\"at\":%.4f}\n", version,
            began, scaled_now());

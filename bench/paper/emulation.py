@@ -14,7 +14,7 @@ import numpy as np
 import synthetic
 from lab import BUILD, PACKET_BYTES, Host, Lab, LabError, Link, Process, Report, Shape
 from programs import RELAY_PORT, start_client, start_hub
-from setups import Case, Region, Workload
+from setups import Case, Engine, Region, Workload
 
 PROGRAMS = BUILD / "bench/paper"
 # A disk's waits would not shrink with the rest.
@@ -90,6 +90,7 @@ class Emulation:
         self._run = lab.folder / "run"
         self._home = lab.host("home")
         self._links: list[Link] = []
+        self._regions: list[Host] = []
         self._actors: list[Process] = []
         self._settings = {
             **asdict(case.work),
@@ -103,31 +104,41 @@ class Emulation:
             "bytes_per_token": case.work.bytes_per_token / scale.shrink,
             "batches": case.batches,
             "seed": case.seed,
+            "join_seconds": 0,
         }
 
     def _environment(self, **more: object) -> dict[str, str]:
         return {"EMULATION": json.dumps(self._settings | more)}
 
+    def _start_actor(
+        self, host: Host, engine: Engine, join_seconds: float = 0, **settings: object
+    ) -> Process:
+        actor = start_client(
+            host,
+            "actor",
+            f"actor{len(self._actors)}",
+            self._run,
+            CONGESTION,
+            program=PROGRAMS / "paper_actor",
+            environment=self._environment(**asdict(engine), join_seconds=join_seconds),
+            **settings,
+        )
+        self._actors.append(actor)
+        return actor
+
+    def _routing(self, host: Host, place: int) -> dict[str, str]:
+        routing = {"region": host.name} if self._case.system.relays else {}
+        return routing | (
+            {"relay": f"{host.address}:{RELAY_PORT}"} if routing and place == 0 else {}
+        )
+
     def _start_region(self, region: Region, host: Host) -> None:
         shape = self._scale.shape(region, 1 if self._case.system.relays else len(region.engines))
         self._links.append(self._lab.link(self._home, host, shape))
+        self._regions.append(host)
         for place, engine in enumerate(region.engines):
-            routing = {"region": host.name} if self._case.system.relays else {}
-            if routing and place == 0:
-                routing["relay"] = f"{host.address}:{RELAY_PORT}"
-            actor = start_client(
-                host,
-                "actor",
-                f"actor{len(self._actors)}",
-                self._run,
-                CONGESTION,
-                program=PROGRAMS / "paper_actor",
-                environment=self._environment(**asdict(engine)),
-                seed=self._weights.even,
-                **routing,
-            )
-            self._actors.append(actor)
-            _await(actor, "pause")
+            routing = self._routing(host, place)
+            _await(self._start_actor(host, engine, seed=self._weights.even, **routing), "pause")
 
     def _wan_bytes(self) -> int:
         return sum(link.bytes_from(self._home) for link in self._links)
@@ -138,7 +149,8 @@ class Emulation:
         if POLICIES[policy] != self._case.system.scheduler:
             raise LabError(f"the hub ran the policy {POLICIES[policy]}")
 
-    def run(self, when_ready: Callable[[], None]) -> Report:
+    def _start(self) -> tuple[Process, Process]:
+        """Returns the hub and the trainer, once every actor has version 0."""
         environment = self._environment()
         hub = start_hub(
             self._home,
@@ -160,6 +172,10 @@ class Emulation:
         _await(trainer, "version")
         for number, region in enumerate(self._case.regions):
             self._start_region(region, self._lab.host(f"region{number}"))
+        return hub, trainer
+
+    def run(self, when_ready: Callable[[], None]) -> Report:
+        hub, trainer = self._start()
         before = self._wan_bytes()
         when_ready()
         trainer.tell("start\n")

@@ -25,7 +25,7 @@ driver_settings driver_parse(int argc, char **argv) {
         if (!take(*next, "hub=", &o.hub) && !take(*next, "name=", &o.name) &&
             !take(*next, "scratch=", &o.scratch) && !take(*next, "seed=", &o.seed) &&
             !take(*next, "region=", &o.region) && !take(*next, "relay=", &o.relay) &&
-            !take(*next, "mirror=", &mirror))
+            !take(*next, "keep=", &o.keep) && !take(*next, "mirror=", &mirror))
             errx(2, "unknown setting: %s", *next);
     setvbuf(stdout, NULL, _IOLBF, 0);
     return (driver_settings){o, mirror && strcmp(mirror, "yes") == 0};

@@ -15,7 +15,7 @@ typedef struct {
     bool mirror; /* a follower keeps an engine's copy of the weights, and reports its hash */
 } driver_settings;
 
-/* Takes NAME=VALUE for hub, name, scratch, seed, region, relay and mirror. */
+/* Takes NAME=VALUE for hub, name, scratch, seed, region, relay, keep and mirror. */
 driver_settings driver_parse(int argc, char **argv);
 
 void driver_check(spw_status status, const spw_error *err);

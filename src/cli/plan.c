@@ -6,6 +6,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#define WEEK_SECONDS (7 * 24 * 3600.0)
+
 static json_t *figure(double value) {
     return isfinite(value) ? json_real(value) : json_null();
 }
@@ -30,6 +32,10 @@ static json_t *system_as_json(const plan_system *system, const plan_outcome *o) 
     json_t *out = json_pack("{s:s,s:I}", "name", system->name, "delta_bytes",
                             (json_int_t)system->delta_bytes);
     json_object_update_new(out, pace_as_json(o));
+    json_object_update_new(
+        out, json_pack("{s:o,s:o,s:o,s:o}", "join_bytes", figure(round(o->join_bytes)),
+                       "egress_usd", figure(o->egress_usd), "usd", figure(o->usd), "steps_per_week",
+                       figure(WEEK_SECONDS / o->step_seconds)));
     json_object_update_new(
         out, json_pack("{s:o,s:o,s:o,s:s,s:o,s:o}", "gap", figure(o->gap), "sync_seconds",
                        figure(o->sync_seconds), "egress_bytes", figure(round(o->egress_bytes)),
@@ -72,6 +78,29 @@ static void print_system(int width, const plan_system *system, const plan_outcom
         printf("%.*f Mbit/s\n", o->least_mbit_per_second < 10 ? 3 : 0, o->least_mbit_per_second);
 }
 
+static void print_bytes(int width, double bytes) {
+    printf(" %*s", width, isfinite(bytes) ? human_bytes((uint64_t)fmin(bytes, 1e19)).text : "-");
+}
+
+static void print_costs(int width, const plan_scenario *p, const plan_report *report) {
+    printf("\n%-*s %-45s %s\n", width, "", "   in a step", "   in a week");
+    printf("%-*s %9s %11s %11s %11s %9s %11s %11s\n", width, "system", "egress", "for joins",
+           "egress $", "all $", "egress", "egress $", "all $");
+    for (size_t i = 0; i < p->system_count; i++) {
+        const plan_outcome *o = &report->systems[i];
+        const double steps = WEEK_SECONDS / o->step_seconds;
+        printf("%-*s", width, p->systems[i].name);
+        print_bytes(9, o->egress_bytes);
+        print_bytes(11, o->join_bytes);
+        print_cell(11, 3, o->egress_usd, "");
+        print_cell(11, 3, o->usd, "");
+        print_bytes(9, steps * o->egress_bytes);
+        print_cell(11, 0, steps * o->egress_usd, "");
+        print_cell(11, 0, steps * o->usd, "");
+        putchar('\n');
+    }
+}
+
 static void print_report(const plan_scenario *p, const plan_report *report) {
     int width = (int)strlen("system");
     for (size_t i = 0; i < p->system_count; i++)
@@ -85,6 +114,7 @@ static void print_report(const plan_scenario *p, const plan_report *report) {
     putchar('\n');
     for (size_t i = 0; i < p->system_count; i++)
         print_system(width, &p->systems[i], &report->systems[i]);
+    print_costs(width, p, report);
     puts("\nThe ideal has the same machines, pauses and draining, and its weights move at once.");
     const char *name;
     json_t *value;

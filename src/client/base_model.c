@@ -4,6 +4,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/matching.h"
 #include "codec/survey.h"
+#include "delivery/joining.h"
 
 #include <stdio.h>
 
@@ -66,7 +67,7 @@ static void judge_download(base_model *b, int64_t now) {
     const uint64_t rate = gained * 1000 / (uint64_t)elapsed;
     b->judged_at = now;
     b->judged_bytes = b->bytes;
-    if (rate && (double)(b->total - min_u64(b->total, b->bytes)) / (double)rate <= b->hub_seconds)
+    if (base_is_quicker(b->total - b->bytes, (double)rate, b->hub_seconds))
         return;
     char why[128];
     snprintf(why, sizeof why, "it is slower, at %s a second", human_bytes(rate).text);

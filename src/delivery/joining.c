@@ -59,7 +59,9 @@ static join_step choose_step(const catalog *c, const join_request *j, file_key s
     const bool relay_is_about_to_ask = relay->is_ready && relay->reached == step.from.number;
     if (lacking <= 0 && (step.to.number <= relay->reached || relay_is_about_to_ask))
         return fetch(step, VIA_RELAY);
-    if (lacking <= 0 && j->is_starting && !relay->is_stuck)
+    /* One that has weights of its own does not wait for a relay's whole join. */
+    if (j->is_starting && !relay->is_stuck &&
+        (relay->is_ready ? lacking <= 0 : j->started_from_relay))
         return wait_for_relay;
     /* A second snapshot in a row could be as late as the first. */
     if (lacking > MOST_STEPS_FROM_HUB && relay->is_ready && !j->took_snapshot)

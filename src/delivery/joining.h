@@ -4,10 +4,15 @@
 #pragma once
 
 #include "delivery/route.h"
-#include "protocol/message.h"
+#include "protocol/fetching.h"
 
 /* A follower waits for its relay only while the relay has made progress within this time. */
 #define RELAY_PATIENCE_MS 60000
+
+/* Whether a download of the base model will end before the hub's anchor would. */
+static inline bool base_is_quicker(uint64_t bytes_left, double rate, double hub_seconds) {
+    return rate > 0 && (double)bytes_left / rate <= hub_seconds;
+}
 
 /* What is known of a follower's relay. */
 typedef struct {
@@ -24,6 +29,7 @@ typedef struct {
     base_access base;
     bool took_snapshot;      /* since it last had the newest version */
     const relay_view *relay; /* NULL if it has none */
+    bool started_from_relay; /* that relay gave it the weights that it holds */
     bool hub_can_derive;     /* making a cumulative delta has not failed lately */
     /* Of the last cumulative delta that the hub made, or zero. */
     uint64_t cumulative_bytes;

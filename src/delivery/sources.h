@@ -17,6 +17,8 @@
  * many deltas. It keeps more deltas while relay_keeps() holds. */
 #define RELAY_KEPT_FILES 4
 #define RELAY_MOST_DELTAS 64
+/* Others are sent for its anchor during this many files, so that they find it when they ask. */
+#define RELAY_SHARES_ANCHOR_FOR (RELAY_KEPT_FILES - 1)
 #define AVOIDED_RELAYS 4
 /* Sources are reassigned at least this often, so that an avoided relay is eventually retried. */
 #define ASSIGN_EVERY_MS 10000

@@ -21,6 +21,8 @@ static const codec_pace encoding_pace = {0.112, 2.75, 1.45}, decoding_pace = {0.
 #define DRAFTING_PACE 3.17
 #define DRAFTED_STAGING_PACE 1.68
 #define STAGING_PACE 2.9
+/* SHA-256 on two threads, in seconds per GB. */
+#define STRONG_HASH_PACE 0.35
 
 static double seconds_at(codec_pace pace, const plan_model *weights) {
     return fmin(pace.most, pace.scan + pace.per_share * weights->share_changed) * weights->bytes /
@@ -57,5 +59,7 @@ plan_costs plan_costs_of(const plan_model *weights, plan_encoding encoding) {
         .encode_seconds = seconds_at(encoding_pace, weights),
         .decode_seconds = seconds_at(decoding_pace, weights) + DRAFTING_PACE * drafted * gb,
         .stage_seconds = fmin(staging, decoding_pace.most) * gb,
-        .anchor_decode_seconds = decoding_pace.most * gb};
+        .anchor_decode_seconds = decoding_pace.most * gb,
+        .anchor_encode_seconds = encoding_pace.most * gb,
+        .strong_hash_seconds = STRONG_HASH_PACE * gb};
 }

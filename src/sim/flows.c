@@ -32,14 +32,21 @@ static bool relay_has_file(const world *w, const transfer *t) {
     for (size_t i = 0; i < RELAY_KEPT_FILES; i++)
         if (is_same_file(w, &t->relay->transfer.recent[i], &t->file))
             return true;
-    return false;
+    return t->kind == PARCEL_SNAPSHOT || joins_relay_has_step(w, t->relay, &t->file);
 }
 
 static supply supply_of(const world *w, const transfer *t) {
     const wan_model *m = &w->wan;
+    if (w->now < t->made_until) {
+        const double rate = t->size / (double)(t->made_until - t->made_from);
+        return (supply){rate * (double)(w->now - t->made_from), rate, WAN_DECODING};
+    }
+    if (t->kind > PARCEL_ANCHOR)
+        return (supply){t->size, 0, t->limit};
     if (t->relay) {
         const transfer *from = &t->relay->transfer;
-        if (from->state != TRANSFER_IDLE && is_same_file(w, &from->file, &t->file))
+        if (from->state > TRANSFER_WAITING && from->kind <= PARCEL_ANCHOR &&
+            is_same_file(w, &from->file, &t->file))
             return (supply){from->done, from->rate, from->limit};
         if (!t->relay_has_it)
             return (supply){0, 0, from->limit};
@@ -63,6 +70,7 @@ void flows_advance(world *w) {
             t->done += gained;
             meter_waited(w, t->limit, elapsed);
             meter_crossed(w, h, relayed ? 0 : gained);
+            meter_joined(w, relayed || (t->has_joined && t->kind == PARCEL_DELTA) ? 0 : gained);
         }
     }
 }
@@ -72,7 +80,9 @@ static int by_age(const void *a, const void *b) {
     return (first->number > second->number) - (first->number < second->number);
 }
 
-static void assign_sources(world *w) {
+void flows_assign_sources(world *w) {
+    if (w->wan.sources_are_assigned)
+        return;
     size_t count = 0;
     for (host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++)
         if (h->id)
@@ -84,6 +94,8 @@ static void assign_sources(world *w) {
         const host *relay =
             h->recipient.relay ? map_get(&w->hosts_by_id, h->recipient.relay) : NULL;
         if (relay != h->transfer.assigned_relay) {
+            h->transfer.may_be_bettered =
+                w->scenario->wan->sync.joins && h->transfer.kind != PARCEL_DELTA;
             h->transfer.assigned_relay = relay;
             h->transfer.bypassing = h->transfer.relay_has_it = false;
             h->transfer.missing_at = w->now + MISSING_GRACE_MS;
@@ -91,11 +103,19 @@ static void assign_sources(world *w) {
     }
 }
 
+/* A snapshot is lost with its relay, and any start gives way to a relay that is ready. */
+static bool is_withdrawn(const transfer *t) {
+    return t->may_be_bettered && (t->state == TRANSFER_ASKING || t->state == TRANSFER_FLOWING) &&
+           (t->kind == PARCEL_SNAPSHOT ||
+            (t->assigned_relay && t->assigned_relay->recipient.is_ready));
+}
+
 static void choose_sources(world *w) {
-    if (!w->wan.sources_are_assigned)
-        assign_sources(w);
+    flows_assign_sources(w);
     for (host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++) {
         transfer *t = &h->transfer;
+        if (t->state == TRANSFER_WAITING || is_withdrawn(t))
+            transfer_restart(w, h);
         t->relay = is_flowing(h) && !t->bypassing ? t->assigned_relay : NULL;
         t->relay_has_it |= t->relay && relay_has_file(w, t);
         if (t->relay && !t->relay_has_it && w->now >= t->missing_at) {
@@ -127,7 +147,7 @@ static void share(world *w, host *first, const host *end, bool relayed, double b
 
 static bool is_live(const world *w, const host *h) {
     return is_flowing(h) && !h->transfer.relay &&
-           transfer_is_live(&h->transfer.file, (int64_t)w->hub.head, false);
+           transfer_is_live(&h->transfer.file, (int64_t)w->hub.head, h->transfer.has_joined);
 }
 
 static void note_live_flows(world *w) {
@@ -170,6 +190,8 @@ static int64_t next_change_ms(const world *w) {
         const transfer *t = &h->transfer;
         if (is_flowing(h) && yields(w, h))
             soonest = fmin(soonest, (double)(yielding_ends_at(&w->wan.yielding) - w->now));
+        if (is_flowing(h) && w->now < t->made_until)
+            soonest = fmin(soonest, (double)(t->made_until - w->now));
         if (t->relay && !t->relay_has_it)
             soonest = fmin(soonest, (double)(t->missing_at - w->now));
         if (!is_flowing(h) || t->rate <= 0)

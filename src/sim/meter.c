@@ -58,6 +58,11 @@ void meter_crossed(world *w, const host *h, double bytes) {
         w->result->wan->crossed_bytes[h->place->region] += bytes;
 }
 
+void meter_joined(world *w, double bytes) {
+    if (w->meter.counting)
+        w->result->wan->join_bytes += bytes;
+}
+
 void meter_synced(world *w, int64_t trained_at) {
     if (w->meter.counting) {
         w->result->wan->sync_ms += (double)(w->now - trained_at);

@@ -47,7 +47,8 @@ static void lay_links(const plan_scenario *p, double mbit_per_second, trial *t) 
     for (size_t i = 0; i < p->region_count; i++) {
         t->regions[i] = p->regions[i];
         if (mbit_per_second == LINKS_IDEAL)
-            t->regions[i] = (wan_region){WAN_UNLIMITED, WAN_UNLIMITED, 0, 0, false};
+            t->regions[i] =
+                (wan_region){.bandwidth = WAN_UNLIMITED, .lan_bandwidth = WAN_UNLIMITED};
         else if (mbit_per_second != LINKS_AS_GIVEN)
             t->regions[i].bandwidth = mbit_per_second * PLAN_MEGABIT;
     }
@@ -109,15 +110,20 @@ static plan_system ideal_system(ledger_policy policy) {
 static void summarise(const plan_scenario *p, plan_outcome *o, bool pays_egress) {
     const wan_result *run = &o->run;
     double seconds = (double)run->elapsed_ms / 1000, bytes = 0;
-    double usd = p->usd_per_hour * seconds / 3600;
+    double egress_usd = 0;
     for (size_t i = 0; pays_egress && i < p->region_count; i++) {
         bytes += run->crossed_bytes[i];
-        usd += run->crossed_bytes[i] / 1e9 * p->usd_per_gb[i];
+        egress_usd += run->crossed_bytes[i] / 1e9 * p->usd_per_gb[i];
     }
-    o->step_seconds = seconds > 0 ? seconds / p->work.steps : NAN;
+    const double usd = p->usd_per_hour * seconds / 3600 + egress_usd;
+    const double steps = seconds > 0 ? (double)p->work.steps : NAN;
+    o->join_bytes = run->join_bytes / steps;
+    o->egress_usd = egress_usd / steps;
+    o->usd = usd / steps;
+    o->step_seconds = seconds / steps;
     o->tokens_per_second = tokens_per_second(run);
     o->sync_seconds = run->syncs > 0 ? run->sync_ms / run->syncs / 1000 : NAN;
-    o->egress_bytes = seconds > 0 ? bytes / p->work.steps : NAN;
+    o->egress_bytes = bytes / steps;
     o->tokens_per_usd = usd > 0 ? (double)run->tokens / usd : NAN;
 }
 

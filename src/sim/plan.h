@@ -48,6 +48,7 @@ void plan_free(plan_scenario *scenario);
 typedef struct {
     double step_seconds, tokens_per_second, gap, sync_seconds, egress_bytes, tokens_per_usd,
         least_mbit_per_second;
+    double join_bytes, egress_usd, usd; /* for a step, like `egress_bytes`; `usd` includes egress */
     const char *bottleneck;
     wan_result run;
 } plan_outcome;
@@ -68,12 +69,13 @@ typedef enum {
 
 typedef struct {
     double parameters, bytes, share_changed;
-    double adaptive_bits; /* bits per change, measured from a real delta; or 0 */
+    double adaptive_bits;    /* bits per change, measured from a real delta; or 0 */
+    double cumulative_share; /* a cumulative delta's size, as a share of an anchor's */
 } plan_model;
 
 typedef struct {
     double delta_bytes, anchor_bytes, encode_seconds, decode_seconds, stage_seconds,
-        anchor_decode_seconds;
+        anchor_decode_seconds, anchor_encode_seconds, strong_hash_seconds;
 } plan_costs;
 
 plan_costs plan_costs_of(const plan_model *weights, plan_encoding encoding);

@@ -25,6 +25,7 @@
 /* Assumptions, for what a scenario does not give. */
 #define COPY_BYTES_PER_S 25e9 /* one PCIe 4 link */
 #define PAUSE_S 1
+#define CUMULATIVE_SHARE 0.11
 #define PAPER_BYTES_PER_S (16.38e9 / 5) /* the paper reports 5 s for an 8B model */
 
 typedef struct {
@@ -87,7 +88,7 @@ static void read_delta(const fields *f, const char *scenario_path, plan_model *o
 }
 
 static plan_model read_model(const fields *root, const char *scenario_path) {
-    fields f = field_object(root, "model", "parameters, share_changed, delta");
+    fields f = field_object(root, "model", "parameters, share_changed, delta, cumulative_share");
     bool has_delta = field_is_given(&f, "delta");
     plan_model m = {.parameters = 1, .bytes = 2};
     if (has_delta)
@@ -99,6 +100,7 @@ static plan_model read_model(const fields *root, const char *scenario_path) {
         m.share_changed = field_number(&f, "share_changed", 1e-6, 1, FIELD_REQUIRED);
     m.bytes *= parameters / m.parameters;
     m.parameters = parameters;
+    m.cumulative_share = field_number(&f, "cumulative_share", 0.001, 1, CUMULATIVE_SHARE);
     return m;
 }
 
@@ -171,6 +173,7 @@ static void read_region(const reading *r, const fields *f) {
     region->loss = field_number(f, "loss", 0, 0.05, 0);
     region->cubic = field_choice(f, "tcp", "bbr, cubic") == 1;
     region->lan_bandwidth = read_rate(f, "lan_mbit_per_second", 10000);
+    region->cdn_bandwidth = read_rate(f, "cdn_mbit_per_second", 0);
     p->usd_per_gb[p->region_count] = read_price(f, "usd_per_gb");
     for (size_t i = 0, count = field_list(f, "actors", LEDGER_MAX_ACTORS); i < count; i++) {
         fields actors = field_item(
@@ -196,7 +199,12 @@ static plan_system *add_system(const reading *r, const char *name, plan_encoding
                                 .extract_ms = to_ms(r->copy_seconds + costs.encode_seconds),
                                 .decode_ms = to_ms(costs.decode_seconds),
                                 .stage_ms = to_ms(costs.stage_seconds),
-                                .anchor_decode_ms = to_ms(costs.anchor_decode_seconds)}};
+                                .anchor_decode_ms = to_ms(costs.anchor_decode_seconds),
+                                .joins = encoding != PLAN_RAW,
+                                .anchor_encode_ms = to_ms(costs.anchor_encode_seconds),
+                                .strong_hash_ms = to_ms(costs.strong_hash_seconds),
+                                .cumulative_bytes = (uint64_t)ceil(r->model.cumulative_share *
+                                                                   costs.anchor_bytes)}};
     snprintf(s->name, sizeof s->name, "%s", name);
     text_make_printable(s->name);
     return s;
@@ -207,6 +215,7 @@ static void add_usual_systems(const reading *r) {
     plan_system *paper = add_system(r, "paper", PLAN_VARINT);
     paper->policy = LEDGER_POLICY_PAPER;
     paper->sync.streams = 4;
+    paper->sync.joins = false;
     paper->sync.extract_ms = to_ms(fmax(r->copy_seconds, r->model.bytes / PAPER_BYTES_PER_S));
     add_system(r, "sparrow", PLAN_ADAPTIVE);
 }
@@ -222,6 +231,7 @@ static void read_system(const reading *r, const fields *f) {
     s->policy = field_choice(f, "scheduler", "default, paper, paper-code, even");
     s->sync.streams = field_count(f, "streams", 1, MAX_STREAMS, s->sync.streams);
     s->sync.relays = field_switch(f, "relays", s->sync.relays);
+    s->sync.joins &= field_switch(f, "joins", true);
     s->delta_bytes = (uint64_t)field_number(f, "delta_bytes", 1, 1e15, (double)s->delta_bytes);
     if (s->sync.whole)
         s->anchor_bytes = s->delta_bytes;
@@ -249,7 +259,7 @@ static void read_scenario(reading *r, json_t *json, const char *path, spw_error 
     for (size_t i = 0, count = field_list(&root, "regions", WAN_MAX_REGIONS); i < count; i++) {
         fields f = field_item(&root, "regions", i,
                               "name, mbit_per_second, round_trip_ms, loss, tcp, "
-                              "lan_mbit_per_second, usd_per_gb, actors");
+                              "lan_mbit_per_second, cdn_mbit_per_second, usd_per_gb, actors");
         read_region(r, &f);
     }
     read_steps(r->plan, &root);
@@ -258,10 +268,10 @@ static void read_scenario(reading *r, json_t *json, const char *path, spw_error 
         return;
     }
     for (size_t i = 0, count = field_list(&root, "systems", PLAN_MAX_SYSTEMS); i < count; i++) {
-        fields f =
-            field_item(&root, "systems", i,
-                       "name, encoding, streams, relays, scheduler, delta_bytes, extract_seconds, "
-                       "decode_seconds, stage_seconds");
+        fields f = field_item(
+            &root, "systems", i,
+            "name, encoding, streams, relays, joins, scheduler, delta_bytes, extract_seconds, "
+            "decode_seconds, stage_seconds");
         read_system(r, &f);
     }
 }

@@ -4,7 +4,7 @@
 #include "sim/world.h"
 #include "store/retention.h"
 
-static spw_version version_of(const world *w, int64_t number) {
+spw_version store_model_version(const world *w, int64_t number) {
     return (spw_version){.number = number,
                          .digest = weights_of((uint64_t)number).digest,
                          .parent = weights_of((uint64_t)number - 1).digest,
@@ -16,7 +16,8 @@ static bool make_room(world *w, uint64_t bytes, bool urgent) {
     catalog *c = &w->hub.catalog;
     retention_unpin_all(c);
     for (const host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++)
-        if (h->transfer.state != TRANSFER_IDLE)
+        if (h->transfer.state > TRANSFER_WAITING && h->transfer.kind != PARCEL_BASE &&
+            h->transfer.kind != PARCEL_SNAPSHOT)
             retention_pin(c, h->transfer.file);
     return retention_make_room(c, bytes, urgent, NULL, NULL) == SPW_OK;
 }
@@ -24,11 +25,13 @@ static bool make_room(world *w, uint64_t bytes, bool urgent) {
 void store_model_commit(world *w, uint64_t number) {
     const sim_scenario *s = w->scenario;
     catalog *c = &w->hub.catalog;
-    const spw_version v = version_of(w, (int64_t)number);
+    const spw_version v = store_model_version(w, (int64_t)number);
     const uint64_t bytes = number ? s->delta_bytes : s->anchor_bytes;
+    /* Each region says whether it can reach that repository. */
+    const catalog_entry entry = {.version = v, .origin.repository = "base"};
     /* A real hub would fail if there is no room. The simulated disk just grows. */
     make_room(w, bytes, true);
-    if (!world_allocated(w, catalog_add(c, &(catalog_entry){.version = v}, NULL) == SPW_OK &&
+    if (!world_allocated(w, catalog_add(c, &entry, NULL) == SPW_OK &&
                                 catalog_add_file(c, key_of_step(&v), bytes, NULL) == SPW_OK))
         return;
     const anchor_need due = retention_anchor_need(c);
@@ -38,24 +41,30 @@ void store_model_commit(world *w, uint64_t number) {
     world_allocated(w, catalog_add_file(c, key_of_anchor(&v), s->anchor_bytes, NULL) == SPW_OK);
 }
 
-file_key store_model_next_file(const world *w, const host *h, uint64_t held) {
+route_request store_model_request(const world *w, const host *h, uint64_t held, spw_digest *own) {
     const wan_scenario *wan = w->scenario->wan;
     const bool is_empty = held == LEDGER_NO_VERSION;
-    const spw_version head = version_of(w, (int64_t)w->hub.head),
-                      own = version_of(w, is_empty ? SPW_NO_VERSION : (int64_t)held),
-                      coming = version_of(w, head.number + 1);
-    /* A baseline that sends whole models has no chain of deltas, so it fetches the newest. */
-    if (wan && wan->sync.whole && own.number < head.number)
-        return is_empty ? key_of_anchor(&head) : key_of_step(&head);
+    const double dense_bytes = (double)store_model_version(w, 0).dense_bytes;
     const int64_t decode_ms = wan ? wan->sync.decode_ms : 0;
-    const route_request request = {
-        .digest = is_empty ? NULL : &own.digest,
-        .number = own.number,
-        .goal = head.number,
-        .bandwidth = wan ? h->transfer.bandwidth : h->spec->bandwidth,
-        .decode_rate =
-            decode_ms ? (uint64_t)(1000 * (double)head.dense_bytes / (double)decode_ms) : 0,
-        .round_trip_us = (uint32_t)(2000 * h->spec->latency_ms)};
+    *own = weights_of(held).digest;
+    return (route_request){.digest = is_empty ? NULL : own,
+                           .number = is_empty ? SPW_NO_VERSION : (int64_t)held,
+                           .goal = (int64_t)w->hub.head,
+                           .bandwidth = wan ? h->transfer.bandwidth : h->spec->bandwidth,
+                           .decode_rate =
+                               decode_ms ? (uint64_t)(1000 * dense_bytes / (double)decode_ms) : 0,
+                           .round_trip_us = (uint32_t)(2000 * h->spec->latency_ms)};
+}
+
+file_key store_model_next_file(const world *w, const host *h, uint64_t held) {
+    const wan_scenario *wan = w->scenario->wan;
+    spw_digest own;
+    const route_request request = store_model_request(w, h, held, &own);
+    const spw_version head = store_model_version(w, request.goal),
+                      coming = store_model_version(w, request.goal + 1);
+    /* A baseline that sends whole models has no chain of deltas, so it fetches the newest. */
+    if (wan && wan->sync.whole && request.number < head.number)
+        return request.digest ? key_of_step(&head) : key_of_anchor(&head);
     file_key next;
     /* A host that has the newest version is offered the upload that is under way. */
     return route_find(&w->hub.catalog, &request, &next) == ROUTE_FETCH ? next

@@ -7,6 +7,12 @@
 
 /* ---- At an actor ---- */
 
+static void set_ready(world *w, host *h, bool is_ready) {
+    is_ready &= w->scenario->wan->sync.joins;
+    w->wan.sources_are_assigned &= h->recipient.is_ready == is_ready;
+    h->recipient.is_ready = is_ready;
+}
+
 static void finish(world *w, void *owner) {
     host *h = owner;
     transfer *t = &h->transfer;
@@ -15,11 +21,14 @@ static void finish(world *w, void *owner) {
     t->state = TRANSFER_IDLE;
     t->held = t->version;
     if (t->held >= t->goal) {
-        if (!key_is_anchor(&t->file))
+        if (t->has_joined && t->kind == PARCEL_DELTA)
             meter_synced(w, w->steps[t->held - 1].trained_at);
         t->goal = 0;
+        set_ready(w, h, true);
         host_stage(w, h, t->held);
     }
+    t->has_joined |= t->held >= w->hub.head;
+    t->took_snapshot &= t->held < w->hub.head;
     transfer_begin(w, h);
 }
 
@@ -27,8 +36,9 @@ void transfer_arrived(world *w, host *h) {
     const wan_sync *sync = &w->scenario->wan->sync;
     transfer *t = &h->transfer;
     int64_t flowed_ms = w->now - t->began_at;
-    int64_t decode_ms = key_is_anchor(&t->file) ? sync->anchor_decode_ms : sync->decode_ms;
-    int64_t left_ms = (decode_ms > flowed_ms ? decode_ms - flowed_ms : 0) + sync->stage_ms;
+    int64_t decode_ms = t->kind == PARCEL_DELTA ? sync->decode_ms : sync->anchor_decode_ms;
+    int64_t left_ms = (decode_ms > flowed_ms ? decode_ms - flowed_ms : 0) + sync->stage_ms +
+                      (t->kind == PARCEL_SNAPSHOT ? sync->strong_hash_ms : 0);
     t->state = TRANSFER_STAGING;
     t->done = t->size;
     t->rate = 0;
@@ -49,21 +59,23 @@ static void start_flowing(world *w, void *owner) {
     t->missing_at = w->now + MISSING_GRACE_MS;
 }
 
-static void take_offer(const world *w, host *h) {
+static void take_offer(world *w, host *h) {
     transfer *t = &h->transfer;
-    t->file = store_model_next_file(w, h, t->held);
     t->version = (uint64_t)t->file.to.number;
-    t->size = (double)store_model_bytes(w, &t->file);
+    if (t->kind != PARCEL_DELTA)
+        set_ready(w, h, false);
     /* A host that is behind stages nothing until it has the version that was newest at first. */
     t->goal = t->goal ? t->goal : w->hub.head;
-    t->bypassing &= !relay_is_worth_asking((int64_t)t->held, (int64_t)w->hub.head);
     memmove(t->recent + 1, t->recent, sizeof t->recent - sizeof *t->recent);
-    t->recent[0] = t->file;
+    t->recent[0] = t->kind <= PARCEL_ANCHOR ? t->file : (file_key){0};
 }
 
 void transfer_begin(world *w, host *h) {
     transfer *t = &h->transfer;
-    if (!h->id || t->state != TRANSFER_IDLE || t->held == w->wan.newest)
+    if (!h->id || t->state > TRANSFER_WAITING || t->held == w->wan.newest)
+        return;
+    t->state = TRANSFER_WAITING;
+    if (!joins_choose(w, h))
         return;
     flows_change(w);
     take_offer(w, h);
@@ -76,18 +88,26 @@ void transfer_begin(world *w, host *h) {
                     llround(link_restart_ms(region_of(w, h), w->scenario->wan->sync.streams));
     meter_waited(w, WAN_ROUND_TRIPS, (double)(delay + h->spec->latency_ms));
     meter_host_phase(w, h, WAN_FETCH, true);
-    h->fetch.callback = start_flowing;
-    wake_after(w, &h->fetch, delay);
+    h->fetch.callback = t->kind == PARCEL_BASE ? finish : start_flowing;
+    wake_after(w, &h->fetch, delay + (t->kind == PARCEL_BASE ? joins_fetch_base_ms(w, h) : 0));
+}
+
+void transfer_restart(world *w, host *h) {
+    wake_cancel(w, &h->fetch);
+    h->transfer.state = TRANSFER_IDLE;
+    h->transfer.relay = NULL;
+    transfer_begin(w, h);
 }
 
 void transfer_reset(world *w, host *h, uint64_t held) {
     flows_change(w);
-    h->transfer = (transfer){.held = held};
+    h->transfer = (transfer){.held = held, .has_joined = held != LEDGER_NO_VERSION};
     snprintf(h->region_name, sizeof h->region_name, "%u", h->place->region % WAN_MAX_REGIONS);
     h->recipient = (recipient){.number = h->id,
                                .region = h->region_name,
                                .offers_relay = w->scenario->wan->sync.relays,
                                .wanted_streams = w->scenario->wan->sync.streams};
+    set_ready(w, h, held != LEDGER_NO_VERSION);
     w->wan.sources_are_assigned = false;
     meter_host_phase(w, h, WAN_FETCH, false);
     meter_host_phase(w, h, WAN_STAGE, false);

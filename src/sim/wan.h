@@ -12,6 +12,7 @@ typedef struct {
     double lan_bandwidth; /* of its relay */
     double round_trip_ms, loss;
     bool cubic;
+    double cdn_bandwidth; /* for the base model; zero if that cannot be had */
 } wan_region;
 
 /* A sim_host's region, and its pause and preemption settings. */
@@ -30,6 +31,9 @@ typedef struct {
     int64_t decode_ms;  /* at the hub and at each follower, overlapping the transfer */
     int64_t stage_ms;   /* after the transfer and the decoding */
     int64_t anchor_decode_ms;
+    bool joins; /* followers can start from a relay's snapshot, or from the base model */
+    int64_t anchor_encode_ms, strong_hash_ms;
+    uint64_t cumulative_bytes;
 } wan_sync;
 
 typedef struct {
@@ -80,6 +84,7 @@ typedef struct {
     double sync_ms, syncs; /* from the end of training until an actor has staged the version */
     double waited_ms[WAN_LIMIT_COUNT];
     double crossed_bytes[WAN_MAX_REGIONS];
+    double join_bytes; /* those of them that the hub sent to followers that had yet to join */
     wan_span timeline[WAN_MAX_SPANS]; /* of the first lag + 1 steps */
     size_t span_count;
 } wan_result;

@@ -1,6 +1,7 @@
 /* The simulator's insides, shared by the files of this folder. */
 #pragma once
 
+#include "delivery/joining.h"
 #include "delivery/sources.h"
 #include "delivery/yielding.h"
 #include "ledger/map.h"
@@ -47,16 +48,31 @@ typedef struct host host;
 
 typedef enum {
     TRANSFER_IDLE,
+    TRANSFER_WAITING, /* for its relay, or for the end of an upload */
     TRANSFER_ASKING,
     TRANSFER_FLOWING,
     TRANSFER_STAGING
 } transfer_state;
+
+/* A snapshot or a cumulative delta. */
+typedef struct {
+    bool exists;
+    int64_t version, began_at;
+} made_file;
 
 /* A host's fetching over a WAN. */
 typedef struct {
     transfer_state state;
     uint64_t held, version, goal;
     file_key file;
+    parcel_kind kind;
+    bool has_joined, took_snapshot;
+    bool may_be_bettered;          /* it is a start that a relay could give, once that is ready */
+    int64_t made_from, made_until; /* when its file is written, if that is made on demand */
+    uint64_t started_at_version;   /* as a relay, it has no deltas up to this one */
+    int64_t anchor;
+    unsigned anchor_kept_for;
+    made_file snapshot;
     file_key recent[RELAY_KEPT_FILES]; /* what it can serve as a relay, newest first */
     bool bypassing;                    /* its relay lacked a file, so the hub serves it for now */
     int64_t missing_at;                /* when a relay that lacks the file reports that */
@@ -190,6 +206,8 @@ typedef struct {
     int64_t advanced_at;
     double *demands;                                      /* room for one per host */
     double uplink_free_at, link_free_at[WAN_MAX_REGIONS]; /* towards the hub */
+    double cdn_free_at[WAN_MAX_REGIONS];
+    made_file cumulative;
 } wan_model;
 
 typedef struct {
@@ -269,15 +287,30 @@ void transfer_publish(world *w);
 void transfer_reset(world *w, host *h, uint64_t held);
 void transfer_begin(world *w, host *h);
 void transfer_arrived(world *w, host *h);
+/* Gives up the file under way, and asks again. */
+void transfer_restart(world *w, host *h);
+
+/* joins.c */
+/* Sets the host's next file, its kind, size and source, as the hub would. False if it must wait. */
+bool joins_choose(world *w, host *h);
+/* Whether the host, as a relay, has this step. */
+bool joins_relay_has_step(const world *w, const host *relay, const file_key *step);
+/* How long the host's download of the base model takes, if it begins now. */
+int64_t joins_fetch_base_ms(world *w, const host *h);
 
 /* store_model.c */
 void store_model_commit(world *w, uint64_t number);
 /* What the hub would offer to a host that holds this version, or LEDGER_NO_VERSION. */
 file_key store_model_next_file(const world *w, const host *h, uint64_t held);
+/* `own` takes the digest that the request points to. */
+route_request store_model_request(const world *w, const host *h, uint64_t held, spw_digest *own);
+spw_version store_model_version(const world *w, int64_t number);
 uint64_t store_model_bytes(const world *w, const file_key *key);
 
 /* flows.c */
 void flows_advance(world *w);
+/* Brings each host's relay up to date, if hosts have come, gone or become ready. */
+void flows_assign_sources(world *w);
 /* Call before changing a transfer. Rates are recomputed after all changes at this instant. */
 void flows_change(world *w);
 /* How long a host's next message waits for the link, if it is a result of so many tokens. */
@@ -289,6 +322,7 @@ void meter_phase(world *w, wan_phase phase, bool is_in);
 void meter_host_phase(world *w, const host *h, wan_phase phase, bool is_in);
 void meter_waited(world *w, wan_limit limit, double ms);
 void meter_crossed(world *w, const host *h, double bytes);
+void meter_joined(world *w, double bytes);
 void meter_synced(world *w, int64_t trained_at);
 
 /* hub_model.c */

@@ -43,6 +43,22 @@ def test_a_relay_serves_the_other_release(lab, small, hub_release, relaying):
     assert hub.followers()["served"]["sent_bytes"] == 0
 
 
+@pytest.mark.parametrize("relaying", [OLD, NEW], ids=["old-relay", "new-relay"])
+def test_late_joiners_of_both_releases_get_the_weights(lab, small, hub_release, relaying):
+    hub = hub_release.hub(lab)
+    for step in small[:7]:
+        hub.publish(step)
+    flags = ["--region", "r", "--relay", "127.0.0.1:0", "--seed", small[6]]
+    relaying.follow(lab, "relay", hub.actor_url, *flags).wait_for_version(6)
+    ways = {"near": ["--region", "r"], "base": ["--seed", small[0]], "auto": ["--region", "auto"]}
+    for joiner in [
+        release.follow(lab, f"{release.name}-{way}", hub.actor_url, *flags)
+        for release in (OLD, NEW)
+        for way, flags in ways.items()
+    ]:
+        lab.assert_reaches(joiner, 6, small[6])
+
+
 @pytest.mark.parametrize(
     "parts", [(OLD, OLD), (NEW, NEW), (OLD, NEW)], ids=["old-parts", "new-parts", "one-of-each"]
 )

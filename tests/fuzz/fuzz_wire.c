@@ -241,8 +241,9 @@ static void reset_link(hub_link *l) {
 static void reset_client(client *c) {
     reset_link(&c->link);
     download_end(&c->download, NULL);
-    for (size_t i = 0; i < RELAY_KEPT_FILES; i++)
-        parcel_release(&c->relay.recent[i]);
+    while (c->relay.delta_count)
+        parcel_release(&c->relay.deltas[--c->relay.delta_count].parcel);
+    parcel_release(&c->relay.anchor);
 }
 
 static void reset_publisher(spw_publisher *p) {
@@ -256,11 +257,15 @@ static void reset_publisher(spw_publisher *p) {
 static void disconnect_all(void) {
     hub *h = run.hub;
     hang_up(&h->loop);
-    while (h->publishing.upload.parcel || h->storage.open_count) {
+    deriver *made = &h->publishing.verifier.deriver;
+    while (h->publishing.upload.parcel || h->storage.open_count || made->count) {
+        deriver_distrust(made, made->cumulative.parcel);
+        deriver_distrust(made, made->excerpt.parcel);
         turn(&h->loop);
         loop_stop(&h->loop);
     }
     assert_int_equal(h->access.roster.count, 0);
+    made->failed_until = 0;
     contest_close(&h->publishing.contest);
     storage_clear_suspect(&h->storage);
     path_remove(store_incoming_path(&h->storage.blobs).text);
@@ -375,10 +380,10 @@ static void add_sync_seeds(holding newest, const spw_version *v) {
     ADD(FROM_A_PUBLISHER, MSG_WITHDRAWN, .withdrawn = {UPLOAD_ID, reason});
 
     next_seed(0);
-    ADD(TO_FOLLOWER, MSG_OFFER, .offer = {UPLOAD_ID, PARCEL_DELTA, 0});
+    ADD(TO_FOLLOWER, MSG_OFFER, .offer = {UPLOAD_ID, PARCEL_DELTA, .newest = 0});
     add_parcel(TO_FOLLOWER, TO_FOLLOWER_STREAM);
     add_want(TO_RELAY, UPLOAD_ID);
-    ADD(TO_FOLLOWER, MSG_COMMITTED, .committed = {UPLOAD_ID, *v});
+    ADD(TO_FOLLOWER, MSG_COMMITTED, .committed = {UPLOAD_ID, .version = *v});
     ADD(TO_FOLLOWER, MSG_WITHDRAWN, .withdrawn = {UPLOAD_ID, reason});
     ADD(TO_FOLLOWER, MSG_CURRENT, .current = 0);
     ADD(TO_PUBLISHER, MSG_READY, .ready.parcel = UPLOAD_ID);
@@ -398,7 +403,7 @@ static void add_part_seeds(holding newest, const spw_version *v) {
     next_seed(0);
     ADD(TO_PART, MSG_NEWEST, .newest = {0, *v});
     ADD(TO_PART, MSG_READY, .ready = {UPLOAD_ID, true, 1, false});
-    ADD(TO_PART, MSG_COMMITTED, .committed = {UPLOAD_ID, *v});
+    ADD(TO_PART, MSG_COMMITTED, .committed = {UPLOAD_ID, .version = *v});
     ADD(TO_PART, MSG_WITHDRAWN, .withdrawn = {UPLOAD_ID, reason});
 }
 
@@ -447,7 +452,7 @@ static void add_access_seeds(holding newest) {
     ADD(TO_HUB, MSG_HELLO,
         .hello = {FOR_FOLLOWER, actor_token, 9, .region = "r", .offers_relay = true,
                   .relay = relay_url, .capabilities = today});
-    ADD(TO_HUB, MSG_REPORT, .report = {newest, newest.version, 0, "failed", 1});
+    ADD(TO_HUB, MSG_REPORT, .report = {newest, newest.version, 0, "failed", .relay_room = 1});
 
     /* A contender displaces an upload, and then takes the run over with a job. */
     next_seed(1 << TO_HUB);
@@ -458,6 +463,30 @@ static void add_access_seeds(holding newest) {
     ADD(TO_HUB, MSG_SUBMIT, .submit = {.jobs = &(submitted_job){false, one_byte}, .count = 1});
 }
 
+static void add_join_seeds(holding newest, const spw_version *v) {
+    const capabilities today = capabilities_of_this_release();
+    const msg_need cold = {HOLDING_NOTHING, SPW_NO_VERSION, .base = BASE_AT_HAND,
+                           .lacking = one_byte};
+    next_seed(WITH_FEATURES);
+    ADD(FROM_A_FOLLOWER, MSG_NEED, .need = cold);
+    ADD(TO_FOLLOWER, MSG_SNAPSHOT, .snapshot = {UPLOAD_ID + 1, newest});
+    ADD(TO_FOLLOWER, MSG_OFFER,
+        .offer = {UPLOAD_ID, PARCEL_SNAPSHOT, 1, VIA_RELAY, .dense_bytes = 9});
+    ADD(TO_FOLLOWER_STREAM, MSG_PIECE, .piece = {UPLOAD_ID, 1, one_byte});
+    ADD(TO_FOLLOWER, MSG_COMMITTED, .committed = {UPLOAD_ID, *v, .has_strong_hash = true});
+
+    /* A relay that is ready, and a joiner beside it. */
+    next_seed(WITH_FEATURES | 1 << TO_HUB);
+    ADD(TO_HUB, MSG_HELLO,
+        .hello = {FOR_FOLLOWER, actor_token, 9, .region = "r", .offers_relay = true,
+                  .relay = relay_url, .capabilities = today});
+    ADD(TO_HUB, MSG_REPORT,
+        .report = {newest, newest.version, .has_fetches = true, {1, .join_total = 5}});
+    ADD(TO_HUB, MSG_NEED, .need = {newest, .target = SPW_NO_VERSION});
+    ADD(FROM_A_FOLLOWER, MSG_NEED, .need = cold);
+    ADD(FROM_A_FOLLOWER, MSG_RELAY_FAILED, .relay_failed = 1);
+}
+
 static void add_seeds(const spw_version *v) {
     const holding newest = {true, v->number, v->digest};
     add_handshake_seeds();
@@ -465,6 +494,7 @@ static void add_seeds(const spw_version *v) {
     add_part_seeds(newest, v);
     add_job_seeds(newest);
     add_access_seeds(newest);
+    add_join_seeds(newest, v);
     next_seed(0);
     buffer_free(&seed);
     /* A new message needs a seed. */

@@ -29,6 +29,8 @@ class Proxy(contextlib.AbstractContextManager):
         self.limit = self.up_limit = math.inf
         # Connections beyond this many are closed at once.
         self.most_links = math.inf
+        # Connections beyond this many are accepted, and then carry nothing.
+        self.stalls_from = math.inf
         self.closing = False
         self.threads = [threading.Thread(target=self.accept)]
         self.threads[0].start()
@@ -52,7 +54,9 @@ class Proxy(contextlib.AbstractContextManager):
         wait_for(lambda: self.down >= self.limit or self.up >= self.up_limit, "the proxy's limit")
 
     def release(self):
-        self.limit = self.up_limit = math.inf
+        self.limit = self.up_limit = self.stalls_from = math.inf
+        for link in self.links:
+            link.stalled = False
 
     def cut(self):
         for link in self.open_links():
@@ -71,6 +75,7 @@ class Proxy(contextlib.AbstractContextManager):
             except OSError:
                 client.close()
                 continue
+            link.stalled = len(self.links) >= self.stalls_from
             self.links.append(link)
             self.threads.append(threading.Thread(target=self.carry, args=(link,)))
             self.threads[-1].start()

@@ -5,9 +5,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-/* A relay's own count of files runs a little ahead of what a new follower will find. */
-#define ANCHOR_MARGIN 1
-
 /* ---- Offers ---------------------------------------------------------------------------------- */
 
 static uint64_t anchor_bytes(const catalog *c) {
@@ -66,7 +63,7 @@ static void note_offer(const serving *s, const peer *p, served_client *c) {
     c->anchors_in_a_row +=
         d->kind == PARCEL_ANCHOR && (!c->anchors_in_a_row || c->anchor != d->key.to.number);
     c->anchor = d->key.to.number;
-    c->anchor_kept_for = d->kind == PARCEL_ANCHOR ? RELAY_KEPT_FILES - ANCHOR_MARGIN : 0;
+    c->anchor_kept_for = d->kind == PARCEL_ANCHOR ? RELAY_SHARES_ANCHOR_FOR : 0;
 }
 
 /* The delivery has its parcel or snapshot, its key, its kind and its source. */
@@ -195,6 +192,7 @@ static join_step choose(const serving *s, const peer *p) {
     const peer *relay = follows ? relays_find(s, p) : NULL;
     const relay_view view = relay ? relays_view(s, relay) : (relay_view){0};
     request.relay = relay ? &view : NULL;
+    request.started_from_relay = client->source.joined_from == client->told_relay;
     return joining_next(c, &request);
 }
 

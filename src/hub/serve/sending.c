@@ -79,7 +79,8 @@ void sending_tick(serving *s) {
         if (d->parcel)
             announce(s, p, d);
         send_pieces(s, p, cold_waits, is_shared);
-        *(c->joined_at && d->kind == PARCEL_DELTA ? &s->step_bytes : &s->join_bytes) +=
-            bytes_so_far(p, d) - before;
+        if (!peer_publishes(p))
+            *(c->joined_at && d->kind == PARCEL_DELTA ? &s->step_bytes : &s->join_bytes) +=
+                bytes_so_far(p, d) - before;
     }
 }

@@ -87,7 +87,7 @@ typedef struct {
         int64_t number, began_at;
     } uploads[TIMED_UPLOADS];
     uint64_t snapshot_count;
-    /* Pieces and hashes: of steps for followers that have joined, and of everything else. */
+    /* Pieces and hashes sent to followers: of steps for those that have joined, and of all else. */
     uint64_t step_bytes, join_bytes;
 } serving;
 

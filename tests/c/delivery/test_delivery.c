@@ -42,6 +42,32 @@ static void each_region_fetches_through_its_oldest_relay(void **state) {
     assert_false(east->relay || west->relay || alone->relay || other->relay || publisher->relay);
 }
 
+static void a_relay_that_is_ready_goes_before_one_that_is_joining(void **state) {
+    (void)state;
+    recipient *joining = add("r", true), *ready = add("r", true);
+    ready->is_ready = true;
+    assign(DEFAULT_HUB_STREAMS, 0);
+    assert_true(joining->relay == ready->number && !ready->relay);
+    /* Unless it has only been quicker to decode their shared download. */
+    ready->joined_from = joining->number;
+    assign(DEFAULT_HUB_STREAMS, 0);
+    assert_true(ready->relay == joining->number && !joining->relay);
+}
+
+static void a_cold_window_fills_a_link_and_keeps_its_queue_short(void **state) {
+    (void)state;
+    const uint64_t rates[] = {1000, 12500, 1250000}; /* in bytes a millisecond */
+    for (size_t i = 0; i < COUNT_OF(rates); i++) {
+        cold_window w = {0};
+        uint64_t delivered = 0, window = 0;
+        for (int64_t now = 1; now < 5000; now++) {
+            window = cold_window_update(&w, delivered, 100, now);
+            delivered += min_u64(rates[i], window / 100);
+        }
+        assert_in_range(window, 200 * rates[i], 500 * rates[i]);
+    }
+}
+
 static void a_relay_that_fails_is_avoided_for_five_minutes(void **state) {
     (void)state;
     add("r", true);
@@ -137,6 +163,8 @@ static void cold_transfers_wait_while_live_ones_move_for_most_of_a_step(void **s
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(each_region_fetches_through_its_oldest_relay, empty_fleet),
+        cmocka_unit_test_setup(a_relay_that_is_ready_goes_before_one_that_is_joining, empty_fleet),
+        cmocka_unit_test(a_cold_window_fills_a_link_and_keeps_its_queue_short),
         cmocka_unit_test_setup(a_relay_that_fails_is_avoided_for_five_minutes, empty_fleet),
         cmocka_unit_test_setup(the_hubs_streams_are_shared_by_those_who_fetch_from_it, empty_fleet),
         cmocka_unit_test_setup(streams_fit_the_descriptors_of_the_hub_and_of_each_relay,

@@ -38,11 +38,36 @@ static void check_meaning(const message *m) {
     }
 }
 
-static void golden_frames_are_read_and_written_as_they_were(void **state) {
-    (void)state;
+static void check_meaning_for_joins(const message *m) {
+    if (m->type == MSG_HELLO && m->hello.purpose == FOR_PUBLISHER) {
+        assert_string_equal(m->hello.origin.repository, "my/model");
+    } else if (m->type == MSG_HELLO) {
+        assert_true(m->hello.auto_region && !m->hello.offers_relay &&
+                    m->hello.relay.address.port == 7401);
+    } else if (m->type == MSG_NEED) {
+        assert_true(m->need.base == BASE_AT_HAND && m->need.lacking.data[0] == 4);
+    } else if (m->type == MSG_OFFER) {
+        const msg_offer *o = &m->offer;
+        assert_true(o->bytes == 300 && o->later_bytes == 20 && o->dense_bytes == 450);
+        assert_true(o->kind == PARCEL_SNAPSHOT
+                        ? o->via == VIA_RELAY
+                        : o->origin.revision[39] == 'a' && o->anchor_bytes == 299 &&
+                              o->hub_bandwidth == 7);
+    } else if (m->type == MSG_COMMITTED) {
+        assert_true(m->committed.has_strong_hash && m->committed.strong_hash.bytes[31] == 3);
+    } else if (m->type == MSG_REPORT) {
+        assert_memory_equal(&m->report.fetches, (&(fetch_report){0, 2, 3, 4, 5, 6}),
+                            sizeof(fetch_report));
+    } else {
+        assert_true(m->type == MSG_SNAPSHOT && m->snapshot.parcel == 9 &&
+                    m->snapshot.weights.version == 1);
+    }
+}
+
+static size_t check_frames(const char *path, void (*check)(const message *m)) {
     buffer text = {0}, lists = {0}, again = {0};
     size_t frames = 0;
-    assert_ok(file_load(GOLDEN_FOLDER "/frames-features-1/frames.txt", MIB, &text, &test_error));
+    assert_ok(file_load(path, MIB, &text, &test_error));
     buffer_put_u8(&text, 0);
     for (char *rest, *line = strtok_r((char *)text.data, "\n", &rest); line;
          line = strtok_r(NULL, "\n", &rest)) {
@@ -55,17 +80,47 @@ static void golden_frames_are_read_and_written_as_they_were(void **state) {
         assert_true(size <= sizeof body && hex_decode(line, size, body));
         message m;
         assert_ok(message_decode(type, (slice){body, size}, &m, &lists, &test_error));
-        check_meaning(&m);
+        check(&m);
         buffer_clear(&again);
         message_encode(&m, &again);
         assert_int_equal(again.size, size);
         assert_memory_equal(again.data, body, size);
         frames++;
     }
-    assert_int_equal(frames, 12);
     buffer_free(&text);
     buffer_free(&lists);
     buffer_free(&again);
+    return frames;
+}
+
+static void golden_frames_are_read_and_written_as_they_were(void **state) {
+    (void)state;
+    assert_int_equal(check_frames(GOLDEN_FOLDER "/frames-features-1/frames.txt", check_meaning),
+                     12);
+    assert_int_equal(
+        check_frames(GOLDEN_FOLDER "/frames-joins-1/frames.txt", check_meaning_for_joins), 8);
+}
+
+static void a_hub_cannot_name_a_path_as_a_base_model(void **state) {
+    (void)state;
+    static const char commit[] = "0123456789abcdef0123456789abcdef01234567";
+    const char *const names[] = {"/etc", "../x", "./x", "a/../b", "a/b/c",    "a/",
+                                 "~/x",  "-x",   "a b", "a/.b",   "http://x", "a?b"};
+    buffer body = {0}, lists = {0};
+    for (size_t i = 0; i <= COUNT_OF(names); i++) {
+        message m = {MSG_OFFER, .offer = {.kind = PARCEL_BASE, .via = VIA_HUB}};
+        assert_ok(origin_set(&m.offer.origin, "Qwen/Qwen3-0.6B", commit, &test_error));
+        if (i < COUNT_OF(names))
+            memcpy(m.offer.origin.repository, names[i], strlen(names[i]) + 1);
+        else
+            memcpy(m.offer.origin.revision, "../", 3);
+        buffer_clear(&body);
+        message_encode(&m, &body);
+        assert_int_equal(message_decode(MSG_OFFER, buffer_slice(&body), &m, &lists, NULL),
+                         SPW_FORMAT);
+    }
+    buffer_free(&body);
+    buffer_free(&lists);
 }
 
 static void each_needs_its_sender_and_its_feature(void **state) {
@@ -75,6 +130,7 @@ static void each_needs_its_sender_and_its_feature(void **state) {
         unsigned senders;
         feature_set feature;
     } added[] = {{MSG_PASSES, FROM_HUB, FEATURE_PASSES},
+                 {MSG_SNAPSHOT, FROM_HUB, FEATURE_JOINS},
                  {MSG_OUTDATED, FROM_HUB, FEATURE_OUTDATED},
                  {MSG_FRAGMENT, FROM_HUB | FROM_FOLLOWER | FROM_TRAINER, FEATURE_FRAGMENTS},
                  {MSG_NOTICE, FROM_HUB, FEATURE_REFUSAL},
@@ -91,6 +147,7 @@ static void each_needs_its_sender_and_its_feature(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(golden_frames_are_read_and_written_as_they_were),
+        cmocka_unit_test(a_hub_cannot_name_a_path_as_a_base_model),
         cmocka_unit_test(each_needs_its_sender_and_its_feature),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

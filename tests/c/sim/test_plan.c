@@ -26,6 +26,7 @@ typedef struct {
 #define SYSTEM(bytes, extract, decode, stage)                                                      \
     "'delta_bytes': " #bytes ", 'extract_seconds': " #extract ", 'decode_seconds': " #decode       \
     ", 'stage_seconds': " #stage
+#define HUB_ONLY "'joins': false, "
 #define PLAIN_SYSTEM SYSTEM(1.15e9, 1, 0, 0)
 /* So long that one version has arrived everywhere before the next is made. */
 #define SLOW_TRAINER "'train_seconds': 1000"
@@ -204,7 +205,7 @@ static void preemption_costs_time_and_anchors(void **state) {
     sketch s = {.steps = 60,
                 .batch = "'prompts': 128, 'bytes_per_token': 0",
                 .regions = REGION(1040, 0, ACTORS("'count': 16")),
-                .system = SYSTEM(1e6, 1, 0, 0)};
+                .system = HUB_ONLY SYSTEM(1e6, 1, 0, 0)};
     plan(s);
     double calm = report.ideal.tokens_per_second;
     /* Each lives 10 minutes and is away for 10. */
@@ -220,7 +221,7 @@ static void preemption_costs_time_and_anchors(void **state) {
         104, 0,
         ACTORS(
             "}, {'tokens_per_second': 100, 'capacity': 1, 'count': 16, 'preemptions_per_hour': 6"));
-    s.system = SYSTEM(1.15e7, 0.001, 0, 0);
+    s.system = HUB_ONLY SYSTEM(1.15e7, 0.001, 0, 0);
     s.steps = 20;
     plan(s);
     assert_true(outcome->egress_bytes / outcome->step_seconds > 0.9 * 11.5e6);
@@ -245,22 +246,62 @@ static void a_join_costs_the_last_anchor_and_the_deltas_since(void **state) {
                 .regions = REGION(104000, 0,
                                   ACTORS("}, {'tokens_per_second': 100, 'capacity': 1, 'count': 3, "
                                          "'preemptions_per_hour': 30, 'replace_seconds': 1")),
-                .system = SYSTEM(1e7, 1, 0, 0)};
+                .system = HUB_ONLY SYSTEM(1e7, 1, 0, 0)};
     plan(s);
     /* Three actors that each live two minutes, beside a relay that gets each delta once. */
     const double joins_a_step = 3 * outcome->step_seconds / 121;
     assert_near((outcome->egress_bytes - 1e7) / joins_a_step / (1.334e9 + 64 * 1e7), 1, 0.1);
+
+    s.system = SYSTEM(1e7, 1, 0, 0);
+    plan(s);
+    assert_true(outcome->join_bytes == 0);
+    assert_near(outcome->egress_bytes, 1e7, 1e4);
+}
+
+static void joiners_spare_the_hub_although_every_relay_is_preempted(void **state) {
+    (void)state;
+    plan((sketch){.steps = 1000,
+                  .batch = "'prompts': 8, 'bytes_per_token': 0",
+                  .regions = REGION(104, 30,
+                                    "'usd_per_gb': 2, " ACTORS(
+                                        "'count': 8, 'usd_per_hour': 45, "
+                                        "'preemptions_per_hour': 3, 'replace_seconds': 10")),
+                  .system = SYSTEM(1e7, 1, 0, 0)});
+    /* There are about a hundred joins, and a few deltas cross twice when a relay goes. */
+    assert_true(1000 * outcome->join_bytes < 0.1 * 1.334e9 && outcome->gap < 0.03);
+    assert_near(outcome->egress_usd, 0.02, 0.001);
+    assert_near(outcome->usd - outcome->egress_usd, 0.1 * outcome->step_seconds, 1e-6);
+}
+
+#define LONE_SPOT_HOST(cdn)                                                                        \
+    REGION(1040, 0, ACTORS(""))                                                                    \
+    "," REGION(1040, 0,                                                                            \
+               "'cdn_mbit_per_second': " #cdn                                                      \
+               ", " ACTORS("'preemptions_per_hour': 6, 'replace_seconds': 1"))
+
+static void a_lone_joiner_takes_the_base_from_a_cdn_that_is_quicker(void **state) {
+    (void)state;
+    sketch s = {.steps = 4000,
+                .batch = "'prompts': 2, 'bytes_per_token': 0",
+                .regions = LONE_SPOT_HOST(10400),
+                .system = SYSTEM(1e6, 1, 0, 0)};
+    plan(s);
+    assert_near(outcome->join_bytes / (outcome->step_seconds / 601) / 1.334e9, 0.11, 0.03);
+    s.regions = LONE_SPOT_HOST(1040);
+    plan(s);
+    assert_near(outcome->join_bytes / (outcome->step_seconds / 601) / 1.334e9, 1.05, 0.25);
 }
 
 static void sizes_match_the_codecs_benchmark(void **state) {
     (void)state;
     const double shares[] = {0.0018, 0.0099, 0.0469}, varint_bits[] = {30.11, 26.02, 24.07};
     for (size_t i = 0; i < COUNT_OF(shares); i++) {
-        plan_model m = {1e9, 2e9, shares[i], 0};
+        plan_model m = {1e9, 2e9, shares[i], .adaptive_bits = 0};
         assert_near(8 * plan_costs_of(&m, PLAN_VARINT).delta_bytes / (1e9 * shares[i]),
                     varint_bits[i], 0.4);
     }
-    plan_costs late = plan_costs_of(&(plan_model){134.5e6, 269e6, 0.0099, 0}, PLAN_ADAPTIVE);
+    plan_costs late =
+        plan_costs_of(&(plan_model){134.5e6, 269e6, 0.0099, .adaptive_bits = 0}, PLAN_ADAPTIVE);
     assert_near(late.delta_bytes / 1e6, 1.18, 0.01);
     assert_near(0.269 / late.encode_seconds, 7.21, 0.2);
     assert_near(1000 * late.decode_seconds, 269 / 9.81 + 8.5, 1);
@@ -280,9 +321,11 @@ static void random_fleets_end_and_respect_their_links(void **state) {
         snprintf(batch, sizeof batch, "'prompts': %u, 'sigma': 0.7, 'max_lag': %u, 'in_flight': %s",
                  1 + draw[0] % 12, draw[1] % 3, draw[2] % 2 ? "true" : "false");
         snprintf(regions, sizeof regions,
-                 "{'mbit_per_second': 104, 'round_trip_ms': %u, 'lan_mbit_per_second': %u, " ACTORS(
+                 "{'mbit_per_second': 104, 'round_trip_ms': %u, 'lan_mbit_per_second': %u, "
+                 "'cdn_mbit_per_second': %u, " ACTORS(
                      "'count': %u, 'preemptions_per_hour': %u, 'replace_seconds': %u") "}",
-                 draw[3] / 3, 100 + draw[4], 1 + draw[5] % 5, draw[6] % 20, draw[7] % 60);
+                 draw[3] / 3, 100 + draw[4], 1 + draw[11], 1 + draw[5] % 5, draw[6] % 20,
+                 draw[7] % 60);
         snprintf(system, sizeof system,
                  "'encoding': '%s', 'relays': %s, 'delta_bytes': 2.3e8, 'decode_seconds': %u",
                  encodings[draw[8] % 3], draw[9] % 4 ? "true" : "false", draw[10] % 30);
@@ -307,6 +350,8 @@ int main(void) {
         cmocka_unit_test(an_even_split_waits_for_the_slower_engine),
         cmocka_unit_test(preemption_costs_time_and_anchors),
         cmocka_unit_test(a_join_costs_the_last_anchor_and_the_deltas_since),
+        cmocka_unit_test(joiners_spare_the_hub_although_every_relay_is_preempted),
+        cmocka_unit_test(a_lone_joiner_takes_the_base_from_a_cdn_that_is_quicker),
         cmocka_unit_test(sizes_match_the_codecs_benchmark),
         cmocka_unit_test(random_fleets_end_and_respect_their_links),
     };

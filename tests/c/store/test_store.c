@@ -151,6 +151,39 @@ static void pinned_files_go_only_when_it_is_urgent(void **state) {
     catalog_free(&s);
 }
 
+static void the_base_outlasts_its_version_and_goes_only_for_a_newer_one(void **state) {
+    (void)state;
+    catalog s = chain(200, 5 * MB, 150);
+    buffer removals = {0};
+    s.limit = 4 * ANCHOR;
+    assert_ok(retention_make_room(&s, ANCHOR, false, &removals, &test_error));
+    assert_true(s.entries[0].version.number > 50 && retention_used_bytes(&s) + ANCHOR <= s.limit);
+    assert_true(catalog_base(&s)->version.number == 0 && catalog_base_bytes(&s) == ANCHOR);
+    assert_int_equal(((const removal *)removals.data)->key.to.number, 1);
+    assert_fails(retention_make_room(&s, 2 * ANCHOR, false, NULL, &test_error), SPW_REFUSED,
+                 "small");
+    assert_non_null(catalog_base(&s));
+
+    buffer_clear(&removals);
+    assert_ok(retention_make_room(&s, 2 * ANCHOR, true, &removals, &test_error));
+    const removal *last = (const removal *)(removals.data + removals.size) - 1;
+    assert_true(last->is_record && last->key.to.number == 0 && key_is_anchor(&last[-1].key));
+    assert_null(catalog_base(&s));
+    buffer_free(&removals);
+    catalog_free(&s);
+}
+
+static void an_anchor_that_is_being_fetched_goes_after_the_steps_that_follow_it(void **state) {
+    (void)state;
+    catalog s = chain(3, ANCHOR, 3);
+    s.limit = retention_used_bytes(&s);
+    retention_pin(&s, key_for(SPW_NO_VERSION, 0));
+    assert_ok(retention_make_room(&s, 2 * ANCHOR, true, NULL, &test_error));
+    assert_non_null(catalog_find_file(&s, key_for(SPW_NO_VERSION, 0)));
+    assert_null(catalog_find_file(&s, key_for(0, 1)));
+    catalog_free(&s);
+}
+
 static void the_number_of_versions_is_bounded(void **state) {
     (void)state;
     catalog s = chain(MAX_RETAINED + 99, 100, MAX_RETAINED);
@@ -167,6 +200,8 @@ int main(void) {
         cmocka_unit_test(anchors_bound_the_chain_in_length_and_bytes),
         cmocka_unit_test(clean_up_takes_the_oldest_and_spares_what_is_needed),
         cmocka_unit_test(pinned_files_go_only_when_it_is_urgent),
+        cmocka_unit_test(the_base_outlasts_its_version_and_goes_only_for_a_newer_one),
+        cmocka_unit_test(an_anchor_that_is_being_fetched_goes_after_the_steps_that_follow_it),
         cmocka_unit_test(the_number_of_versions_is_bounded),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

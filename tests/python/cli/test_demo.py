@@ -94,6 +94,7 @@ def test_the_whole_run(demo, model, out):
         assert 0.2 < float(changed.removesuffix("%")) < 5
         assert re.search(rf"\d\.\d\d s  A v\d  {'B' if step <= 3 else 'C'} v\d$", row)
     assert "kill -9 actor B" in output
+    assert re.search(r"actor C joined with [\d.]+ kB from the hub, [\d.]+% of the model", output)
     assert re.findall(r"Actor (.)'s engine holds the trainer's weights", output) == ["A", "C"]
 
     assert mine.read_text() == "mine"

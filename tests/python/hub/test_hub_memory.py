@@ -94,11 +94,12 @@ def test_usage_stays_flat_with_a_stalled_receiver(lab, small):
     for follower in stalled:
         follower.process.send_signal(signal.SIGSTOP)
     samples = []
-    for number in range(40):
+    for number in range(64):
         hub.publish(small[number % len(small)], "--seed", small[(number - 1) % len(small)])
         relay.wait_for_version(number)
         samples.append([usage(hub), usage(relay)])
-    early, late = np.median(samples[6:12], axis=0), np.median(samples[-6:], axis=0)
+    # By then the relay keeps as many deltas as it may.
+    early, late = np.median(samples[30:36], axis=0), np.median(samples[-6:], axis=0)
     assert (late - early <= [2, 0, 2048]).all(), (early, late)
     for follower in stalled:
         follower.process.send_signal(signal.SIGCONT)

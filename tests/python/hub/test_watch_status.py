@@ -75,7 +75,7 @@ def test_it_follows_the_trainer_through_each_phase(lab, large):
     assert "\nbehind      a: version 1 has been staged for " in text
     assert "\nversion     1 (step 7): " in text and "\nbatch       0: 0 of 2 done, " in text
     assert re.search(
-        r"\na +eu +hub +generating +0 +1 .* [12] +0  finishing-jobs +- +\d[\d.]+\n", text
+        r"\na +eu +hub +generating +0 +1 .* [12] +0 +[\d.]+ MB  finishing-jobs +- +\d[\d.]+\n", text
     )
 
     actor.finish(job)
