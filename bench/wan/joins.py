@@ -72,9 +72,8 @@ def beside_a_relay(parent: Path, hub: Path) -> bool:
             time.sleep(STEP_SECONDS)
             return float(staged["at"] - version["began"])
 
-        print(
-            f"| A joiner of {MODEL} | MB on the hub's link | Of an anchor | Seconds |\n|---|---|---|---|"
-        )
+        print(f"| A joiner of {MODEL} | MB on the hub's link | Of an anchor | Seconds |")
+        print("|---|---|---|---|")
         shares = []
         for title, settings in {"Alone": {}, "Beside a relay": {"region": "r"}}.items():
             before, began = run.link.bytes_from(run.home), time.monotonic()
@@ -134,8 +133,9 @@ def on_a_full_link(parent: Path, hub: Path) -> bool:
     print(
         f"{THIN_JOINERS} joiners of {anchor_bytes / 1e6:.1f} MB took {seconds:.0f} s, and kept the "
         f"link {crossed / seconds / rate:.0%} full with {crossed / 1e6:.0f} MB.\n"
-        f"The live follower, whose steps need {newest['bytes'] / rate:.1%} of the link, was at most "
-        f"{behind} behind. A version took {statistics.median(delays):.2f} s, and at most {max(delays):.2f}."
+        f"The live follower, whose steps need {newest['bytes'] / rate:.1%} of the link, was at "
+        f"most {behind} behind.\n"
+        f"A version took {statistics.median(delays):.2f} s, and at most {max(delays):.2f}."
     )
     return behind <= MOST_BEHIND
 

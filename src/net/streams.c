@@ -5,6 +5,7 @@
 #define PIECES_PER_TURN 32
 /* Each read is of two pieces for each stream, up to this many. */
 #define MOST_PIECES_PER_READ 16
+#define WINDOW_PER_STREAM (4 * PIECE_BYTES)
 #define LEAST_QUIET_MS 200
 #define MAX_REPEAT_DOUBLINGS 4
 #define AVOID_STALLED_MS 3000
@@ -90,11 +91,16 @@ static spw_status take_want(stream_set *set, const msg_want *want, spw_error *er
 }
 
 static stream *next_free_stream(stream_set *set) {
+    /* Spread over many streams, a small window would leave each too idle to learn the link's rate.
+     */
+    const size_t used = set->sending.window
+                            ? min_u64(set->count, set->sending.window / WINDOW_PER_STREAM + 1)
+                            : set->count;
     bool any_healthy = false;
-    for (const stream *s = set->streams; s < set->streams + set->count; s++)
+    for (const stream *s = set->streams; s < set->streams + used; s++)
         any_healthy |= s->open && s->avoid_until <= set->loop->now;
-    for (size_t tried = 0; tried < set->count; tried++) {
-        stream *s = &set->streams[set->sending.next_stream++ % set->count];
+    for (size_t tried = 0; tried < used; tried++) {
+        stream *s = &set->streams[set->sending.next_stream++ % used];
         if (s->open && conn_backlog(s->conn) == 0 &&
             (s->avoid_until <= set->loop->now || !any_healthy))
             return s;

@@ -1,5 +1,8 @@
 #include "hub/serve/sending.h"
 
+/* No more than this waits for an acknowledgement on streams that carry only heartbeats. */
+#define HEARTBEAT_BYTES KIB
+
 static void announce(serving *s, const peer *p, delivery *d) {
     const catalog_entry *entry = catalog_find(&s->storage->catalog, d->key.to.number);
     const bool under_way = d->parcel == s->upload->parcel, is_stored = d->kind <= PARCEL_LAYOUT;
@@ -42,6 +45,17 @@ static uint64_t measure_window(const serving *s, const peer *p, served_client *c
                               conn_least_round_trip_us(set->streams[0].conn) / 1000, s->loop->now);
 }
 
+/* A full queue may drop any of its messages, so it counts from the offer to the last
+ * acknowledgement. */
+static bool is_on_its_way(const peer *p, const served_client *c) {
+    const uint64_t sent = p->streams.sending.bytes - c->sent_before;
+    const parcel *offered = c->delivery.parcel;
+    if (c->told_relay && c->delivery.via != VIA_HUB && !sent)
+        return false;
+    return !offered->sealed || sent < offered->size ||
+           streams_bytes_on_the_way(&p->streams) > HEARTBEAT_BYTES;
+}
+
 /* `is_shared` says that some follower takes its steps from the hub. */
 static void send_pieces(serving *s, peer *p, bool cold_waits, bool is_shared) {
     served_client *c = &s->clients[p->slot];
@@ -56,7 +70,7 @@ static void send_pieces(serving *s, peer *p, bool cold_waits, bool is_shared) {
     if (is_live || !cold_waits ||
         (p->hello.offers_relay && yielding_spares_relay(p->streams.sending.sent_at, now)))
         streams_send(&p->streams, d->parcel);
-    if (is_live && p->streams.sending.sent_at == now)
+    if (is_live && is_on_its_way(p, c))
         yielding_on_live_sent(&s->yielding, now);
 }
 

@@ -134,7 +134,8 @@ static void a_cumulative_delta_is_reused_until_it_is_stale(void **state) {
     const deriver *made = &run.hub->publishing.verifier.deriver;
     publish_steps(20);
     for (int i = 0; i < 2; i++) {
-        publish_steps(1);
+        synthetic_step(&trained, 0.001);
+        newest = publish_version(publisher, &trained.weights).number;
         spw_follower_close(joiner);
         joiner = open_follower(NULL, base);
         assert_joiner_is_exact();
