@@ -46,7 +46,13 @@ def at_rate(mbit_per_second: float, **changes: Any) -> Json:  # noqa: ANN401
 def papers_system(scenario: Json, **changes: object) -> Json:
     """The paper's configuration, as `sparrow plan` has it by default."""
     seconds = 5 * scenario["model"]["parameters"] / PARAMETERS_8B
-    usual = {"encoding": "varint", "streams": 4, "scheduler": "paper", "extract_seconds": seconds}
+    usual = {
+        "encoding": "varint",
+        "streams": 4,
+        "scheduler": "paper",
+        "joins": False,
+        "extract_seconds": seconds,
+    }
     return usual | changes
 
 

@@ -3,7 +3,7 @@
 #define REDIAL_MS 500
 #define RELAY_STALL_MS 3000
 /* A relay writes no snapshot while it takes a step, and may hear of one late. */
-#define SNAPSHOT_STALL_MS 120000
+#define SNAPSHOT_STALL_MS 600000
 #define SNAPSHOT_MISSING_MS 5000
 /* The slowest link on which a relay is not taken to have stalled, in bytes a millisecond. */
 #define SLOWEST_LINK 125

@@ -234,6 +234,10 @@ static spw_status apply_transfer(catch_up *u, spw_error *err) {
     const transfer *t = &w->download->transfer;
     const parcel *p = t->parcel;
     const msg_offer offer = t->offer;
+    /* If the relay turns out to have no snapshot, the weights here may need only a few steps. */
+    while (offer.kind == PARCEL_SNAPSHOT && is_alive(w) && !p->ready && !parcel_failed(p))
+        wait_for_change(w);
+    TRY(error_copy(err, &p->failure));
     if (offer.kind == PARCEL_ANCHOR || offer.kind == PARCEL_SNAPSHOT)
         drop_weights_for_anchor(w);
     if (!(offer.kind == PARCEL_CUMULATIVE ? begin_without_undo(w)
@@ -304,8 +308,9 @@ static void note_success(catch_up *u) {
     w->staged = w->held.number >= u->goal;
     w->taken = false;
     u->goal = w->staged ? SPW_NO_VERSION : u->goal;
-    u->failures = 0;
-    if (w->staged)
+    /* The base is loaded again after each cumulative delta that fails. */
+    u->failures = t->offer.kind == PARCEL_BASE ? u->failures : 0;
+    if (w->staged || t->offer.kind == PARCEL_CUMULATIVE)
         base_model_forget(&w->base);
     w->following = w->held.number != w->target;
     if (t->bandwidth)

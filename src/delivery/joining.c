@@ -71,7 +71,11 @@ static join_step choose_step(const catalog *c, const join_request *j, file_key s
 
 join_step joining_next(const catalog *c, const join_request *j) {
     file_key next;
-    const route_verdict verdict = route_find(c, &j->route, &next);
+    /* At this bandwidth the quickest route is the one of fewest bytes, which spares the hub most.
+     */
+    route_request route = j->route;
+    route.bandwidth = j->is_starting ? 1 : route.bandwidth;
+    const route_verdict verdict = route_find(c, &route, &next);
     if (verdict != ROUTE_FETCH)
         return from_hub(verdict == ROUTE_ARRIVED ? JOIN_ARRIVED : JOIN_UNREACHABLE);
     if (!j->relay || key_is_layout(&next))

@@ -25,7 +25,7 @@ typedef struct {
 
 typedef struct {
     route_request route; /* its goal is the newest version */
-    bool is_starting;    /* its engine has no weights yet */
+    bool is_starting;    /* it follows the run, and its engine has no weights yet */
     base_access base;
     bool took_snapshot;      /* since it last had the newest version */
     const relay_view *relay; /* NULL if it has none */

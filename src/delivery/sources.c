@@ -19,6 +19,10 @@ static bool avoids(const recipient *r, uint64_t relay, int64_t now) {
     return false;
 }
 
+bool sources_has_failed(const recipient *r, uint64_t relay) {
+    return avoids(r, relay, INT64_MIN);
+}
+
 /* Returns the list's pointer to the region's first relay, or its final NULL pointer. */
 static recipient **find_region(recipient **regions, const char *name) {
     while (*regions && strcmp((*regions)->region, name) != 0)

@@ -60,6 +60,8 @@ void sources_assign(recipient *const *oldest_first, size_t count, uint32_t hub_s
 
 /* Notes that a relay has failed this recipient. Assign again afterwards. */
 void sources_avoid(recipient *r, uint64_t relay, int64_t now);
+/* Whether that is among the last relays to have failed it, however long ago. */
+bool sources_has_failed(const recipient *r, uint64_t relay);
 
 /* Without FEATURE_JOINS, a follower whose relay lacked a file fetches from the hub until this
  * holds. Asking the relay sooner would cost a wait for each file that it no longer keeps. */

@@ -110,7 +110,7 @@ static void take_file(const world *w, transfer *t, file_key key) {
 static bool take_step(world *w, host *h, host *relay, const join_step *step) {
     transfer *t = &h->transfer;
     const spw_version base = store_model_version(w, 0);
-    if (step->action == JOIN_SNAPSHOT)
+    if (relay && step->action == JOIN_SNAPSHOT)
         return take_snapshot(w, t, relay);
     if (step->action == JOIN_CUMULATIVE)
         return take_cumulative(w, t);

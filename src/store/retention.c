@@ -76,8 +76,12 @@ void retention_pin(catalog *c, file_key fetched) {
     c->first_pinned_step = c->first_pinned_step ? min_u64(c->first_pinned_step, next) : next;
 }
 
-void retention_unpin_all(catalog *c) {
+void retention_unpin_steps(catalog *c) {
     c->first_pinned_step = 0;
+}
+
+void retention_unpin_all(catalog *c) {
+    retention_unpin_steps(c);
     for (size_t i = 0; i < c->file_count; i++)
         c->files[i].pinned = false;
 }

@@ -25,6 +25,8 @@ uint64_t retention_anchor_estimate(const catalog *c);
 
 /* A client needs the file that it is fetching, and every delta after it. */
 void retention_pin(catalog *c, file_key fetched);
+/* Leaves only the files that are being fetched pinned. */
+void retention_unpin_steps(catalog *c);
 void retention_unpin_all(catalog *c);
 
 /* A file or record that has been removed from the catalog and is yet to be deleted. */

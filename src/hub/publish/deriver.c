@@ -16,7 +16,7 @@ typedef struct derivation {
     gradual_config config;
     blob_path base;
     buffer chosen;
-    bool is_open;
+    bool is_open, is_abandoned;
 
     /* The worker's, during a slice. */
     gradual_writer *writer;
@@ -99,7 +99,7 @@ static void note_file(deriver *d, const derivation *j) {
         log_line(d->log, "made a cumulative delta of %s from the base model",
                  human_bytes(j->written).text);
     }
-    if (j->finished)
+    if (j->finished || j->is_abandoned)
         return;
     log_line(d->log, "joiners cannot start from the base model for now: %s", j->failure.message);
     parcel_fail(j->parcel, &j->failure);
@@ -129,6 +129,12 @@ void deriver_end_slice(deriver *d) {
     free_derivation(j);
 }
 
+/* This derivation has one reference, the storage another, and a task that hashes the file a third.
+ */
+static bool has_readers(const parcel *p) {
+    return p->references > 2U + parcel_waits_for_disk(p);
+}
+
 bool deriver_prepare(deriver *d, bool upload_waits) {
     for (size_t i = 0; i < d->count; i++) {
         derivation *j = d->queue[i];
@@ -136,6 +142,8 @@ bool deriver_prepare(deriver *d, bool upload_waits) {
             j->failure.status = j->parcel ? gradual_open(&j->config, &j->writer, &j->failure)
                                           : strong_hasher_open(&j->hasher, d->replica, &j->failure);
         j->is_open = true;
+        if (j->parcel && !parcel_failed(j->parcel) && (j->is_abandoned = !has_readers(j->parcel)))
+            parcel_fail(j->parcel, &(spw_error){SPW_CANCELLED, "nobody needs it any more"});
         if (j->parcel && parcel_failed(j->parcel))
             j->failure = j->parcel->failure;
     }
@@ -201,7 +209,7 @@ const derived_file *deriver_get_excerpt(deriver *d, slice tensors) {
 
 const version_hash *deriver_get_hash(deriver *d) {
     const int64_t newest = storage_newest(d->storage);
-    version_hash *h = &d->hashes[newest % KEPT_HASHES];
+    version_hash *h = &d->hashes[(uint64_t)newest % KEPT_HASHES];
     if (h->serial && h->number == newest)
         return d->upload->parcel ? NULL : h;
     const derivation *j = enqueue(d);
@@ -226,6 +234,8 @@ void deriver_distrust(deriver *d, const parcel *p) {
 
 void deriver_tick(deriver *d) {
     const parcel *p = d->cumulative.parcel;
+    if (p && parcel_failed(p))
+        d->failed_until = loop_of(d)->now + REST_AFTER_FAILURE_MS;
     if (p && (parcel_failed(p) ||
               (p->sealed && !joining_cumulative_is_fresh(&d->storage->catalog,
                                                          d->cumulative.leads_to.number, p->size))))

@@ -23,15 +23,16 @@ static uint64_t expected_bytes(const serving *s, const delivery *d) {
                                           : 0;
 }
 
-/* The best that any follower has measured straight from the hub. */
-static uint64_t best_bandwidth(const serving *s) {
-    uint64_t best = 0;
+/* The least that a follower has measured straight from the hub, since others may be on its LAN. */
+static uint64_t least_bandwidth(const serving *s) {
+    uint64_t least = 0;
     for (size_t i = 0; i < s->roster->count; i++) {
         const served_client *c = serve_client(s, s->roster->peers[i]);
-        if (!c->told_relay && !c->source.joined_from && !c->source.publisher_parts)
-            best = max_u64(best, c->delivery.need.bandwidth);
+        const uint64_t rate = c->delivery.need.bandwidth;
+        if (rate && !c->told_relay && !c->source.joined_from && !c->source.publisher_parts)
+            least = least ? min_u64(least, rate) : rate;
     }
-    return best;
+    return least;
 }
 
 static void describe(const serving *s, const delivery *d, msg_offer *out) {
@@ -46,7 +47,7 @@ static void describe(const serving *s, const delivery *d, msg_offer *out) {
         return;
     out->origin = catalog_base(c)->origin;
     out->anchor_bytes = anchor_bytes(c);
-    out->hub_bandwidth = best_bandwidth(s);
+    out->hub_bandwidth = least_bandwidth(s);
 }
 
 static void note_offer(const serving *s, const peer *p, served_client *c) {
@@ -175,17 +176,17 @@ static join_step choose(const serving *s, const peer *p) {
     const served_client *client = serve_client(s, p);
     const msg_need *n = &client->delivery.need;
     const bool follows = n->target == SPW_NO_VERSION;
-    join_request request = {.route = {.digest = n->held.any ? &n->held.digest : NULL,
-                                      .number = n->held.version,
-                                      .goal = follows ? catalog_head_number(c) : n->target,
-                                      .bandwidth = n->bandwidth,
-                                      .decode_rate = n->decode_rate},
-                            .is_starting = client_is_starting(client),
-                            .base = n->base,
-                            .took_snapshot = client->took_snapshot,
-                            .hub_can_derive = follows && peer_has(p, FEATURE_JOINS) &&
-                                              deriver_is_working(s->deriver),
-                            .cumulative_bytes = s->deriver->cumulative_bytes};
+    join_request request = {
+        .route = {.digest = n->held.any ? &n->held.digest : NULL,
+                  .number = n->held.version,
+                  .goal = follows ? catalog_head_number(c) : n->target,
+                  .bandwidth = n->bandwidth,
+                  .decode_rate = n->decode_rate},
+        .is_starting = follows && !peer_publishes(p) && client_is_starting(client),
+        .base = n->base,
+        .took_snapshot = client->took_snapshot,
+        .hub_can_derive = peer_has(p, FEATURE_JOINS) && deriver_is_working(s->deriver),
+        .cumulative_bytes = s->deriver->cumulative_bytes};
     if (request.route.number == request.route.goal)
         return joining_next(c, &request);
     request.route.round_trip_us = conn_round_trip_us(p->control);
@@ -229,6 +230,7 @@ static void note_unreadable(serving *s, delivery *d) {
 
 void answers_try(serving *s, const peer *p) {
     delivery *d = &s->clients[p->slot].delivery;
+    s->clients[p->slot].progress_at = s->loop->now;
     /* After a failure, the answer waits for the check of the file that is suspected. */
     if (!d->opening && !(d->need.last_failed && s->storage->has_suspect))
         find_answer(s, p, d);
@@ -248,7 +250,9 @@ void answers_reconsider(serving *s, const peer *p) {
     const peer *relay = d->parcel && d->may_be_bettered && d->need.target == SPW_NO_VERSION
                             ? relays_find(s, p)
                             : NULL;
-    if (!relay || !serve_client(s, relay)->source.is_ready)
+    /* A relay that has failed it before would only interrupt it again. */
+    if (!relay || !serve_client(s, relay)->source.is_ready ||
+        sources_has_failed(&serve_client(s, p)->source, relay->number))
         return;
     spw_error why;
     error_set(&why, SPW_CANCELLED, "the relay %s is nearer", relay->hello.name);

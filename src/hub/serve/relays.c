@@ -79,13 +79,16 @@ void relays_withdraw_snapshot(serving *s, const peer *follower, const char *why)
 
 void relays_tend_follower(serving *s, const peer *follower) {
     delivery *d = &s->clients[follower->slot].delivery;
-    if (!d->snapshot || d->ended)
+    if (!d->snapshot)
         return;
     const peer *relay = relays_find(s, follower);
     const relay_snapshot *snap = relay ? &serve_client(s, relay)->snapshot : NULL;
     if (!snap || snap->id != d->snapshot || !snap->hash.serial) {
         relays_withdraw_snapshot(s, follower, "the hub can no longer vouch for that snapshot");
-    } else if (snap->hash.is_known) {
+    } else if (s->loop->now - serve_client(s, follower)->progress_at > RELAY_PATIENCE_MS &&
+               !is_fresh(s, relay)) {
+        relays_withdraw_snapshot(s, follower, "other joiners need a newer snapshot");
+    } else if (snap->hash.is_known && !d->ended) {
         const msg_committed vouched = {snap->id, snap->version, true, snap->hash.hash};
         peer_send(follower, &(message){MSG_COMMITTED, .committed = vouched});
         d->ended = true;

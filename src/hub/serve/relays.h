@@ -9,7 +9,8 @@ relay_view relays_view(const serving *s, const peer *relay);
 
 /* Gives a fresh snapshot, for which it may have to ask the relay. NULL means "ask again later". */
 const relay_snapshot *relays_get_snapshot(serving *s, const peer *relay);
-/* Vouches for the follower's snapshot once its hash is known. */
+/* Vouches for the follower's snapshot once its hash is known, and takes a stale one from a follower
+ * that has stopped. */
 void relays_tend_follower(serving *s, const peer *follower);
 /* Does nothing unless the follower is fetching a snapshot. */
 void relays_withdraw_snapshot(serving *s, const peer *follower, const char *why);

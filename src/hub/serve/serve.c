@@ -47,7 +47,6 @@ static void take_need(serving *s, served_client *c, const msg_need *need) {
     *d = (delivery){.waiting = true, .need = *need};
     buffer_put(&c->lacking, need->lacking.data, need->lacking.size);
     d->need.lacking = buffer_slice(&c->lacking);
-    c->progress_at = s->loop->now;
 }
 
 /* A version from before the follower joined would give its age, and not how long it took. */

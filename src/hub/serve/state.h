@@ -58,7 +58,7 @@ typedef struct {
 
     bool has_reported;
     int64_t joined_at;   /* when it first had the newest version, or zero */
-    int64_t progress_at; /* when it last asked for a file, or got further with one */
+    int64_t progress_at; /* when it last waited for an answer, or got further with a file */
     bool took_snapshot;  /* since it last had the newest version */
     unsigned anchors_in_a_row;
     cold_window window;

@@ -231,7 +231,6 @@ static void delete_listed(storage *s, buffer *removals) {
 
 static spw_status make_room(storage *s, bool urgent, spw_error *err) {
     assert(loop_is_held(s->loop));
-    pin_open_files(s);
     buffer removals = {0};
     const uint64_t extra = s->reserved[WRITING_UPLOAD] + s->reserved[WRITING_ANCHOR];
     const spw_status status = retention_make_room(&s->catalog, extra, urgent, &removals, err);
@@ -252,8 +251,13 @@ static void drop_derived(storage *s) {
 spw_status storage_reserve(storage *s, writing_kind kind, uint64_t bytes, bool urgent,
                            spw_error *err) {
     s->reserved[kind] = bytes;
-    if (urgent && s->catalog.derived_bytes && make_room(s, false, NULL) != SPW_OK)
-        drop_derived(s);
+    pin_open_files(s);
+    /* The deltas that a slow client will need go before a derived file, and the base after it. */
+    if (urgent && s->catalog.derived_bytes && make_room(s, false, NULL) != SPW_OK) {
+        retention_unpin_steps(&s->catalog);
+        if (make_room(s, false, NULL) != SPW_OK)
+            drop_derived(s);
+    }
     return make_room(s, urgent, err);
 }
 
@@ -264,6 +268,7 @@ spw_status storage_grow_derived(storage *s, const parcel *p, uint64_t bytes, spw
         i++;
     const uint64_t before = s->open_files[i]->derived_bytes;
     set_derived_bytes(s, s->open_files[i], bytes);
+    pin_open_files(s);
     const spw_status status = make_room(s, false, err);
     if (status != SPW_OK)
         set_derived_bytes(s, s->open_files[i], before);

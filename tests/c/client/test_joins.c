@@ -2,6 +2,7 @@
 #include "checkpoint/checkpoint.h"
 #include "client/follower.h"
 #include "client/publisher.h"
+#include "hub/serve/relays.h"
 #include "loopback.h"
 
 #include <stdio.h>
@@ -97,6 +98,17 @@ static void a_snapshot_is_staged_only_once_the_hub_vouches_and_steps_go_on_meanw
     AWAIT(&relaying->client.loop, !relaying->client.relay.snapshot);
 }
 
+static void a_relay_that_has_waited_long_for_the_hub_is_not_stuck(void **state) {
+    (void)state;
+    start_relay();
+    loop *l = &run.hub->loop;
+    loop_lock(l);
+    ((served_client *)served(relaying))->progress_at -= 2 * RELAY_PATIENCE_MS;
+    loop_unlock(l);
+    AWAIT(l, !relays_view(&run.hub->serving, peer_of(run.hub, relaying->client.link.hello.client))
+                  .is_stuck);
+}
+
 static void assert_forgery_is_refused(void) {
     joiner = open_follower("auto", NULL);
     assert_joiner_is_exact();
@@ -181,6 +193,7 @@ int main(void) {
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
     const struct CMUnitTest tests[] = {
         TEST(a_snapshot_is_staged_only_once_the_hub_vouches_and_steps_go_on_meanwhile),
+        TEST(a_relay_that_has_waited_long_for_the_hub_is_not_stuck),
         TEST(a_relay_cannot_forge_the_weights_of_a_snapshot),
         TEST(a_relay_cannot_forge_a_side_file),
         TEST(a_cumulative_delta_is_reused_until_it_is_stale),

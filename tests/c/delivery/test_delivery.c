@@ -85,6 +85,7 @@ static void a_relay_that_fails_is_avoided_for_five_minutes(void **state) {
     assert_false(follower->relay || second->relay);
     assign(DEFAULT_HUB_STREAMS, 5 * MINUTE);
     assert_true(follower->relay == 1 && second->relay == 1);
+    assert_true(sources_has_failed(second, 1) && !sources_has_failed(second, 3));
 }
 
 static void the_hubs_streams_are_shared_by_those_who_fetch_from_it(void **state) {

@@ -79,6 +79,16 @@ static void only_a_joiner_gets_a_cumulative_delta_and_only_after_a_few_steps(voi
     assert_fetch(0, 1, VIA_HUB);
 }
 
+static void a_joiner_takes_the_steps_after_its_start_although_an_anchor_is_quicker(void **state) {
+    (void)state;
+    request.base = BASE_AT_HAND;
+    request.route.bandwidth = 10000000000;
+    hold(10);
+    assert_fetch(10, 11, VIA_HUB);
+    request.is_starting = false;
+    assert_fetch(SPW_NO_VERSION, 30, VIA_HUB);
+}
+
 static void a_joiner_waits_for_its_relay_and_prefers_it_to_the_base(void **state) {
     (void)state;
     request.relay = &relay;
@@ -130,6 +140,8 @@ int main(void) {
         cmocka_unit_test_setup(a_lone_joiner_takes_the_base_if_it_can_and_else_the_anchor, set_up),
         cmocka_unit_test_setup(only_a_joiner_gets_a_cumulative_delta_and_only_after_a_few_steps,
                                set_up),
+        cmocka_unit_test_setup(
+            a_joiner_takes_the_steps_after_its_start_although_an_anchor_is_quicker, set_up),
         cmocka_unit_test_setup(a_joiner_waits_for_its_relay_and_prefers_it_to_the_base, set_up),
         cmocka_unit_test_setup(steps_come_from_the_relay_that_has_them, set_up),
         cmocka_unit_test_setup(what_is_made_for_joiners_is_reused_until_it_is_stale, set_up),

@@ -133,11 +133,16 @@ def test_a_relay_with_no_room_for_a_snapshot_goes_on_following(lab, steps, small
     (small_disk / "filler").write_bytes(bytes(1_000_000))
     with monkeypatch.context() as changed:
         changed.setenv("TMPDIR", str(small_disk))
-        relay = start_warm_relay(lab, hub, steps, 5)
-    joiner = lab.follow("f", hub.actor_url, *AUTO)
+        relay = start_warm_relay(lab, hub, steps, 5, "--region", "r", "--relay", "127.0.0.1:0")
+    joiner = lab.follow("f", hub.actor_url, "--region", "r")
     lab.assert_reaches(joiner, 5, steps[5])
     assert "cannot write a snapshot for a joiner: it needs about" in relay.log
     assert wait_for_follower(hub, "f", active=5)["source"] == "hub"
+    # One that lacks only a few steps keeps its weights while it asks for a snapshot.
+    lab.assert_reaches(
+        lab.follow("g", hub.actor_url, "--region", "r", "--seed", steps[1]), 5, steps[5]
+    )
+    assert hub.followers()["g"]["sent_bytes"] < anchor_bytes(hub) / 10
     publish(hub, steps[6:7])
     lab.assert_reaches(relay, 6, steps[6])
 
