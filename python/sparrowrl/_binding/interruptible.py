@@ -15,6 +15,8 @@ def run_interruptibly(
     cancelled = Event()
     options.progress = abi.progress_fn(lambda _user, _done, _total: cancelled.is_set())
     with ThreadPoolExecutor(1, "sparrow-file") as worker:
+        # A thread that Ctrl-C catches as it starts is never joined, so it starts with no work.
+        worker.submit(int).result()
         try:
             running = worker.submit(work)
             while not running.done():
