@@ -103,4 +103,4 @@ def test_usage_stays_flat_with_a_stalled_receiver(lab, small):
     assert (late - early <= [2, 0, 2048]).all(), (early, late)
     for follower in stalled:
         follower.process.send_signal(signal.SIGCONT)
-        lab.assert_reaches(follower, 39, small[39 % len(small)])
+        lab.assert_reaches(follower, 63, small[63 % len(small)])
