@@ -68,7 +68,7 @@ add_library(sparrow_core STATIC)
 target_link_libraries(sparrow_core PUBLIC sparrow_objects)
 
 # The rest of the command: the hub, and what only it needs.
-sources_of(command_sources store delivery ledger hub hub/* sim cli)
+sources_of(command_sources store bucket delivery ledger hub hub/* sim cli)
 list(FILTER command_sources EXCLUDE REGEX "cli/main\\.c$")
 add_library(sparrow_command STATIC ${command_sources})
 target_link_libraries(sparrow_command PUBLIC sparrow_core PkgConfig::HUB m)

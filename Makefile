@@ -8,7 +8,7 @@ PYTHON := $(VENV)/bin/python
 JOBS ?= $(shell nproc)
 INSTALL := tools/install-system-packages
 BUILD_PACKAGES := gcc libc6-dev cmake ninja-build pkg-config libssl-dev libzstd-dev libxxhash-dev \
-	libjansson-dev libsqlite3-dev
+	libjansson-dev libcurl4-openssl-dev libsqlite3-dev libexpat1-dev
 CHECKED := -DSPARROW_TESTS=ON -DSPARROW_BENCH=ON -DSPARROW_WERROR=ON
 SANITIZERS := address,undefined
 C_FILES = $(shell find include src tests bench examples -name '*.[ch]' 2>/dev/null)

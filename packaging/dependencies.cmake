@@ -6,8 +6,9 @@ set(core_libraries
     "openssl>=3|libssl-dev|openssl-devel"
     "libzstd>=1.4.8|libzstd-dev|libzstd-devel"
     "jansson|libjansson-dev|jansson-devel"
+    "libcurl>=7.68|libcurl4-openssl-dev|libcurl-devel"
     "libxxhash>=0.8|libxxhash-dev|xxhash-devel")
-set(hub_libraries "sqlite3|libsqlite3-dev|sqlite-devel")
+set(hub_libraries "sqlite3|libsqlite3-dev|sqlite-devel" "expat|libexpat1-dev|expat-devel")
 
 function(column variable index)
     list(TRANSFORM ARGN REPLACE "(.*)\\|(.*)\\|(.*)" "\\${index}")

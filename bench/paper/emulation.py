@@ -65,10 +65,13 @@ class Weights:
     elements: int
     even: Path
     odd: Path
+    base: Path
 
 
-def write_weights(folder: Path, work: Workload, scale: Scale) -> Weights:
-    """Rounds fp32 masters before and after a step of the size that changes the model's share."""
+def write_weights(folder: Path, work: Workload, scale: Scale, drift: float = 0) -> Weights:
+    """Rounds fp32 masters before and after a step of the size that changes the model's share.
+
+    Version 0 lies `drift` times as far back."""
     elements = round(work.parameters / scale.shrink)
     tile = min(elements, 4_000_037)
     generator = np.random.default_rng(0)
@@ -79,9 +82,11 @@ def write_weights(folder: Path, work: Workload, scale: Scale) -> Weights:
         odd = synthetic.round_to_bf16(masters + step)
         step *= work.share_changed / np.mean(even != odd)
     folder.mkdir()
-    for name, values in {"even": even, "odd": odd}.items():
-        synthetic.write_shard(folder / f"{name}.safetensors", {"weight": (elements,)}, values)
-    return Weights(elements, folder / "even.safetensors", folder / "odd.safetensors")
+    base = synthetic.round_to_bf16(masters - drift * step)
+    paths = [folder / f"{name}.safetensors" for name in ("even", "odd", "base")]
+    for path, values in zip(paths, (even, odd, base), strict=True):
+        synthetic.write_shard(path, {"weight": (elements,)}, values)
+    return Weights(elements, *paths)
 
 
 class Emulation:
@@ -92,6 +97,8 @@ class Emulation:
         self._links: list[Link] = []
         self._regions: list[Host] = []
         self._actors: list[Process] = []
+        self._hub_flags: list[object] = ["--threads", 1]
+        self._hub_environment: dict[str, str] = {}
         self._settings = {
             **asdict(case.work),
             **asdict(case.system),
@@ -99,6 +106,7 @@ class Emulation:
             "elements": weights.elements,
             "even": str(weights.even),
             "odd": str(weights.odd),
+            "base": str(weights.base),
             "extract_seconds": case.extract_seconds,
             "stage_seconds": case.stage_seconds,
             "bytes_per_token": case.work.bytes_per_token / scale.shrink,
@@ -132,13 +140,16 @@ class Emulation:
             {"relay": f"{host.address}:{RELAY_PORT}"} if routing and place == 0 else {}
         )
 
-    def _start_region(self, region: Region, host: Host) -> None:
+    def _link_region(self, region: Region, host: Host) -> None:
         shape = self._scale.shape(region, 1 if self._case.system.relays else len(region.engines))
         self._links.append(self._lab.link(self._home, host, shape))
+
+    def _start_region(self, region: Region, host: Host) -> None:
+        self._link_region(region, host)
         self._regions.append(host)
         for place, engine in enumerate(region.engines):
             routing = self._routing(host, place)
-            _await(self._start_actor(host, engine, seed=self._weights.even, **routing), "pause")
+            _await(self._start_actor(host, engine, seed=self._weights.base, **routing), "pause")
 
     def _wan_bytes(self) -> int:
         return sum(link.bytes_from(self._home) for link in self._links)
@@ -155,10 +166,10 @@ class Emulation:
         hub = start_hub(
             self._home,
             self._run,
-            *("--threads", 1),
+            *self._hub_flags,
             congestion=CONGESTION,
             program=PROGRAMS / "paper_hub",
-            environment=environment,
+            environment=environment | self._hub_environment,
         )
         trainer = start_client(
             self._home,

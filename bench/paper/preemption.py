@@ -15,7 +15,7 @@ from pathlib import Path
 from emulation import MEMORY_FOLDER, PATIENCE, Emulation, Scale, Weights, write_weights
 from lab import Host, Lab, LabError
 from programs import SPARROW
-from setups import WARM_UP_BATCHES, Case, read_setup
+from setups import WARM_UP_BATCHES, Case, Engine, read_setup
 
 LIFE_SECONDS = 7200
 REPLACE_SECONDS = 120
@@ -34,15 +34,19 @@ class Preempted(Emulation):
     def _routing(self, host: Host, place: int) -> dict[str, str]:
         return {"region": "auto"}
 
-    def run_with_kills(self, all_started: threading.Barrier) -> Result:
-        """Kills and replacements come as the trainer takes a batch, so both runs have the same."""
+    def _replace(self, number: int, engine: Engine) -> None:
+        seconds = 0 if self._case.is_ideal else JOIN_SECONDS_A_BYTE * self._case.work.model_bytes
+        self._start_actor(self._regions[0], engine, seconds, region="auto")
+
+    def run_with_kills(self, all_started: threading.Barrier, most: int) -> Result:
+        """Kills and replacements come as the trainer takes a batch, so all runs have the same."""
         _, trainer = self._start()
-        (region,), work = self._case.regions, self._case.work
-        speed = sum(engine.tokens_per_second for engine in region.engines)
+        work = self._case.work
+        engines = [engine for region in self._case.regions for engine in region.engines]
+        speed = sum(engine.tokens_per_second for engine in engines)
         step_seconds = work.prompts * work.group * work.median_tokens / speed
-        kill_every = round(LIFE_SECONDS / len(region.engines) / step_seconds)
+        kill_every = round(LIFE_SECONDS / len(engines) / step_seconds)
         away_for = round(REPLACE_SECONDS / step_seconds)
-        join_seconds = 0 if self._case.is_ideal else JOIN_SECONDS_A_BYTE * work.model_bytes
         before, kills, taken_at = self._join_bytes(), 0, []
         all_started.wait()
         trainer.tell("start\n")
@@ -52,11 +56,11 @@ class Preempted(Emulation):
                 continue
             taken_at.append(event["at"])
             place = (len(taken_at) - WARM_UP_BATCHES) % kill_every
-            if len(taken_at) > WARM_UP_BATCHES and place == 1:
+            if len(taken_at) > WARM_UP_BATCHES and place == 1 and kills < most:
                 self._actors[kills].kill()
                 kills += 1
-            elif kills and place == 1 + away_for:
-                self._start_actor(self._regions[0], region.engines[0], join_seconds, region="auto")
+            elif len(self._actors) < len(engines) + kills and place == 1 + away_for:
+                self._replace(kills - 1, engines[0])
         for actor in self._actors[kills:]:
             actor.check_alive()
             if not any(event["event"] == "job" for event in actor.reports()):
@@ -72,12 +76,13 @@ class Preempted(Emulation):
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench-preemption ARGS=", description=__doc__)
     parser.add_argument("--kills", type=int, default=4, help="each takes under three minutes")
-    case = replace(read_setup("8b").at(100), steps=20 * parser.parse_args().kills)
+    kills = parser.parse_args().kills
+    case = replace(read_setup("8b").at(100), steps=20 * kills)
     scale, all_started = Scale.fitting(case), threading.Barrier(2, timeout=PATIENCE)
 
     def emulate(case: Case, weights: Weights) -> Result:
         with tempfile.TemporaryDirectory(dir=MEMORY_FOLDER) as folder, Lab(Path(folder)) as lab:
-            return Preempted(lab, case, weights, scale).run_with_kills(all_started)
+            return Preempted(lab, case, weights, scale).run_with_kills(all_started, kills)
 
     with tempfile.TemporaryDirectory(dir=MEMORY_FOLDER) as folder, ThreadPoolExecutor(2) as pool:
         weights = write_weights(Path(folder, "weights"), case.work, scale)

@@ -1,7 +1,7 @@
 /* A real publisher at a lag of 1, which waits where a trainer would work. It publishes version 0,
  * and starts on an order. It reports each version, and each batch as it takes it.
  *
- * Versions alternate between the weights in the files "even" and "odd". */
+ * Versions after the one in the file "base" alternate between those in "odd" and "even". */
 #include "checkpoint/digest.h"
 #include "scale.h"
 
@@ -116,7 +116,7 @@ int main(int argc, char **argv) {
     const uint16_t steps = (uint16_t)setting("batches");
     require(spw_publisher_open(&options, &publisher, &why));
     require(spw_publisher_wait(publisher, PATIENCE_MS, NULL, &why));
-    publish(weights[0], 0, 0);
+    publish(map_weights(setting_text("base")), 0, 0);
     await_commit();
     driver_next_order();
     for (uint16_t step = 0, submitted = 0; step < steps; step++) {

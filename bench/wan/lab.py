@@ -82,7 +82,8 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
-                env={**os.environ, **environment},
+                # No proxy can be reached from the lab.
+                env={**os.environ, "no_proxy": "*", **environment},
             )
         self.pid = self._popen.pid
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -208,6 +209,7 @@ class Link:
     def __init__(self, lab: "Lab", a: Host, b: Host, shape: Shape, number: int) -> None:
         near, far = f"near{number}", f"far{number}"
         self._router = router = lab.host(f"router{number}")
+        self._ends = (a, b)
         self._device_from = {a: far, b: near}
         self._own_device = {a: near, b: far}
         self._line = lab.start(
@@ -237,22 +239,36 @@ class Link:
             f"link set {far} up txqueuelen {DEVICE_QUEUE_PACKETS}",
             f"route add {a.address} dev {far} {control}",
         )
-        back = replace(shape, bits_per_second=shape.bits_per_second_back or shape.bits_per_second)
-        for device, own in ((near, back), (far, shape)):
-            router.run("tc", "qdisc", "replace", "dev", device, "root", *_queue(own).split())
+        self._control = control
+        self.set_rate(shape)
         if shape.window_packets:
             self._make_miniature(a, b)
+
+    def set_rate(self, shape: Shape) -> None:
+        a, b = self._ends
+        back = replace(shape, bits_per_second=shape.bits_per_second_back or shape.bits_per_second)
+        for sender, own in ((b, back), (a, shape)):
+            queue_line = ["dev", self._device_from[sender], "root", *_queue(own).split()]
+            self._router.run("tc", "qdisc", "replace", *queue_line)
+
+    def lead_on(self, onward: "Link") -> None:
+        """Lets this link's first host reach the far end of a link that starts at its second."""
+        (a, middle), (_, b) = self._ends, onward._ends
+        middle.sysctl("ipv4/ip_forward", 1)
+        hop = f"via {self._router.address} dev {self._own_device[a]} onlink"
+        a.ip(f"route add {b.address} {hop} {self._control}")
+        self._router.ip(f"route add {b.address} dev {self._device_from[a]}")
+        hop = f"via {middle.address} dev {onward._device_from[b]} onlink"
+        onward._router.ip(f"route add {a.address} {hop}")
+        b.ip(f"route add {a.address} dev {onward._own_device[b]} {self._control}")
+        _prime(a, b)
 
     def _make_miniature(self, a: Host, b: Host) -> None:
         for host, device in self._own_device.items():
             host.ip(f"link set {device} gso_max_segs 1")
             host.sysctl("ipv4/tcp_slow_start_after_idle", 0)
             host.sysctl("ipv4/tcp_early_retrans", 0)
-        # Linux heeds a route's lock on the window only once a connection over it has ended.
-        python = [sys.executable, "-S", "-c"]
-        server = b.start("primer", *python, PRIMER_SERVER)
-        server.line()
-        a.run(*python, PRIMER_CLIENT, b.address)
+        _prime(a, b)
 
     def bytes_from(self, sender: Host) -> int:
         """What has crossed, with the packets' headers."""
@@ -272,6 +288,14 @@ class Link:
 
     def mend(self) -> None:
         self._line.tell("m")
+
+
+def _prime(a: Host, b: Host) -> None:
+    """Linux heeds a route's lock on the window only once a connection over it has ended."""
+    python = [sys.executable, "-S", "-c"]
+    server = b.start("primer", *python, PRIMER_SERVER)
+    server.line()
+    a.run(*python, PRIMER_CLIENT, b.address)
 
 
 def _queue(shape: Shape) -> str:

@@ -6,7 +6,22 @@ from pathlib import Path
 from lab import BUILD, PROGRAMS, Host, Process, wait_for
 
 SPARROW = BUILD / "sparrow"
-HUB_PORT, RELAY_PORT = 7000, 7100
+HUB_PORT, RELAY_PORT, STORE_PORT = 7000, 7100, 7200
+MINIO = Path(__file__).parents[2] / "build/stores/minio/bin/minio"
+BUCKET_FLAGS = ("--bucket", "s3://runs/bench")
+
+
+def start_store(host: Host) -> dict[str, str]:
+    """Starts MinIO, and returns what a hub needs in its environment to use it."""
+    folder, key = host.lab.folder / "store", "benchmark"
+    (folder / "runs").mkdir(parents=True)
+    address = f"{host.address}:{STORE_PORT}"
+    settings = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(host.lab.folder)}
+    settings |= {"MINIO_ROOT_USER": key, "MINIO_ROOT_PASSWORD": key}
+    host.start("store", MINIO, "server", "--quiet", "--address", address, folder, **settings)
+    wait_for(lambda: host.listens_on(STORE_PORT), "the store")
+    keys = {"AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": key, "AWS_SESSION_TOKEN": ""}
+    return keys | {"AWS_ENDPOINT_URL_S3": f"http://{address}"}
 
 
 def start_hub(

@@ -46,6 +46,12 @@ static const struct {
     [FLAG_MAX_STREAMS] = {"--max-streams", "N",
                           "the most streams of all followers together (default: 256)", POSITIVE,
                           4096},
+    [FLAG_BUCKET] = {"--bucket", "URL",
+                     "the run's bucket, as s3://BUCKET/PREFIX, with the usual AWS settings", TEXT,
+                     0},
+    [FLAG_BUCKET_GRACE] = {"--bucket-grace", "SECONDS",
+                           "how long the bucket keeps what is no longer needed (default: 3600)",
+                           SECONDS, INT32_MAX},
     [FLAG_STEP] = {"--step", "N", "the trainer's own label for this version", NATURAL, INT64_MAX},
     [FLAG_ALLOW_REMOVAL] = {"--allow-removal", "",
                             "let the version lack tensors that its parent has", SWITCH, 0},
@@ -185,8 +191,13 @@ static spw_status take_flag(const command *c, const char *word, int found, argum
 
 static spw_status check_companions(const command *c, const arguments *args, spw_error *err) {
     const char *hub = getenv("SPARROW_HUB");
-    if ((c->optional & FLAG(HUB)) && !args->text[FLAG_HUB] && !(hub && *hub))
+    if ((c->optional & FLAG(HUB)) && !args->text[FLAG_HUB] && !args->text[FLAG_BUCKET] &&
+        !(hub && *hub))
         return FAIL(err, WRONG_USAGE, "%s needs --hub URL, --hub @FILE or $SPARROW_HUB", c->name);
+    if (args->text[FLAG_BUCKET] && (args->text[FLAG_HUB] || args->text[FLAG_SEED]))
+        return FAIL(err, WRONG_USAGE, "--bucket reads the bucket alone: give no --hub or --seed");
+    if (args->text[FLAG_BUCKET_GRACE] && !args->text[FLAG_BUCKET])
+        return FAIL(err, WRONG_USAGE, "--bucket-grace is for a hub with --bucket");
     if (args->text[FLAG_RELAY] && !args->text[FLAG_REGION])
         return FAIL(err, WRONG_USAGE, "--relay needs a --region to serve");
     if ((c->optional & FLAG(RELAY)) && args->text[FLAG_ADVERTISE] && !args->text[FLAG_RELAY])

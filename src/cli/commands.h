@@ -22,3 +22,6 @@ spw_status run_plan(const arguments *args, spw_error *err);
 
 /* Executes `python -m sparrowrl` with these arguments. Returns only on failure. */
 spw_status hand_to_python(int argc, char **argv, spw_error *err);
+
+spw_status run_pin(const arguments *args, spw_error *err);
+spw_status run_unpin(const arguments *args, spw_error *err);

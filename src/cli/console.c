@@ -48,6 +48,15 @@ int console_interrupted(void) {
     return caught;
 }
 
+static bool is_interrupted(const void *unused) {
+    (void)unused;
+    return caught;
+}
+
+cancel_flag console_cancel_flag(void) {
+    return (cancel_flag){is_interrupted, NULL};
+}
+
 spw_status console_check_interrupt(spw_error *err) {
     return caught ? FAIL(err, SPW_CANCELLED, "interrupted") : SPW_OK;
 }

@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "cli/args.h"
+#include "net/https.h"
 
 #include <jansson.h>
 
@@ -11,6 +12,7 @@ void console_catch_signals(void);
 /* The signal that came, or zero. */
 int console_interrupted(void);
 spw_status console_check_interrupt(spw_error *err);
+cancel_flag console_cancel_flag(void);
 /* Lets those signals end the process at once again. */
 void console_release_signals(void);
 

@@ -2,8 +2,11 @@
 #include "base/output.h"
 #include "base/text.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/json.h"
+#include "cli/bucket.h"
 #include "cli/commands.h"
 #include "client/follower.h"
+#include "client/query.h"
 
 static spw_status fetch_and_save(spw_follower *f, const arguments *args, pending_output *out,
                                  spw_error *err) {
@@ -18,20 +21,44 @@ static spw_status fetch_and_save(spw_follower *f, const arguments *args, pending
     return version_print(args, update->version, err);
 }
 
+static spw_status ask_newest(const spw_client_options *options, int64_t *number, spw_error *err) {
+    buffer answer = {0};
+    json_t *status;
+    spw_status asked = query_status(options->hub, options->timeout_ms, &answer, err);
+    if (asked == SPW_OK)
+        asked = json_parse_object(buffer_slice(&answer), &status, err);
+    buffer_free(&answer);
+    TRY(asked);
+    /* With no version this gives zero, and the hub then says that none has been published. */
+    *number = json_integer_value(json_object_get(json_object_get(status, "version"), "number"));
+    json_decref(status);
+    return SPW_OK;
+}
+
+static spw_status export_from_hub(const arguments *args, int64_t number, pending_output *out,
+                                  spw_error *err) {
+    spw_client_options options = console_client_options(args);
+    options.whole_tensors = true;
+    options.scratch = out->folder;
+    spw_follower *f;
+    if (number == SPW_NO_VERSION)
+        TRY(ask_newest(&options, &number, err));
+    TRY(follower_open(&options, &(client_extras){.target = number}, &f, err));
+    const spw_status status = fetch_and_save(f, args, out, err);
+    spw_follower_close(f);
+    return status;
+}
+
 spw_status run_export(const arguments *args, spw_error *err) {
-    uint64_t number;
-    if (!text_to_u64(args->operands[0], &number) || number >= INT64_MAX)
-        return FAIL(err, WRONG_USAGE, "a version is a whole number from 0");
+    const bool is_latest = strcmp(args->operands[0], "latest") == 0;
+    uint64_t number = 0;
+    if (!is_latest && (!text_to_u64(args->operands[0], &number) || number >= INT64_MAX))
+        return FAIL(err, WRONG_USAGE, "a version is a whole number from 0, or latest");
     pending_output out;
     TRY(folder_check_vacant(args->text[FLAG_OUT], err));
     TRY(output_begin(&out, args->text[FLAG_OUT], err));
-    spw_client_options options = console_client_options(args);
-    options.whole_tensors = true;
-    options.scratch = out.folder;
-    spw_follower *f;
-    TRY(follower_open(&options, &(client_extras){.target = (int64_t)number}, &f, err));
-    spw_status status = fetch_and_save(f, args, &out, err);
-    spw_follower_close(f);
+    const spw_status status = (args->text[FLAG_BUCKET] ? bucket_export : export_from_hub)(
+        args, is_latest ? SPW_NO_VERSION : (int64_t)number, &out, err);
     output_discard(&out, err);
     return status;
 }

@@ -32,6 +32,9 @@ static json_t *system_as_json(const plan_system *system, const plan_outcome *o) 
     json_t *out = json_pack("{s:s,s:I}", "name", system->name, "delta_bytes",
                             (json_int_t)system->delta_bytes);
     json_object_update_new(out, pace_as_json(o));
+    json_object_update_new(out,
+                           json_pack("{s:o,s:o}", "uplink_bytes", figure(round(o->uplink_bytes)),
+                                     "bucket_usd", figure(o->bucket_usd)));
     json_object_update_new(
         out, json_pack("{s:o,s:o,s:o,s:o}", "join_bytes", figure(round(o->join_bytes)),
                        "egress_usd", figure(o->egress_usd), "usd", figure(o->usd), "steps_per_week",
@@ -83,13 +86,14 @@ static void print_bytes(int width, double bytes) {
 }
 
 static void print_costs(int width, const plan_scenario *p, const plan_report *report) {
-    printf("\n%-*s %-45s %s\n", width, "", "   in a step", "   in a week");
-    printf("%-*s %9s %11s %11s %11s %9s %11s %11s\n", width, "system", "egress", "for joins",
-           "egress $", "all $", "egress", "egress $", "all $");
+    printf("\n%-*s %-55s %s\n", width, "", "   in a step", "   in a week");
+    printf("%-*s %9s %9s %11s %11s %11s %9s %11s %11s\n", width, "system", "uplink", "egress",
+           "for joins", "egress $", "all $", "egress", "egress $", "all $");
     for (size_t i = 0; i < p->system_count; i++) {
         const plan_outcome *o = &report->systems[i];
         const double steps = WEEK_SECONDS / o->step_seconds;
         printf("%-*s", width, p->systems[i].name);
+        print_bytes(9, o->uplink_bytes);
         print_bytes(9, o->egress_bytes);
         print_bytes(11, o->join_bytes);
         print_cell(11, 3, o->egress_usd, "");

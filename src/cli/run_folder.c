@@ -13,7 +13,10 @@ spw_status run_hub(const arguments *args, spw_error *err) {
                            .max_disk = args->number[FLAG_MAX_DISK],
                            .max_streams = (uint32_t)args->number[FLAG_MAX_STREAMS],
                            .threads = (uint32_t)args->number[FLAG_THREADS],
-                           .log = {.write = console_log}};
+                           .log = {.write = console_log},
+                           .bucket = args->text[FLAG_BUCKET],
+                           .bucket_grace_ms = (int64_t)args->number[FLAG_BUCKET_GRACE],
+                           .cancel = console_cancel_flag()};
     hub *h;
     TRY(hub_open(&options, &h, err));
     spw_status status = SPW_OK;

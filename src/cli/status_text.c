@@ -106,6 +106,24 @@ static void write_sent(const json_t *status, FILE *to) {
                 plain(base, "revision").text);
 }
 
+static void write_bucket(const json_t *status, FILE *to) {
+    const json_t *bucket = json_object_get(status, "bucket"), *f;
+    if (!json_is_object(bucket))
+        return;
+    fprintf(to, "bucket      %s is %s, at version %s: %s sent, %s stored\n",
+            plain(bucket, "url").text, plain(bucket, "state").text, plain(bucket, "version").text,
+            size_of(json_object_get(status, "sent_bytes"), "bucket").text,
+            size_of(bucket, "stored_bytes").text);
+    if (json_is_string(json_object_get(bucket, "why")))
+        fprintf(to, "bucket      %s\n", plain(bucket, "why").text);
+    size_t i, found = 0;
+    json_array_foreach(json_object_get(status, "followers"), i, f) {
+        if (json_is_string(json_object_get(f, "bucket_failure")) && ++found <= MOST_EXPLAINED)
+            fprintf(to, "bucket      %s could not read it: %s\n", plain(f, "name").text,
+                    plain(f, "bucket_failure").text);
+    }
+}
+
 static void write_damage(const json_t *status, FILE *to) {
     json_t *found = json_object_get(status, "damage_found");
     if (sum_of(found) == 0)
@@ -242,6 +260,7 @@ void status_write_text(const json_t *status, FILE *to) {
     write_reasons(followers, "behind", to);
     write_versions(status, to);
     write_sent(status, to);
+    write_bucket(status, to);
     write_damage(status, to);
     write_jobs(status, to);
     fprintf(to, "publisher   %s\n", plain(status, "publisher").text);

@@ -35,7 +35,8 @@ static spw_status on_message(void *owner, const message *m, spw_error *err) {
         return relay_take_passes(&c->relay, &m->passes, err);
     if (m->type == MSG_SNAPSHOT)
         return relay_take_snapshot(&c->relay, &m->snapshot, c->scratch, err);
-    if (c->weights.following && m->type >= MSG_CURRENT && m->type <= MSG_WITHDRAWN)
+    if (m->type == MSG_LINK ||
+        (c->weights.following && m->type >= MSG_CURRENT && m->type <= MSG_WITHDRAWN))
         return download_on_message(&c->download, m, err);
     return c->role->link.on_message(c->owner, m, err);
 }
@@ -177,7 +178,8 @@ spw_status client_open(client *c, const spw_client_options *options, const clien
                              .source = &c->source,
                              .relay = &c->relay,
                              .scratch = c->scratch,
-                             .resume_file = c->resume_file};
+                             .resume_file = c->resume_file,
+                             .bucket.link = &c->link};
     c->weights = (client_weights){.link = &c->link,
                                   .download = &c->download,
                                   .seed = c->seed,
@@ -207,10 +209,10 @@ void client_stop(client *c) {
 
 void client_close(client *c) {
     client_stop(c);
+    download_close(&c->download);
     streams_reset(&c->source.streams);
     snapshot_writer_close(&c->weights.snapshots);
     relay_close(&c->relay);
-    download_close(&c->download);
     loop_close(&c->loop);
     tls_close(c->link.tls);
     link_close(&c->link);

@@ -46,9 +46,12 @@ static spw_status take_offer(download *d, const msg_offer *offer, spw_error *err
     t->offer = *offer;
     t->parcel->unhashed = offer->kind == PARCEL_SNAPSHOT;
     t->parcel->size_limit = offer->dense_bytes + offer->dense_bytes / 8 + MAX_RECORD_BYTES;
-    source_want(d->source, t->parcel);
+    if (offer->via == VIA_BUCKET)
+        bucket_reader_want(&d->bucket, t->parcel);
+    else
+        source_want(d->source, t->parcel);
     if (offer->via != VIA_UNKNOWN || relay_is_worth_asking(t->held.number, offer->newest))
-        source_set_bypass(d->source, offer->via == VIA_HUB);
+        source_set_bypass(d->source, offer->via >= VIA_HUB);
     relay_keep(d->relay, t->parcel, offer->kind, &t->held);
     return SPW_OK;
 }
@@ -69,7 +72,9 @@ spw_status download_on_message(download *d, const message *m, spw_error *err) {
         return take_offer(d, &m->offer, err);
     if (m->type == MSG_HASHES && is_fetching(t, m->hashes.parcel))
         return parcel_take_hashes(t->parcel, &m->hashes, err);
-    if (m->type == MSG_CURRENT) {
+    if (m->type == MSG_LINK) {
+        bucket_reader_take_link(&d->bucket, &m->link);
+    } else if (m->type == MSG_CURRENT) {
         t->offer.newest = m->current;
         t->current = t->open && !t->parcel;
     } else if (m->type == MSG_COMMITTED && is_fetching(t, m->committed.parcel)) {
@@ -94,7 +99,7 @@ static void require_disk(parcel *p) {
 
 static void measure_bandwidth(download *d) {
     transfer *t = &d->transfer;
-    uint64_t received = d->source->streams.receiving.bytes;
+    uint64_t received = download_received_bytes(d);
     if (!t->first_piece_at && t->parcel->seen) {
         t->first_piece_at = d->link->loop->now;
         t->bytes_before = received;
@@ -107,8 +112,13 @@ static void measure_bandwidth(download *d) {
 
 void download_tick(download *d) {
     parcel *p = d->transfer.parcel;
+    bucket_reader_tick(&d->bucket);
     if (!p || parcel_failed(p))
         return;
+    if (d->bucket.has_left) {
+        bucket_reader_want(&d->bucket, NULL);
+        source_want(d->source, p);
+    }
     require_disk(p);
     measure_bandwidth(d);
     if (d->transfer.bandwidth)
@@ -133,11 +143,13 @@ void download_end(download *d, const spw_error *why) {
             d->leftover = parcel_retain(t->parcel);
     }
     source_want(d->source, NULL);
+    bucket_reader_want(&d->bucket, NULL);
     parcel_release(&t->parcel);
     t->open = false;
 }
 
 void download_close(download *d) {
+    bucket_reader_close(&d->bucket);
     parcel_release(&d->transfer.parcel);
     parcel_release(&d->leftover);
 }

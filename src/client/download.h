@@ -1,6 +1,7 @@
 /* One request to the hub, and the parcel that answers it. All calls need the loop's lock. */
 #pragma once
 
+#include "client/bucket_reader.h"
 #include "client/relay.h"
 #include "client/source.h"
 
@@ -25,9 +26,15 @@ typedef struct {
     const char *scratch;
     const char *resume_file; /* where a download outlives the process; may be NULL */
 
+    bucket_reader bucket; /* the owner sets its link */
     transfer transfer;
     parcel *leftover; /* an interrupted download, if there is no `resume_file` */
 } download;
+
+/* Of all parcels, from any source but the base model. */
+static inline uint64_t download_received_bytes(const download *d) {
+    return d->source->streams.receiving.bytes + d->bucket.bytes;
+}
 
 /* The link must be up. */
 void download_ask(download *d, const msg_need *need, const spw_version *held);
@@ -39,7 +46,7 @@ static inline bool download_resumes(parcel_kind kind) {
 /* Ends the transfer. After a failure, what has come is kept for the next. `why` may be NULL. */
 void download_end(download *d, const spw_error *why);
 
-/* Takes CURRENT, OFFER, HASHES, COMMITTED or WITHDRAWN. */
+/* Takes CURRENT, OFFER, HASHES, COMMITTED, WITHDRAWN or LINK. */
 spw_status download_on_message(download *d, const message *m, spw_error *err);
 void download_on_down(download *d);
 void download_tick(download *d);

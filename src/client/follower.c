@@ -105,7 +105,7 @@ spw_status spw_follower_get_state(spw_follower *f, spw_follower_state *state, sp
     spw_follower_state now = {.connected = c->link.up != NULL,
                               .staged = staged_version(c),
                               .active = f->active.version,
-                              .received_bytes = c->source.streams.receiving.bytes};
+                              .received_bytes = download_received_bytes(&c->download)};
     sized_write(state, &now, sizeof now);
     return client_unlock(c, client_status(c, err));
 }

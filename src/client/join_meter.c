@@ -2,6 +2,8 @@
 
 #include "base/text.h"
 
+#include <stdio.h>
+
 #define SAMPLE_EVERY_MS 1000
 #define LOG_EVERY_MS 10000
 
@@ -18,7 +20,9 @@ static void log_start(const join_meter *m, const msg_offer *offer) {
              : offer->kind == PARCEL_DELTA    ? "the steps that it lacks"
                                               : "the whole model",
              offer->bytes ? ", about " : "", offer->bytes ? human_bytes(bytes).text : "",
-             is_near ? "the relay at " : "the hub",
+             is_near                      ? "the relay at "
+             : m->download->bucket.parcel ? "the bucket"
+                                          : "the hub",
              is_near ? address_format(&from->relay_url.address).text : "");
 }
 
@@ -55,6 +59,7 @@ static void count_bytes(join_meter *m) {
     const source *from = m->download->source;
     *(source_uses_relay(from) ? &m->received.relay : &m->received.hub) +=
         from->streams.receiving.bytes - m->received.hub - m->received.relay;
+    m->received.bucket = m->download->bucket.bytes;
     m->received.base = max_u64(m->received.base, m->base->bytes);
 }
 
@@ -70,11 +75,16 @@ void join_meter_end(join_meter *m, const spw_error *failure, bool is_staged) {
     count_bytes(m);
     m->is_joining = m->told_of_files = false;
     m->has_joined = true;
-    log_line(
-        m->log, "joined in %.1f s, with %s from the hub, %s from a relay and %s from Hugging Face",
-        (double)(now_of(m) - m->began_at) / 1000, human_bytes(m->received.hub - m->before.hub).text,
-        human_bytes(m->received.relay - m->before.relay).text,
-        human_bytes(m->received.base - m->before.base).text);
+    char from_bucket[64] = "";
+    if (m->received.bucket > m->before.bucket)
+        snprintf(from_bucket, sizeof from_bucket, "%s from the bucket, ",
+                 human_bytes(m->received.bucket - m->before.bucket).text);
+    log_line(m->log,
+             "joined in %.1f s, with %s%s from the hub, %s from a relay and %s from Hugging Face",
+             (double)(now_of(m) - m->began_at) / 1000, from_bucket,
+             human_bytes(m->received.hub - m->before.hub).text,
+             human_bytes(m->received.relay - m->before.relay).text,
+             human_bytes(m->received.base - m->before.base).text);
 }
 
 static void measure(join_meter *m) {
@@ -106,6 +116,7 @@ void join_meter_tick(join_meter *m) {
     log_line(m->log, "joining: %s of %s from %s, %s", human_bytes(m->bytes).text,
              human_bytes(m->total).text,
              m->base->fetch == FETCH_WANTED           ? "Hugging Face"
+             : m->download->bucket.parcel             ? "the bucket"
              : source_uses_relay(m->download->source) ? "a relay"
                                                       : "the hub",
              human_time_left(m->total - m->bytes, m->rate).text);
@@ -114,6 +125,7 @@ void join_meter_tick(join_meter *m) {
 void join_meter_report(const join_meter *m, fetch_report *out) {
     out->relay_bytes = m->received.relay;
     out->base_bytes = m->received.base;
+    out->bucket_bytes = m->received.bucket;
     if (!m->is_joining)
         return;
     out->join_bytes = m->bytes;

@@ -5,7 +5,7 @@
 #include "client/base_model.h"
 
 typedef struct {
-    uint64_t hub, relay, base;
+    uint64_t hub, relay, base, bucket;
 } source_bytes;
 
 typedef struct {

@@ -7,6 +7,8 @@
 #define MOST_STEPS_AFTER_SNAPSHOT 8
 /* The steps after a cumulative delta may add this share of its size. */
 #define STALE_SHARE 4
+/* From a bucket they cost the uplink nothing, so they may take this many times its size. */
+#define STALE_TIMES_IN_BUCKET 2
 
 static join_step fetch(file_key key, parcel_source via) {
     return (join_step){JOIN_FETCH, key, via};
@@ -32,6 +34,13 @@ static bool can_get_base(const catalog *c, const join_request *j) {
                      j->cumulative_bytes < catalog_base_bytes(c) / 2));
 }
 
+/* Then only a cumulative delta has to go up, and not an anchor. */
+static bool starts_from_bucket(const catalog *c, const join_request *j, file_key anchor) {
+    return j->bucket && catalog_base(c) && contents_find(j->bucket, PARCEL_ANCHOR, 0) &&
+           !contents_find(j->bucket, PARCEL_ANCHOR, anchor.to.number) &&
+           j->cumulative_bytes < catalog_base_bytes(c) / 2;
+}
+
 static join_step without_relay(const catalog *c, const join_request *j, file_key next) {
     const route_request *r = &j->route;
     if (!j->is_starting || !j->hub_can_derive || key_is_layout(&next))
@@ -39,7 +48,11 @@ static join_step without_relay(const catalog *c, const join_request *j, file_key
     if (holds_base(c, r) && r->number == 0 &&
         (key_is_anchor(&next) || r->goal > MOST_STEPS_FROM_BASE))
         return from_hub(JOIN_CUMULATIVE);
-    return key_is_anchor(&next) && can_get_base(c, j) ? from_hub(JOIN_BASE) : fetch(next, VIA_HUB);
+    if (key_is_anchor(&next) && can_get_base(c, j))
+        return from_hub(JOIN_BASE);
+    if (key_is_anchor(&next) && starts_from_bucket(c, j, next))
+        return fetch(key_of_anchor(&catalog_base(c)->version), VIA_HUB);
+    return fetch(next, VIA_HUB);
 }
 
 static join_step choose_start(const catalog *c, const join_request *j, file_key anchor) {
@@ -55,8 +68,10 @@ static join_step choose_start(const catalog *c, const join_request *j, file_key 
 
 static join_step choose_step(const catalog *c, const join_request *j, file_key step) {
     const relay_view *relay = j->relay;
-    const int64_t lacking = relay->kept_from - step.from.number;
-    const bool relay_is_about_to_ask = relay->is_ready && relay->reached == step.from.number;
+    const int64_t held = entry_parent_number(catalog_find(c, step.to.number));
+    const int64_t lacking =
+        (int64_t)catalog_count_since(c, held) - (int64_t)catalog_count_since(c, relay->kept_from);
+    const bool relay_is_about_to_ask = relay->is_ready && relay->reached == held;
     if (lacking <= 0 && (step.to.number <= relay->reached || relay_is_about_to_ask))
         return fetch(step, VIA_RELAY);
     /* One that has weights of its own does not wait for a relay's whole join. */
@@ -83,7 +98,7 @@ join_step joining_next(const catalog *c, const join_request *j) {
     if (!key_is_anchor(&next))
         return choose_step(c, j, next);
     /* Steps that are on the LAN are better than any anchor. */
-    const catalog_entry *child = catalog_find(c, j->route.number + 1);
+    const catalog_entry *child = catalog_child(c, j->route.number);
     if (child && j->route.digest && j->route.number != SPW_NO_VERSION &&
         digest_equal(&child->version.parent, j->route.digest) &&
         (j->took_snapshot || (j->relay->is_ready && j->relay->kept_from <= j->route.number)) &&
@@ -97,10 +112,12 @@ parcel_source joining_source_of_upload(const catalog *c, const relay_view *relay
 }
 
 bool joining_snapshot_is_fresh(const catalog *c, const relay_view *relay, int64_t number) {
-    return catalog_head_number(c) - number <= MOST_STEPS_AFTER_SNAPSHOT &&
+    return catalog_count_since(c, number) <= MOST_STEPS_AFTER_SNAPSHOT &&
            relay->kept_from <= number && catalog_bytes_since(c, number) != UINT64_MAX;
 }
 
-bool joining_cumulative_is_fresh(const catalog *c, int64_t number, uint64_t bytes) {
-    return catalog_bytes_since(c, number) <= bytes / STALE_SHARE;
+bool joining_cumulative_is_fresh(const catalog *c, int64_t number, uint64_t bytes,
+                                 bool has_bucket) {
+    return catalog_bytes_since(c, number) <=
+           (has_bucket ? bytes * STALE_TIMES_IN_BUCKET : bytes / STALE_SHARE);
 }

@@ -3,6 +3,7 @@
  * anchor. */
 #pragma once
 
+#include "bucket/contents.h"
 #include "delivery/route.h"
 #include "protocol/fetching.h"
 
@@ -33,6 +34,7 @@ typedef struct {
     bool hub_can_derive;     /* making a cumulative delta has not failed lately */
     /* Of the last cumulative delta that the hub made, or zero. */
     uint64_t cumulative_bytes;
+    const bucket_contents *bucket; /* NULL unless the follower can read one */
 } join_request;
 
 typedef enum {
@@ -58,4 +60,4 @@ parcel_source joining_source_of_upload(const catalog *c, const relay_view *relay
 /* Whether a relay's snapshot of this version is still worth giving to another joiner. */
 bool joining_snapshot_is_fresh(const catalog *c, const relay_view *relay, int64_t number);
 /* The same for the hub's cumulative delta to this version. */
-bool joining_cumulative_is_fresh(const catalog *c, int64_t number, uint64_t bytes);
+bool joining_cumulative_is_fresh(const catalog *c, int64_t number, uint64_t bytes, bool has_bucket);

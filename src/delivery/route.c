@@ -24,23 +24,30 @@ typedef struct {
     const catalog_file *first;
 } path;
 
+/* Counting versions, and not their numbers, passes over numbers that were skipped. */
+static size_t steps_between(const catalog *c, int64_t from, int64_t to) {
+    return catalog_count_since(c, from) - catalog_count_since(c, to);
+}
+
 /* Every delta leads to a later version, so one pass from the goal backwards finds the path. */
 static path shortest_path(const catalog *c, const route_request *r, int64_t from) {
-    const int64_t length = r->goal - from;
+    const size_t length = steps_between(c, from, r->goal);
     path *paths =
-        length >= 0 && catalog_find(c, r->goal) ? calloc((size_t)length + 1, sizeof *paths) : NULL;
+        from <= r->goal && catalog_find(c, r->goal) ? calloc(length + 1, sizeof *paths) : NULL;
     if (!paths)
         return (path){INFINITY, NULL};
-    for (int64_t i = 0; i < length; i++)
+    for (size_t i = 0; i < length; i++)
         paths[i].seconds = INFINITY;
     const size_t first = catalog_first_file(c, from + 1);
     for (size_t i = catalog_first_file(c, r->goal + 1); i-- > first;) {
         const catalog_file *f = &c->files[i];
         if (f->key.from.number < from)
             continue;
-        const double seconds = seconds_for(c, r, f) + paths[f->key.to.number - from].seconds;
-        if (seconds < paths[f->key.from.number - from].seconds)
-            paths[f->key.from.number - from] = (path){seconds, f};
+        const double seconds =
+            seconds_for(c, r, f) + paths[steps_between(c, from, f->key.to.number)].seconds;
+        path *start = &paths[steps_between(c, from, f->key.from.number)];
+        if (seconds < start->seconds)
+            *start = (path){seconds, f};
     }
     const path found = paths[0];
     free(paths);
@@ -51,22 +58,23 @@ static path shortest_path(const catalog *c, const route_request *r, int64_t from
 static bool holds_known_version(const catalog *c, const route_request *r) {
     if (!r->digest || r->number == SPW_NO_VERSION)
         return false;
-    const catalog_entry *own = catalog_find(c, r->number), *child = catalog_find(c, r->number + 1);
+    const catalog_entry *own = catalog_find(c, r->number), *child = catalog_child(c, r->number);
     return own ? digest_equal(&own->version.digest, r->digest)
                : child && digest_equal(&child->version.parent, r->digest);
 }
 
 static int64_t newest_with_digest(const catalog *c, const route_request *r) {
-    for (int64_t number = r->goal; r->digest && catalog_find(c, number); number--)
-        if (digest_equal(&catalog_find(c, number)->version.digest, r->digest))
-            return number;
+    for (const catalog_entry *entry = catalog_find(c, r->goal); r->digest && entry;
+         entry = catalog_find(c, entry_parent_number(entry)))
+        if (digest_equal(&entry->version.digest, r->digest))
+            return entry->version.number;
     return SPW_NO_VERSION;
 }
 
 /* An anchor makes the engine load every tensor, so it never takes the place of a single delta. */
 static bool anchor_is_quicker(const catalog *c, const route_request *r, const catalog_file *anchor,
                               int64_t from, double delta_seconds) {
-    return anchor && anchor->key.to.number > from + 1 &&
+    return anchor && entry_parent_number(catalog_find(c, anchor->key.to.number)) > from &&
            seconds_for(c, r, anchor) + shortest_path(c, r, anchor->key.to.number).seconds <
                delta_seconds;
 }

@@ -21,6 +21,7 @@ struct hub {
     scrubber scrubber;
     credential_watch credential_watch;
     publishing publishing;
+    mirror mirror;
     serving serving;
     job_service jobs;
     ledger_watch ledger_watch;

@@ -137,8 +137,7 @@ static spw_status copy_versions(backup *b, spw_error *err) {
 /* ---- The rest -------------------------------------------------------------------------------- */
 
 static spw_status copy_credentials(backup *b, spw_error *err) {
-    static const char *const names[] = {IDENTITY_FILE, TOKENS_FILE, PUBLISHER_FILE,
-                                        STATUS_TOKEN_FILE, INVITATIONS_FILE};
+    static const char *const names[] = {SECRET_FILES};
     const size_t always_there = 2;
     char from[PATH_MAX];
     for (size_t i = 0; i < COUNT_OF(names); i++) {

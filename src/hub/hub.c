@@ -40,6 +40,8 @@ static spw_status on_message(void *owner, peer *p, const message *m, spw_error *
         return publish_on_message(&h->publishing, p, m, err);
     case MSG_NEED:
     case MSG_RELAY_FAILED:
+    case MSG_WANT_LINKS:
+    case MSG_BUCKET_FAILED:
         serve_on_message(&h->serving, p, m);
         return SPW_OK;
     case MSG_REPORT:
@@ -88,12 +90,13 @@ static void tick(void *owner) {
     hub *h = owner;
     access_tick(&h->access);
     settle_contest(h);
-    publish_tick(&h->publishing);
+    publish_tick(&h->publishing, mirror_holds_publisher(&h->mirror));
     storage_tick(&h->storage);
     scrubber_tick(&h->scrubber);
     credential_watch_tick(&h->credential_watch);
     ledger_watch_tick(&h->ledger_watch);
     serve_tick(&h->serving);
+    mirror_tick(&h->mirror, &h->serving.demand);
     jobs_tick(&h->jobs);
     activity_tick(&h->activity);
     web_tick(&h->web);
@@ -114,6 +117,7 @@ static void connect_parts(hub *h, uint32_t max_streams) {
     h->serving.storage = &h->storage;
     h->serving.upload = &h->publishing.upload;
     h->serving.deriver = &h->publishing.verifier.deriver;
+    h->serving.mirror = &h->mirror;
     h->serving.max_streams = max_streams ? max_streams : DEFAULT_HUB_STREAMS;
     h->activity.hub =
         (hub_view){&h->loop,    &h->access.roster, &h->storage.catalog, &h->publishing.upload,
@@ -121,7 +125,35 @@ static void connect_parts(hub *h, uint32_t max_streams) {
     h->web = (web){.loop = &h->loop, .log = &h->log, .folder = h->folder, .activity = &h->activity};
 }
 
-static spw_status open_folder(hub *h, uint64_t max_disk, spw_error *err) {
+static spw_status check_port(const char *text, spw_error *err) {
+    address at;
+    endpoint bound;
+    int fd = -1;
+    TRY(address_parse(text, &at, err));
+    const spw_status status = address_listen(&at, &fd, &bound, err);
+    if (fd >= 0)
+        close(fd);
+    return status;
+}
+
+static spw_status prepare_bucket(hub *h, const hub_options *o, spw_error *err) {
+    char claim[PATH_MAX];
+    TRY(path_join(claim, h->folder, CLAIM_FILE, err));
+    if (!o->bucket && path_exists(claim))
+        log_line(&h->log, "this run had a bucket, which falls behind from now on: a hub that "
+                          "resumed from it could use version numbers again");
+    if (!o->bucket)
+        return SPW_OK;
+    /* A hub that could not listen must not take the run from one that does. */
+    TRY(check_port(o->listen, err));
+    if (o->http)
+        TRY(check_port(o->http, err));
+    const mirror_options options = {o->bucket,          h->folder, o->threads,
+                                    o->bucket_grace_ms, o->cancel, &h->log};
+    return mirror_prepare(&h->mirror, &options, err);
+}
+
+static spw_status open_folder(hub *h, const hub_options *options, spw_error *err) {
     char versions[PATH_MAX];
     TRY(folder_create(h->folder, 0700, err));
     TRY(folder_lock(&h->folder_lock, h->folder, err));
@@ -129,7 +161,8 @@ static spw_status open_folder(hub *h, uint64_t max_disk, spw_error *err) {
     TRY(folder_create(versions, 0777, err));
     TRY(output_sweep(h->folder, err));
     TRY(output_sweep(versions, err));
-    return storage_open(&h->storage, &h->loop, versions, max_disk, err);
+    TRY(prepare_bucket(h, options, err));
+    return storage_open(&h->storage, &h->loop, versions, options->max_disk, err);
 }
 
 static address own_address(const hub *h) {
@@ -151,7 +184,7 @@ static spw_status start(hub *h, const hub_options *options, spw_error *err) {
         TRY(address_parse(options->advertise, &advertised, err));
     TRY(loop_open(&h->loop, tick, h, err));
     connect_parts(h, options->max_streams);
-    TRY(open_folder(h, options->max_disk, err));
+    TRY(open_folder(h, options, err));
     TRY(credentials_mend(h->folder, &h->storage.damage, err));
     TRY(access_open(&h->access, &listen, err));
     TRY(web_open(&h->web, options->http, err));
@@ -160,6 +193,9 @@ static spw_status start(hub *h, const hub_options *options, spw_error *err) {
     TRY(jobs_open(&h->jobs, &h->serving, &h->log, h->folder,
                   options->max_job_bytes ? options->max_job_bytes : DEFAULT_MAX_JOB_BYTES, err));
     TRY(ledger_watch_open(&h->ledger_watch, &h->jobs, &h->access, &h->storage.damage, err));
+    if (options->bucket)
+        TRY(mirror_open(&h->mirror, &h->storage, &h->publishing.upload,
+                        &h->publishing.verifier.deriver, err));
     if (!options->advertise)
         advertised = own_address(h);
     TRY(identity_write_urls(h->folder, &advertised, &port->fingerprint, &h->access.tokens, err));
@@ -212,6 +248,7 @@ void hub_close(hub *h) {
     activity_close(&h->activity);
     jobs_close(&h->jobs);
     serve_close(&h->serving);
+    mirror_close(&h->mirror);
     publish_close(&h->publishing);
     credential_watch_close(&h->credential_watch);
     storage_close(&h->storage);

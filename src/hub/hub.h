@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/log.h"
+#include "net/https.h"
 
 typedef struct hub hub;
 
@@ -12,6 +13,9 @@ typedef struct {
     uint64_t max_job_bytes; /* of the jobs and results that are not yet released */
     uint32_t max_streams, threads;
     logger log;
+    const char *bucket;      /* s3://BUCKET/PREFIX, or NULL */
+    int64_t bucket_grace_ms; /* how long the bucket keeps a file that the run no longer needs */
+    cancel_flag cancel;      /* of the start, which may download the run */
 } hub_options;
 
 /* Returns once it is serving, on threads of its own, and has written its URLs. */

@@ -152,10 +152,7 @@ static bool lingers(const conn *c) {
 }
 
 static void tune_for_bulk(conn *c) {
-    /* Buffer sizes are left alone: setting one turns off the kernel's own tuning. */
-    const char *wanted = getenv("SPARROW_CONGESTION");
-    wanted = wanted && *wanted ? wanted : "bbr";
-    setsockopt(c->fd, IPPROTO_TCP, TCP_CONGESTION, wanted, (socklen_t)strlen(wanted));
+    socket_tune_for_bulk(c->fd);
     c->is_tuned = true;
 }
 

@@ -8,7 +8,9 @@
 #include <errno.h>
 #include <netdb.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #define MAX_URL_FILE (4 * KIB)
@@ -87,4 +89,11 @@ spw_status address_listen(const address *at, int *fd, endpoint *bound, spw_error
     if (*fd < 0 || getsockname(*fd, (struct sockaddr *)&bound->socket, &bound->size) != 0)
         return FAIL_ERRNO(err, SPW_IO, "cannot listen on %s", address_format(at).text);
     return SPW_OK;
+}
+
+void socket_tune_for_bulk(int fd) {
+    /* Buffer sizes are left alone: setting one turns off the kernel's own tuning. */
+    const char *wanted = getenv("SPARROW_CONGESTION");
+    wanted = wanted && *wanted ? wanted : "bbr";
+    setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, wanted, (socklen_t)strlen(wanted));
 }

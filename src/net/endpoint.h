@@ -28,3 +28,5 @@ address address_of(const endpoint *e);
 const char *address_of_everything(void);
 /* Opens a socket that does not block. The caller closes `fd` unless it is negative. */
 spw_status address_listen(const address *at, int *fd, endpoint *bound, spw_error *err);
+
+void socket_tune_for_bulk(int fd);

@@ -52,6 +52,11 @@ size_t parcel_piece_bytes(const parcel *p, size_t index) {
     return p->sealed ? min_u64(PIECE_BYTES, p->size - index * PIECE_BYTES) : PIECE_BYTES;
 }
 
+sha256 parcel_piece_hash(const parcel *p, size_t index) {
+    assert(index < p->hashed);
+    return p->pieces[index].hash;
+}
+
 static bool reserve(parcel *p, size_t index) {
     size_t before = p->capacity;
     if (!ARRAY_RESERVE(p->pieces, p->capacity, index)) {

@@ -91,6 +91,8 @@ static inline bool parcel_expects_pieces(const parcel *p) {
 
 bool parcel_has(const parcel *p, size_t index);
 size_t parcel_piece_bytes(const parcel *p, size_t index);
+/* Of a piece below `hashed`. */
+sha256 parcel_piece_hash(const parcel *p, size_t index);
 bool parcel_waits_for_disk(const parcel *p);
 /* False until the pieces that an earlier attempt left in the file have been checked. */
 bool parcel_knows_what_it_lacks(const parcel *p);

@@ -33,7 +33,8 @@ static spw_status hash_manifest(const manifest *m, sha256 *out, spw_error *err) 
         buffer_put_varint(&text, m->tensors[i].shard);
     }
     buffer_put_varint(&text, m->file_count);
-    for (const side_file *f = m->files; f < m->files + m->file_count; f++) {
+    for (size_t i = 0; i < m->file_count; i++) {
+        const side_file *f = &m->files[i];
         const sha256 contents = sha256_of((slice){f->data, f->size});
         buffer_put_text(&text, f->name);
         buffer_put(&text, &contents, sizeof contents);

@@ -15,8 +15,16 @@ typedef enum {
 typedef enum {
     VIA_UNKNOWN = 0,
     VIA_RELAY = 1,
-    VIA_HUB = 2
+    VIA_HUB = 2,
+    VIA_BUCKET = 3 /* needs FEATURE_BUCKET */
 } parcel_source;
+
+/* Why a follower has left the bucket. */
+typedef enum {
+    BUCKET_UNREACHABLE = 0,
+    BUCKET_LACKS_PART = 1,
+    BUCKET_PART_IS_WRONG = 2
+} bucket_fault;
 
 /* Whether a client that is starting can get the run's base model. */
 typedef enum {

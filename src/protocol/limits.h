@@ -16,6 +16,19 @@
 /* A relay may learn of a parcel after its followers do, so it waits this long to send MISSING. */
 #define MISSING_GRACE_MS 1000
 
+/* A bucket holds a file as parts of this size. A link is a signed URL for one of them. */
+#ifndef PART_PIECES /* Only an emulation in miniature changes it, as it is part of the format. */
+#define PART_PIECES 64
+#endif
+#define PART_BYTES (PART_PIECES * PIECE_BYTES)
+#define MAX_FILE_PARTS (MAX_PIECES / PART_PIECES)
+#define MAX_LINK_BYTES (32 * KIB)
+#define LINK_WINDOW 32 /* how many parts ahead a follower gets links */
+
+static inline uint64_t parts_in(uint64_t bytes) {
+    return (bytes + PART_BYTES - 1) / PART_BYTES;
+}
+
 #define MAX_PAYLOAD_BYTES (16 * MIB)
 #define MAX_FAILURE_TEXT 255
 #define MAX_RESULT_VERSIONS 256

@@ -152,7 +152,7 @@ static void code_offer(coder *c, message *m) {
     o->newest = code_number(c, o->newest);
     if (!code_optional(c, o->bytes || o->via))
         return;
-    o->via = (parcel_source)code_varint(c, o->via, VIA_HUB);
+    o->via = (parcel_source)code_varint(c, o->via, VIA_BUCKET);
     o->bytes = code_varint(c, o->bytes, INT64_MAX);
     o->later_bytes = code_varint(c, o->later_bytes, INT64_MAX);
     o->dense_bytes = code_varint(c, o->dense_bytes, INT64_MAX);
@@ -197,6 +197,8 @@ static void code_fetches(coder *c, fetch_report *f) {
                           &f->join_rate};
     for (size_t i = 0; i < COUNT_OF(counts); i++)
         *counts[i] = code_varint(c, *counts[i], INT64_MAX);
+    if (code_optional(c, f->bucket_bytes))
+        f->bucket_bytes = code_varint(c, f->bucket_bytes, INT64_MAX);
 }
 
 static void code_report(coder *c, message *m) {
@@ -231,6 +233,26 @@ static void code_passes(coder *c, message *m) {
 
 static void code_relay_failed(coder *c, message *m) {
     m->relay_failed = code_u64(c, m->relay_failed);
+}
+
+static void code_want_links(coder *c, message *m) {
+    m->want_links.parcel = code_u64(c, m->want_links.parcel);
+    m->want_links.first = code_varint(c, m->want_links.first, MAX_FILE_PARTS);
+    m->want_links.again = code_flag(c, m->want_links.again);
+}
+
+static void code_link(coder *c, message *m) {
+    m->link.parcel = code_u64(c, m->link.parcel);
+    m->link.part = code_varint(c, m->link.part, MAX_FILE_PARTS);
+    m->link.url = code_blob(c, m->link.url, MAX_LINK_BYTES);
+}
+
+static void code_bucket_failed(coder *c, message *m) {
+    msg_bucket_failed *f = &m->bucket_failed;
+    f->parcel = code_u64(c, f->parcel);
+    f->part = code_varint(c, f->part, MAX_FILE_PARTS);
+    f->fault = (bucket_fault)code_varint(c, f->fault, BUCKET_PART_IS_WRONG);
+    code_text(c, f->why, sizeof f->why);
 }
 
 /* ---- Publishing ------------------------------------------------------------------------------ */
@@ -438,6 +460,9 @@ static const struct {
     [MSG_PASSES] = {FROM_HUB, FEATURE_PASSES, code_passes},
     [MSG_OUTDATED] = {FROM_HUB, FEATURE_OUTDATED, NULL},
     [MSG_SNAPSHOT] = {FROM_HUB, FEATURE_JOINS, code_snapshot},
+    [MSG_WANT_LINKS] = {FROM_FOLLOWER, FEATURE_BUCKET, code_want_links},
+    [MSG_LINK] = {FROM_HUB, FEATURE_BUCKET, code_link},
+    [MSG_BUCKET_FAILED] = {FROM_FOLLOWER, FEATURE_BUCKET, code_bucket_failed},
     [MSG_WANT] = {FROM_STREAM, 0, code_want},
     [MSG_PIECE] = {FROM_STREAM, 0, code_piece},
     [MSG_MISSING] = {FROM_STREAM, 0, code_missing},

@@ -39,6 +39,9 @@ typedef enum {
     MSG_PASSES = 23,
     MSG_OUTDATED = 24,
     MSG_SNAPSHOT = 25,
+    MSG_WANT_LINKS = 26,
+    MSG_LINK = 27,
+    MSG_BUCKET_FAILED = 28,
 
     MSG_WANT = 30,
     MSG_PIECE = 31,
@@ -163,11 +166,29 @@ typedef struct {
     spw_error why;
 } msg_withdrawn;
 
+/* Asks for the links of LINK_WINDOW parts, each once the bucket has it. */
+typedef struct {
+    uint64_t parcel, first;
+    bool again; /* also for those that were sent before */
+} msg_want_links;
+
+typedef struct {
+    uint64_t parcel, part;
+    slice url; /* empty if the rest of the parcel is to come from the hub */
+} msg_link;
+
+typedef struct {
+    uint64_t parcel, part;
+    bucket_fault fault;
+    char why[MAX_FAILURE_TEXT + 1];
+} msg_bucket_failed;
+
 /* What a follower has fetched from others than the hub, and how far its join has got. */
 typedef struct {
     int64_t kept_from; /* as a relay, it has every delta after this version */
     uint64_t relay_bytes, base_bytes;
     uint64_t join_bytes, join_total, join_rate; /* all zero unless it is joining */
+    uint64_t bucket_bytes;
 } fetch_report;
 
 typedef struct {
@@ -328,6 +349,9 @@ typedef struct {
         msg_committed committed;
         msg_withdrawn withdrawn;
         msg_snapshot snapshot;
+        msg_want_links want_links;
+        msg_link link;
+        msg_bucket_failed bucket_failed;
         msg_report report;
         msg_source source;
         msg_passes passes;

@@ -8,12 +8,6 @@
 
 #define ROUNDING 1e-11
 
-/* How much of a version a source has, and how fast that grows. */
-typedef struct {
-    double bytes, rate;
-    wan_limit limit;
-} supply;
-
 static bool is_flowing(const host *h) {
     return h->transfer.state == TRANSFER_FLOWING;
 }
@@ -37,6 +31,8 @@ static bool relay_has_file(const world *w, const transfer *t) {
 
 static supply supply_of(const world *w, const transfer *t) {
     const wan_model *m = &w->wan;
+    if (t->via_bucket)
+        return bucket_model_supply(w, t);
     if (w->now < t->made_until) {
         const double rate = t->size / (double)(t->made_until - t->made_from);
         return (supply){rate * (double)(w->now - t->made_from), rate, WAN_DECODING};
@@ -60,6 +56,7 @@ static supply supply_of(const world *w, const transfer *t) {
 void flows_advance(world *w) {
     double elapsed = (double)(w->now - w->wan.advanced_at);
     w->wan.advanced_at = w->now;
+    bucket_model_advance(w, elapsed);
     /* Flows from the hub advance first, since they supply the relayed ones. */
     for (int relayed = 0; elapsed > 0 && relayed <= 1; relayed++) {
         for (host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++) {
@@ -69,7 +66,7 @@ void flows_advance(world *w) {
             double gained = fmax(0, fmin(t->rate * elapsed, supply_of(w, t).bytes - t->done));
             t->done += gained;
             meter_waited(w, t->limit, elapsed);
-            meter_crossed(w, h, relayed ? 0 : gained);
+            meter_fetched(w, h, relayed ? 0 : gained);
             meter_joined(w, relayed || (t->has_joined && t->kind == PARCEL_DELTA) ? 0 : gained);
         }
     }
@@ -116,7 +113,7 @@ static void choose_sources(world *w) {
         transfer *t = &h->transfer;
         if (t->state == TRANSFER_WAITING || is_withdrawn(t))
             transfer_restart(w, h);
-        t->relay = is_flowing(h) && !t->bypassing ? t->assigned_relay : NULL;
+        t->relay = is_flowing(h) && !t->bypassing && !t->via_bucket ? t->assigned_relay : NULL;
         t->relay_has_it |= t->relay && relay_has_file(w, t);
         if (t->relay && !t->relay_has_it && w->now >= t->missing_at) {
             t->bypassing = true;
@@ -145,8 +142,38 @@ static void share(world *w, host *first, const host *end, bool relayed, double b
             hold_to(&h->transfer, level, limit);
 }
 
+static bool is_from_hub(const host *h) {
+    return is_flowing(h) && !h->transfer.relay && !h->transfer.via_bucket;
+}
+
+/* The uploads to the bucket count as one flow. */
+static void share_uplink(world *w) {
+    host *end = w->hosts + w->scenario->host_count;
+    const double uploads = bucket_model_demand(w);
+    size_t count = 0;
+    w->wan.demands[count++] = uploads;
+    for (const host *h = w->hosts; h < end; h++)
+        if (is_from_hub(h))
+            w->wan.demands[count++] = h->transfer.rate;
+    const double level =
+        link_fair_level(w->wan.demands, count, link_goodput(w->scenario->wan->uplink) / 1000);
+    for (host *h = w->hosts; h < end; h++)
+        if (is_from_hub(h))
+            hold_to(&h->transfer, level, WAN_UPLINK);
+    if (w->wan.bucket.count)
+        bucket_model_set_rates(w, fmin(uploads, level));
+    for (host *h = w->hosts; h < end; h++) {
+        transfer *t = &h->transfer;
+        if (!is_flowing(h) || !t->via_bucket)
+            continue;
+        const supply source = supply_of(w, t);
+        if (has_reached(t, source.bytes))
+            hold_to(t, source.rate, source.limit);
+    }
+}
+
 static bool is_live(const world *w, const host *h) {
-    return is_flowing(h) && !h->transfer.relay &&
+    return is_from_hub(h) &&
            transfer_is_live(&h->transfer.file, (int64_t)w->hub.head, h->transfer.has_joined);
 }
 
@@ -158,7 +185,7 @@ static void note_live_flows(world *w) {
 
 /* Whether the flow pauses for the live delta. A cold relay's trickle is too small to model. */
 static bool yields(const world *w, const host *h) {
-    return !h->transfer.relay && !is_live(w, h) && w->now < yielding_ends_at(&w->wan.yielding);
+    return is_from_hub(h) && !is_live(w, h) && w->now < yielding_ends_at(&w->wan.yielding);
 }
 
 /* Sets the rates of the flows from the hub, or of those from relays, region by region. */
@@ -167,10 +194,16 @@ static void set_rates(world *w, bool relayed) {
     for (host *first = w->hosts, *h = first; first < end; first = h) {
         const wan_region *region = region_of(w, first);
         const double stream_limit = link_stream_limit(region) / 1000;
-        for (; h < end && h->place->region == first->place->region; h++) {
+        for (; h < end && (region->is_lone ? h == first : h->place->region == first->place->region);
+             h++) {
             transfer *t = &h->transfer;
             if (!is_flowing(h) || (t->relay != NULL) != relayed)
                 continue;
+            if (t->via_bucket) {
+                t->rate = bucket_model_read_rate(w, h);
+                t->limit = WAN_BUCKET;
+                continue;
+            }
             const bool waits = yields(w, h);
             t->rate = waits ? 0 : relayed ? WAN_UNLIMITED : h->recipient.hub_streams * stream_limit;
             t->limit = waits ? WAN_LINK : WAN_STREAMS;
@@ -185,7 +218,7 @@ static void set_rates(world *w, bool relayed) {
 
 /* The time until a flow ends, catches up with its source, stops yielding or leaves its relay. */
 static int64_t next_change_ms(const world *w) {
-    double soonest = INFINITY;
+    double soonest = bucket_model_next_change_ms(w);
     for (const host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++) {
         const transfer *t = &h->transfer;
         if (is_flowing(h) && yields(w, h))
@@ -208,6 +241,8 @@ static void rebalance(world *w, void *owner) {
     (void)owner;
     flows_advance(w);
     note_live_flows(w);
+    if (bucket_model_settle(w) && w->wan.trainer_waits)
+        transfer_publish(w);
     host *end = w->hosts + w->scenario->host_count;
     for (host *h = w->hosts; h < end; h++)
         if (is_flowing(h) && has_reached(&h->transfer, h->transfer.size))
@@ -215,7 +250,7 @@ static void rebalance(world *w, void *owner) {
     choose_sources(w);
     note_live_flows(w);
     set_rates(w, false);
-    share(w, w->hosts, end, false, w->scenario->wan->uplink, WAN_UPLINK);
+    share_uplink(w);
     set_rates(w, true);
     wake_after(w, &w->wan.rebalance, next_change_ms(w));
 }
@@ -236,8 +271,9 @@ int64_t flows_upstream_ms(world *w, host *h, uint64_t tokens) {
     double bytes = (double)tokens * s->result_bytes_per_token;
     if (bytes > 0) {
         double stream = join_queue(w, &h->sending_until, bytes, link_stream_limit(region));
-        double link = join_queue(w, &w->wan.link_free_at[h->place->region], bytes,
-                                 link_goodput(region->bandwidth));
+        double link = join_queue(
+            w, region->is_lone ? &h->link_free_at : &w->wan.link_free_at[h->place->region], bytes,
+            link_goodput(region->bandwidth));
         double uplink = join_queue(w, &w->wan.uplink_free_at, bytes, link_goodput(s->uplink));
         h->sending_until = fmax(stream, fmax(link, uplink));
         meter_crossed(w, h, bytes);

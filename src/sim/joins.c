@@ -53,51 +53,67 @@ static base_access access_to_base(const world *w, const host *h) {
 
 /* A region's downloads take turns, and loading one takes as long as decoding an anchor. */
 int64_t joins_fetch_base_ms(world *w, const host *h) {
-    double *free_at = &w->wan.cdn_free_at[h->place->region];
+    double own = 0,
+           *free_at = region_of(w, h)->is_lone ? &own : &w->wan.cdn_free_at[h->place->region];
     *free_at = fmax(*free_at, (double)w->now) + 1000 * (double)w->scenario->dense_bytes /
                                                     link_goodput(region_of(w, h)->cdn_bandwidth);
     return llround(*free_at) - w->now + sync_of(w)->anchor_decode_ms;
 }
 
-static uint64_t cumulative_bytes(const world *w, int64_t version) {
+uint64_t joins_cumulative_bytes(const world *w, int64_t version) {
     return min_u64(sync_of(w)->cumulative_bytes, (uint64_t)version * w->scenario->delta_bytes);
 }
 
 /* ---- Choosing -------------------------------------------------------------------------------- */
 
 /* As in the hub, none is begun while an upload is under way. */
-static bool take_made_file(const world *w, transfer *t, made_file *f, bool is_fresh, int64_t ms) {
+static bool make_file(const world *w, made_file *f, bool is_fresh) {
     if (!is_fresh && w->wan.newest != w->hub.head)
         return false;
     if (!is_fresh)
         *f = (made_file){true, (int64_t)w->hub.head, w->now};
+    return true;
+}
+
+static void take_made_file(const world *w, transfer *t, const made_file *f, int64_t ms) {
     const spw_version v = store_model_version(w, f->version);
     t->file = key_of_anchor(&v);
     t->made_from = f->began_at;
     t->made_until = f->began_at + ms;
-    return true;
 }
 
 static bool take_snapshot(const world *w, transfer *t, host *relay) {
     made_file *f = &relay->transfer.snapshot;
     const relay_view view = view_of(w, relay);
-    const bool is_fresh =
-        f->exists && joining_snapshot_is_fresh(&w->hub.catalog, &view, f->version);
+    if (!make_file(w, f,
+                   f->exists && joining_snapshot_is_fresh(&w->hub.catalog, &view, f->version)))
+        return false;
+    take_made_file(w, t, f, sync_of(w)->anchor_encode_ms);
     t->kind = PARCEL_SNAPSHOT;
     t->size = (double)w->scenario->anchor_bytes;
-    return take_made_file(w, t, f, is_fresh, sync_of(w)->anchor_encode_ms);
+    return true;
+}
+
+bool joins_make_cumulative(world *w) {
+    made_file *f = &w->wan.cumulative;
+    return make_file(w, f,
+                     f->exists && joining_cumulative_is_fresh(&w->hub.catalog, f->version,
+                                                              joins_cumulative_bytes(w, f->version),
+                                                              sync_of(w)->bucket));
+}
+
+int64_t joins_cumulative_ms(const world *w) {
+    return sync_of(w)->anchor_decode_ms + sync_of(w)->anchor_encode_ms;
 }
 
 static bool take_cumulative(world *w, transfer *t) {
-    made_file *f = &w->wan.cumulative;
-    const bool is_fresh = f->exists && joining_cumulative_is_fresh(&w->hub.catalog, f->version,
-                                                                   cumulative_bytes(w, f->version));
-    if (!take_made_file(w, t, f, is_fresh,
-                        sync_of(w)->anchor_decode_ms + sync_of(w)->anchor_encode_ms))
+    const made_file *f = &w->wan.cumulative;
+    if (!joins_make_cumulative(w))
         return false;
+    take_made_file(w, t, f, joins_cumulative_ms(w));
     t->kind = PARCEL_CUMULATIVE;
     t->file.from = (spw_version_id){0, weights_of(0).digest};
-    t->size = (double)cumulative_bytes(w, f->version);
+    t->size = (double)joins_cumulative_bytes(w, f->version);
     return true;
 }
 
@@ -147,7 +163,8 @@ bool joins_choose(world *w, host *h) {
         .relay = relay ? &view : NULL,
         .started_from_relay = h->recipient.joined_from == h->recipient.relay,
         .hub_can_derive = true,
-        .cumulative_bytes = last->exists ? cumulative_bytes(w, last->version) : 0};
+        .cumulative_bytes = last->exists ? joins_cumulative_bytes(w, last->version) : 0,
+        .bucket = sync_of(w)->bucket ? &w->wan.bucket.contents : NULL};
     join_step step = joining_next(c, &request);
     if (step.action == JOIN_ARRIVED)
         step.via = joining_source_of_upload(c, request.relay);

@@ -43,6 +43,7 @@ void meter_batch_taken(world *w, uint32_t step) {
         m->began_at = w->now;
     } else if (step + 1 == s->warm_up_steps + s->measured_steps) {
         m->counting = false;
+        w->result->wan->stored_bytes = (double)contents_bytes(&w->wan.bucket.contents);
         w->finished = w->cut_short = true;
     }
     meter_phase(w, WAN_TRAIN, true);
@@ -56,6 +57,28 @@ void meter_waited(world *w, wan_limit limit, double ms) {
 void meter_crossed(world *w, const host *h, double bytes) {
     if (w->meter.counting)
         w->result->wan->crossed_bytes[h->place->region] += bytes;
+}
+
+void meter_fetched(world *w, const host *h, double bytes) {
+    if (!h->transfer.via_bucket)
+        meter_crossed(w, h, bytes);
+    if (w->meter.counting)
+        *(h->transfer.via_bucket ? &w->result->wan->read_bytes : &w->result->wan->uplink_bytes) +=
+            bytes;
+}
+
+void meter_written(world *w, double bytes, double overhead_bytes) {
+    if (w->meter.counting) {
+        w->result->wan->written_bytes += bytes;
+        w->result->wan->uplink_bytes += bytes + overhead_bytes;
+    }
+}
+
+void meter_requests(world *w, double reads, double writes) {
+    if (w->meter.counting) {
+        w->result->wan->reads += reads;
+        w->result->wan->writes += writes;
+    }
 }
 
 void meter_joined(world *w, double bytes) {

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #define STALL_MS (30LL * 24 * 3600 * 1000)
+#define MONTH_SECONDS (30 * 24 * 3600.0)
 #define COMMIT_MS 2
 #define BUSY_TRAINER 0.99
 #define SEARCH_STRIDE 16
@@ -72,6 +73,7 @@ static spw_status simulate(const plan_scenario *p, const plan_system *system,
                             .places = p->places,
                             .result_bytes_per_token = p->result_bytes_per_token,
                             .sync = system->sync,
+                            .bucket = p->bucket,
                             .warm_up_steps = 2 * (p->lag + 1),
                             .measured_steps = p->work.steps};
     t->sim = (sim_scenario){.seed = p->seed,
@@ -115,10 +117,20 @@ static void summarise(const plan_scenario *p, plan_outcome *o, bool pays_egress)
         bytes += run->crossed_bytes[i];
         egress_usd += run->crossed_bytes[i] / 1e9 * p->usd_per_gb[i];
     }
-    const double usd = p->usd_per_hour * seconds / 3600 + egress_usd;
+    bytes += run->read_bytes;
+    egress_usd +=
+        (run->read_bytes * p->bucket_usd.read_gb + run->written_bytes * p->bucket_usd.written_gb) /
+        1e9;
+    const double bucket_usd =
+        (run->reads * p->bucket_usd.million_reads + run->writes * p->bucket_usd.million_writes) /
+            1e6 +
+        run->stored_bytes / 1e9 * p->bucket_usd.stored_gb_month * seconds / MONTH_SECONDS;
+    const double usd = p->usd_per_hour * seconds / 3600 + egress_usd + bucket_usd;
     const double steps = seconds > 0 ? (double)p->work.steps : NAN;
     o->join_bytes = run->join_bytes / steps;
     o->egress_usd = egress_usd / steps;
+    o->uplink_bytes = run->uplink_bytes / steps;
+    o->bucket_usd = bucket_usd / steps;
     o->usd = usd / steps;
     o->step_seconds = seconds / steps;
     o->tokens_per_second = tokens_per_second(run);
@@ -170,7 +182,7 @@ static spw_status find_least_bandwidth(const study *s, plan_outcome *o, spw_erro
 
 static const char *longest_wait(const wan_result *run) {
     static const char *const names[WAN_LIMIT_COUNT] = {
-        "extraction", "uplink", "link", "streams", "relay", "round-trips", "decoding"};
+        "extraction", "uplink", "link", "streams", "relay", "round-trips", "decoding", "bucket"};
     wan_limit longest = 0;
     for (wan_limit limit = 0; limit < WAN_LIMIT_COUNT; limit++)
         if (run->waited_ms[limit] > run->waited_ms[longest])

@@ -28,6 +28,12 @@ typedef struct {
     int64_t train_ms;
     double uplink, result_bytes_per_token, usd_per_hour;
 
+    bool has_bucket;
+    wan_bucket bucket;
+    struct {
+        double read_gb, written_gb, stored_gb_month, million_reads, million_writes;
+    } bucket_usd;
+
     wan_region regions[WAN_MAX_REGIONS];
     double usd_per_gb[WAN_MAX_REGIONS];
     size_t region_count;
@@ -49,6 +55,7 @@ typedef struct {
     double step_seconds, tokens_per_second, gap, sync_seconds, egress_bytes, tokens_per_usd,
         least_mbit_per_second;
     double join_bytes, egress_usd, usd; /* for a step, like `egress_bytes`; `usd` includes egress */
+    double uplink_bytes, bucket_usd;    /* the same; the second is for requests and storage */
     const char *bottleneck;
     wan_result run;
 } plan_outcome;

@@ -25,6 +25,7 @@
 /* Assumptions, for what a scenario does not give. */
 #define COPY_BYTES_PER_S 25e9 /* one PCIe 4 link */
 #define PAUSE_S 1
+#define REQUEST_S 0.1
 #define CUMULATIVE_SHARE 0.11
 #define PAPER_BYTES_PER_S (16.38e9 / 5) /* the paper reports 5 s for an 8B model */
 
@@ -115,6 +116,25 @@ static void read_trainer(reading *r, const fields *root) {
     r->plan->usd_per_hour = read_price(&f, "usd_per_hour");
 }
 
+static void read_bucket(reading *r, const fields *root) {
+    plan_scenario *p = r->plan;
+    p->has_bucket = field_is_given(root, "bucket");
+    if (!p->has_bucket)
+        return;
+    fields f = field_object(
+        root, "bucket",
+        "write_mbit_per_second, read_mbit_per_second, request_seconds, usd_per_gb_read, "
+        "usd_per_gb_written, usd_per_gb_month, usd_per_million_reads, usd_per_million_writes");
+    p->bucket = (wan_bucket){read_rate(&f, "write_mbit_per_second", PLAN_MOST_MBIT),
+                             read_rate(&f, "read_mbit_per_second", PLAN_MOST_MBIT),
+                             1000 * read_or_assume(r, &f, "request_seconds", REQUEST_S)};
+    p->bucket_usd.read_gb = read_price(&f, "usd_per_gb_read");
+    p->bucket_usd.written_gb = read_price(&f, "usd_per_gb_written");
+    p->bucket_usd.stored_gb_month = read_price(&f, "usd_per_gb_month");
+    p->bucket_usd.million_reads = read_price(&f, "usd_per_million_reads");
+    p->bucket_usd.million_writes = read_price(&f, "usd_per_million_writes");
+}
+
 static void read_work(plan_scenario *p, const fields *root) {
     fields f = field_object(root, "batch",
                             "prompts, group, median_tokens, sigma, max_tokens, bytes_per_token, "
@@ -174,6 +194,7 @@ static void read_region(const reading *r, const fields *f) {
     region->cubic = field_choice(f, "tcp", "bbr, cubic") == 1;
     region->lan_bandwidth = read_rate(f, "lan_mbit_per_second", 10000);
     region->cdn_bandwidth = read_rate(f, "cdn_mbit_per_second", 0);
+    region->is_lone = field_switch(f, "lone", false);
     p->usd_per_gb[p->region_count] = read_price(f, "usd_per_gb");
     for (size_t i = 0, count = field_list(f, "actors", LEDGER_MAX_ACTORS); i < count; i++) {
         fields actors = field_item(
@@ -218,6 +239,8 @@ static void add_usual_systems(const reading *r) {
     paper->sync.joins = false;
     paper->sync.extract_ms = to_ms(fmax(r->copy_seconds, r->model.bytes / PAPER_BYTES_PER_S));
     add_system(r, "sparrow", PLAN_ADAPTIVE);
+    if (r->plan->has_bucket)
+        add_system(r, "bucket", PLAN_ADAPTIVE)->sync.bucket = true;
 }
 
 static void override_ms(const fields *f, const char *name, double least_seconds, int64_t *ms) {
@@ -232,6 +255,9 @@ static void read_system(const reading *r, const fields *f) {
     s->sync.streams = field_count(f, "streams", 1, MAX_STREAMS, s->sync.streams);
     s->sync.relays = field_switch(f, "relays", s->sync.relays);
     s->sync.joins &= field_switch(f, "joins", true);
+    s->sync.bucket = field_switch(f, "bucket", false);
+    if (s->sync.bucket && (!r->plan->has_bucket || s->sync.whole))
+        field_fail(f, "bucket", "needs the scenario's bucket, and an encoding other than raw");
     s->delta_bytes = (uint64_t)field_number(f, "delta_bytes", 1, 1e15, (double)s->delta_bytes);
     if (s->sync.whole)
         s->anchor_bytes = s->delta_bytes;
@@ -252,14 +278,16 @@ static void read_scenario(reading *r, json_t *json, const char *path, spw_error 
     else if (json_is_object(json) &&
              field_count(&root, "format", 1, UINT32_MAX, FIELD_REQUIRED) != PLAN_FORMAT)
         field_fail(&root, "format", "is newer than this release, which reads %d", PLAN_FORMAT);
-    root = fields_of(json, "format, model, trainer, batch, regions, systems, steps, seed", err);
+    root = fields_of(json, "format, model, trainer, batch, regions, bucket, systems, steps, seed",
+                     err);
     r->model = read_model(&root, path);
     read_trainer(r, &root);
     read_work(r->plan, &root);
+    read_bucket(r, &root);
     for (size_t i = 0, count = field_list(&root, "regions", WAN_MAX_REGIONS); i < count; i++) {
         fields f = field_item(&root, "regions", i,
                               "name, mbit_per_second, round_trip_ms, loss, tcp, "
-                              "lan_mbit_per_second, cdn_mbit_per_second, usd_per_gb, actors");
+                              "lan_mbit_per_second, cdn_mbit_per_second, lone, usd_per_gb, actors");
         read_region(r, &f);
     }
     read_steps(r->plan, &root);
@@ -268,10 +296,10 @@ static void read_scenario(reading *r, json_t *json, const char *path, spw_error 
         return;
     }
     for (size_t i = 0, count = field_list(&root, "systems", PLAN_MAX_SYSTEMS); i < count; i++) {
-        fields f = field_item(
-            &root, "systems", i,
-            "name, encoding, streams, relays, joins, scheduler, delta_bytes, extract_seconds, "
-            "decode_seconds, stage_seconds");
+        fields f = field_item(&root, "systems", i,
+                              "name, encoding, streams, relays, joins, bucket, scheduler, "
+                              "delta_bytes, extract_seconds, "
+                              "decode_seconds, stage_seconds");
         read_system(r, &f);
     }
 }

@@ -17,7 +17,8 @@ static bool make_room(world *w, uint64_t bytes, bool urgent) {
     retention_unpin_all(c);
     for (const host *h = w->hosts; h < w->hosts + w->scenario->host_count; h++)
         if (h->transfer.state > TRANSFER_WAITING && h->transfer.kind != PARCEL_BASE &&
-            h->transfer.kind != PARCEL_SNAPSHOT)
+            h->transfer.kind != PARCEL_SNAPSHOT &&
+            !(c->base_bytes && h->transfer.file.to.number == 0))
             retention_pin(c, h->transfer.file);
     return retention_make_room(c, bytes, urgent, NULL, NULL) == SPW_OK;
 }
@@ -34,6 +35,8 @@ void store_model_commit(world *w, uint64_t number) {
     if (!world_allocated(w, catalog_add(c, &entry, NULL) == SPW_OK &&
                                 catalog_add_file(c, key_of_step(&v), bytes, NULL) == SPW_OK))
         return;
+    if (number == 0)
+        bucket_model_open(w);
     const anchor_need due = retention_anchor_need(c);
     if (due == ANCHOR_NOT_DUE ||
         (!make_room(w, retention_anchor_estimate(c), due == ANCHOR_URGENT) && due != ANCHOR_URGENT))

@@ -38,7 +38,8 @@ void transfer_arrived(world *w, host *h) {
     int64_t flowed_ms = w->now - t->began_at;
     int64_t decode_ms = t->kind == PARCEL_DELTA ? sync->decode_ms : sync->anchor_decode_ms;
     int64_t left_ms = (decode_ms > flowed_ms ? decode_ms - flowed_ms : 0) + sync->stage_ms +
-                      (t->kind == PARCEL_SNAPSHOT ? sync->strong_hash_ms : 0);
+                      (t->kind == PARCEL_SNAPSHOT ? sync->strong_hash_ms : 0) +
+                      bucket_model_delay_ms(w, h);
     t->state = TRANSFER_STAGING;
     t->done = t->size;
     t->rate = 0;
@@ -79,6 +80,7 @@ void transfer_begin(world *w, host *h) {
         return;
     flows_change(w);
     take_offer(w, h);
+    bucket_model_choose(w, h);
     t->state = TRANSFER_ASKING;
     t->done = t->rate = 0;
     t->limit = WAN_ROUND_TRIPS;
@@ -103,10 +105,11 @@ void transfer_reset(world *w, host *h, uint64_t held) {
     flows_change(w);
     h->transfer = (transfer){.held = held, .has_joined = held != LEDGER_NO_VERSION};
     snprintf(h->region_name, sizeof h->region_name, "%u", h->place->region % WAN_MAX_REGIONS);
-    h->recipient = (recipient){.number = h->id,
-                               .region = h->region_name,
-                               .offers_relay = w->scenario->wan->sync.relays,
-                               .wanted_streams = w->scenario->wan->sync.streams};
+    h->recipient =
+        (recipient){.number = h->id,
+                    .region = h->region_name,
+                    .offers_relay = w->scenario->wan->sync.relays && !region_of(w, h)->is_lone,
+                    .wanted_streams = w->scenario->wan->sync.streams};
     set_ready(w, h, held != LEDGER_NO_VERSION);
     w->wan.sources_are_assigned = false;
     meter_host_phase(w, h, WAN_FETCH, false);
@@ -137,8 +140,8 @@ void transfer_publish(world *w) {
     meter_phase(w, WAN_EXTRACT, true);
     if (!m->trainer_waits)
         w->steps[m->newest].trained_at = w->now;
-    /* The hub takes one version at a time. */
-    m->trainer_waits = m->newest != w->hub.head;
+    /* The hub takes one version at a time, and answers once the bucket has it. */
+    m->trainer_waits = m->newest != w->hub.head || bucket_model_lacks_newest(w);
     if (m->trainer_waits)
         return;
     flows_change(w);
@@ -146,6 +149,7 @@ void transfer_publish(world *w) {
     yielding_on_upload(&m->yielding, (int64_t)m->newest, w->now);
     m->began_at = w->now;
     m->extracted_at = w->now + sync->extract_ms;
+    bucket_model_on_publish(w);
     m->committed.callback = committed;
     m->extracted.callback = extracted;
     wake_after(w, &m->committed,

@@ -13,7 +13,13 @@ typedef struct {
     double round_trip_ms, loss;
     bool cubic;
     double cdn_bandwidth; /* for the base model; zero if that cannot be had */
+    bool is_lone;         /* its actors share nothing: each has such a link, and no relay */
 } wan_region;
+
+typedef struct {
+    double write_bandwidth, read_bandwidth; /* the most that it takes, and gives to one follower */
+    double request_ms;                      /* from a request's last byte to its answer */
+} wan_bucket;
 
 /* A sim_host's region, and its pause and preemption settings. */
 typedef struct {
@@ -34,6 +40,7 @@ typedef struct {
     bool joins; /* followers can start from a relay's snapshot, or from the base model */
     int64_t anchor_encode_ms, strong_hash_ms;
     uint64_t cumulative_bytes;
+    bool bucket;
 } wan_sync;
 
 typedef struct {
@@ -43,6 +50,7 @@ typedef struct {
     double uplink; /* the hub's, shared by all regions */
     double result_bytes_per_token;
     wan_sync sync;
+    wan_bucket bucket;
     uint32_t warm_up_steps, measured_steps; /* neither is 0 */
 } wan_scenario;
 
@@ -55,6 +63,7 @@ typedef enum {
     WAN_RELAY,
     WAN_ROUND_TRIPS,
     WAN_DECODING,
+    WAN_BUCKET,
     WAN_LIMIT_COUNT
 } wan_limit;
 
@@ -84,7 +93,12 @@ typedef struct {
     double sync_ms, syncs; /* from the end of training until an actor has staged the version */
     double waited_ms[WAN_LIMIT_COUNT];
     double crossed_bytes[WAN_MAX_REGIONS];
-    double join_bytes; /* those of them that the hub sent to followers that had yet to join */
+    double read_bytes; /* what followers read from the bucket, which is not among those */
+    double join_bytes; /* of both, what went to followers that had yet to join */
+    double uplink_bytes,
+        written_bytes;                /* what the hub sent, and the part that went to the bucket */
+    double reads, writes;             /* requests to the bucket */
+    double stored_bytes;              /* at the end */
     wan_span timeline[WAN_MAX_SPANS]; /* of the first lag + 1 steps */
     size_t span_count;
 } wan_result;

@@ -71,7 +71,7 @@ static bool populate(world *w) {
     const sim_scenario *s = w->scenario;
     w->hosts = calloc(s->host_count, sizeof *w->hosts);
     w->steps = calloc(s->work.steps, sizeof *w->steps);
-    w->wan.demands = calloc(s->host_count, sizeof *w->wan.demands);
+    w->wan.demands = calloc(s->host_count + 1, sizeof *w->wan.demands);
     w->wan.recipients = calloc(s->host_count, sizeof(recipient *));
     if (!w->hosts || !w->steps || !w->wan.demands || !w->wan.recipients || !incidents_open(w))
         return false;
@@ -99,6 +99,7 @@ static void free_world(world *w) {
     timers_free(&w->wakeups);
     free(w->hub.pending);
     catalog_free(&w->hub.catalog);
+    contents_free(&w->wan.bucket.contents);
     free(w->wan.demands);
     free(w->wan.recipients);
     free(w->hosts);

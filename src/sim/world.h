@@ -2,6 +2,7 @@
 #pragma once
 
 #include "delivery/joining.h"
+#include "delivery/offload.h"
 #include "delivery/sources.h"
 #include "delivery/yielding.h"
 #include "ledger/map.h"
@@ -75,6 +76,7 @@ typedef struct {
     made_file snapshot;
     file_key recent[RELAY_KEPT_FILES]; /* what it can serve as a relay, newest first */
     bool bypassing;                    /* its relay lacked a file, so the hub serves it for now */
+    bool via_bucket, chases_upload;    /* the second: the file was still going up when it began */
     int64_t missing_at;                /* when a relay that lacks the file reports that */
     double done, size, rate;           /* bytes, and bytes a millisecond */
     wan_limit limit;
@@ -119,7 +121,8 @@ struct host {
     char region_name[8];
     transfer transfer;
     double sending_until;
-    int64_t heard_at; /* when its last message reaches the hub */
+    double link_free_at; /* of its own link, if it is lone */
+    int64_t heard_at;    /* when its last message reaches the hub */
     rng preemption_rng;
     wakeup preemption;
 };
@@ -195,6 +198,28 @@ typedef struct {
     double speed;
 } speed_change;
 
+/* How much of a file a source has, and how fast that grows. */
+typedef struct {
+    double bytes, rate;
+    wan_limit limit;
+} supply;
+
+#define SIM_UPLOADS 32
+
+typedef struct {
+    upload_name name;
+    double done, size, rate; /* bytes, and bytes a millisecond */
+    int64_t made_from, made_until;
+} sim_upload;
+
+typedef struct {
+    bucket_contents contents;
+    sim_upload uploads[SIM_UPLOADS];
+    size_t count;
+    uint64_t planned_at_head;
+    wan_limit limit; /* of the uploads */
+} bucket_model;
+
 typedef struct {
     uint64_t newest; /* the hub's head, or the version after it while that is being published */
     int64_t began_at, extracted_at;
@@ -204,10 +229,11 @@ typedef struct {
     bool trainer_waits;
     wakeup extracted, committed, rebalance;
     int64_t advanced_at;
-    double *demands;                                      /* room for one per host */
+    double *demands;                                      /* room for one per host, and one more */
     double uplink_free_at, link_free_at[WAN_MAX_REGIONS]; /* towards the hub */
     double cdn_free_at[WAN_MAX_REGIONS];
     made_file cumulative;
+    bucket_model bucket;
 } wan_model;
 
 typedef struct {
@@ -298,6 +324,32 @@ bool joins_relay_has_step(const world *w, const host *relay, const file_key *ste
 /* How long the host's download of the base model takes, if it begins now. */
 int64_t joins_fetch_base_ms(world *w, const host *h);
 
+/* Begins a cumulative delta, unless the last is still fresh. False if it must wait. */
+bool joins_make_cumulative(world *w);
+uint64_t joins_cumulative_bytes(const world *w, int64_t version);
+int64_t joins_cumulative_ms(const world *w);
+
+/* bucket_model.c */
+/* The bucket starts with version 0. */
+void bucket_model_open(world *w);
+void bucket_model_on_publish(world *w);
+/* Whether the publisher's answer waits for the bucket. */
+bool bucket_model_lacks_newest(const world *w);
+/* Decides whether the host's transfer comes from the bucket, and if so has its file go up. */
+void bucket_model_choose(world *w, host *h);
+supply bucket_model_supply(const world *w, const transfer *t);
+/* What a transfer that has arrived lost to the parts' size and to requests. */
+int64_t bucket_model_delay_ms(const world *w, const host *h);
+/* The most that its requests can carry, in bytes a millisecond. */
+double bucket_model_read_rate(const world *w, const host *h);
+void bucket_model_advance(world *w, double elapsed_ms);
+/* Ends the uploads that are whole, and begins the next. Returns whether one has ended. */
+bool bucket_model_settle(world *w);
+/* What the uploads would take of the uplink, in bytes a millisecond. */
+double bucket_model_demand(const world *w);
+void bucket_model_set_rates(world *w, double given);
+double bucket_model_next_change_ms(const world *w);
+
 /* store_model.c */
 void store_model_commit(world *w, uint64_t number);
 /* What the hub would offer to a host that holds this version, or LEDGER_NO_VERSION. */
@@ -322,6 +374,9 @@ void meter_phase(world *w, wan_phase phase, bool is_in);
 void meter_host_phase(world *w, const host *h, wan_phase phase, bool is_in);
 void meter_waited(world *w, wan_limit limit, double ms);
 void meter_crossed(world *w, const host *h, double bytes);
+void meter_fetched(world *w, const host *h, double bytes);
+void meter_written(world *w, double bytes, double overhead_bytes);
+void meter_requests(world *w, double reads, double writes);
 void meter_joined(world *w, double bytes);
 void meter_synced(world *w, int64_t trained_at);
 

@@ -12,14 +12,30 @@ void catalog_free(catalog *c) {
     *c = (catalog){0};
 }
 
+size_t catalog_first_entry(const catalog *c, int64_t number) {
+    size_t low = 0, high = c->count;
+    while (low < high) {
+        const size_t middle = low + (high - low) / 2;
+        if (c->entries[middle].version.number < number)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
 const catalog_entry *catalog_find(const catalog *c, int64_t number) {
-    if (c->count == 0 || number < c->entries[0].version.number || number > catalog_head_number(c))
-        return NULL;
-    return &c->entries[number - c->entries[0].version.number];
+    const size_t at = catalog_first_entry(c, number);
+    return at < c->count && c->entries[at].version.number == number ? &c->entries[at] : NULL;
 }
 
 const catalog_entry *catalog_head(const catalog *c) {
-    return catalog_find(c, catalog_head_number(c));
+    return c->count ? &c->entries[c->count - 1] : NULL;
+}
+
+const catalog_entry *catalog_child(const catalog *c, int64_t number) {
+    const size_t at = c->count - catalog_count_since(c, number);
+    return at < c->count && entry_parent_number(&c->entries[at]) == number ? &c->entries[at] : NULL;
 }
 
 size_t catalog_first_file(const catalog *c, int64_t number) {
@@ -57,7 +73,7 @@ const catalog_entry *catalog_base(const catalog *c) {
 }
 
 spw_status catalog_add(catalog *c, const catalog_entry *entry, spw_error *err) {
-    if (entry->version.number != catalog_head_number(c) + 1) {
+    if (entry_parent_number(entry) != catalog_head_number(c)) {
         if (catalog_base(c))
             c->base = *catalog_base(c);
         c->base_bytes = catalog_base_bytes(c);
@@ -87,7 +103,8 @@ void catalog_remove_file(catalog *c, file_key key) {
 }
 
 const catalog_file *catalog_anchor_for(const catalog *c, int64_t number) {
-    for (const catalog_entry *entry; (entry = catalog_find(c, number)); number--) {
+    for (const catalog_entry *entry; (entry = catalog_find(c, number));
+         number = entry_parent_number(entry)) {
         const catalog_file *anchor = catalog_find_file(c, key_of_anchor(&entry->version));
         if (anchor || !catalog_find_file(c, key_of_step(&entry->version)))
             return anchor;
@@ -98,12 +115,13 @@ const catalog_file *catalog_anchor_for(const catalog *c, int64_t number) {
 uint64_t catalog_bytes_since(const catalog *c, int64_t number) {
     uint64_t bytes = 0;
     while (number < catalog_head_number(c)) {
-        const catalog_entry *entry = catalog_find(c, ++number);
+        const catalog_entry *entry = catalog_child(c, number);
         const catalog_file *step =
             entry ? catalog_find_file(c, key_of_step(&entry->version)) : NULL;
         if (!step)
             return UINT64_MAX;
         bytes += step->bytes;
+        number = entry->version.number;
     }
     return bytes;
 }
@@ -111,7 +129,7 @@ uint64_t catalog_bytes_since(const catalog *c, int64_t number) {
 int64_t catalog_oldest_whole(const catalog *c) {
     int64_t oldest = SPW_NO_VERSION;
     for (const catalog_file *anchor = catalog_anchor_for(c, catalog_head_number(c)); anchor;
-         anchor = catalog_anchor_for(c, oldest - 1))
+         anchor = catalog_anchor_for(c, entry_parent_number(catalog_find(c, oldest))))
         oldest = anchor->key.to.number;
     return oldest;
 }

@@ -18,7 +18,8 @@ static inline file_key key_of_anchor(const spw_version *v) {
     return (file_key){{.number = SPW_NO_VERSION}, {v->number, v->digest}};
 }
 
-/* What was uploaded for the version: a delta from its parent, or an anchor for version 0. */
+/* What was uploaded for the version: a delta from its parent, or an anchor for version 0. A step's
+ * key always has the number before its own, even if that one was skipped. */
 static inline file_key key_of_step(const spw_version *v) {
     return v->number ? (file_key){{v->number - 1, v->parent}, {v->number, v->digest}}
                      : key_of_anchor(v);
@@ -44,7 +45,13 @@ typedef struct {
     spw_version version;
     uint64_t upload;    /* the upload's id, which identifies a repeated upload */
     base_origin origin; /* only version 0 can have one */
+    uint64_t skipped; /* numbers between its parent's and its own, which a lost hub may have used */
 } catalog_entry;
+
+/* SPW_NO_VERSION for version 0. */
+static inline int64_t entry_parent_number(const catalog_entry *entry) {
+    return entry->version.number - 1 - (int64_t)entry->skipped;
+}
 
 typedef struct {
     file_key key;
@@ -54,7 +61,7 @@ typedef struct {
 
 /* All zeros is an empty catalog. Pointers into it are valid until it next changes. */
 typedef struct {
-    catalog_entry *entries; /* consecutive, oldest first */
+    catalog_entry *entries; /* each is the parent of the next */
     size_t count, capacity;
     catalog_file *files; /* by the version that they lead to, and then the shortest step first */
     size_t file_count, file_capacity;
@@ -78,6 +85,8 @@ void catalog_remove_file(catalog *c, file_key key);
 /* Each gives NULL if there is none. */
 const catalog_entry *catalog_find(const catalog *c, int64_t number);
 const catalog_entry *catalog_head(const catalog *c);
+/* The version whose parent has this number. The parent need not be in the catalog. */
+const catalog_entry *catalog_child(const catalog *c, int64_t number);
 const catalog_file *catalog_find_file(const catalog *c, file_key key);
 /* The newest anchor from which the deltas lead to that version. */
 const catalog_file *catalog_anchor_for(const catalog *c, int64_t number);
@@ -86,8 +95,21 @@ const catalog_file *catalog_anchor_for(const catalog *c, int64_t number);
 const catalog_entry *catalog_base(const catalog *c);
 uint64_t catalog_base_bytes(const catalog *c);
 
+/* Like catalog_find(), but it also finds a base that has left the list. */
+static inline const catalog_entry *catalog_find_stored(const catalog *c, int64_t number) {
+    return number == 0 && c->base_bytes ? &c->base : catalog_find(c, number);
+}
+
 static inline int64_t catalog_head_number(const catalog *c) {
     return c->count ? c->entries[c->count - 1].version.number : SPW_NO_VERSION;
+}
+
+/* The index in `entries` of the first version with this number or a later one. */
+size_t catalog_first_entry(const catalog *c, int64_t number);
+
+/* How many of its versions are later than this one. */
+static inline size_t catalog_count_since(const catalog *c, int64_t number) {
+    return number < INT64_MAX ? c->count - catalog_first_entry(c, number + 1) : 0;
 }
 
 /* The index in `files` of the first file that leads to this version or a later one. */

@@ -68,12 +68,17 @@ static bool correct_unsealed(const listing *l, spw_version *v) {
 
 /* Only the record had the step's label and the upload's id. */
 static bool describe_from_files(const listing *l, int64_t number, catalog_entry *entry) {
-    const catalog_entry *parent = catalog_find(l->catalog, number - 1);
-    spw_version v = {.size = sizeof v, .number = number, .step = parent ? parent->version.step : 0};
+    const catalog_entry *parent = catalog_head(l->catalog);
+    spw_version v = {.size = sizeof v, .number = number};
     delta_survey found;
     if (survey_delta(store_path(l->blobs, key_of_step(&v)).text, &found, NULL) != SPW_OK &&
         survey_delta(store_path(l->blobs, key_of_anchor(&v)).text, &found, NULL) != SPW_OK)
         return false;
+    /* Across numbers that have no files, only the digest shows that they were skipped. */
+    if (parent && parent->version.number != number - 1 &&
+        !(found.header.has_base && digest_equal(&found.header.base, &parent->version.digest)))
+        parent = NULL;
+    v.step = parent ? parent->version.step : 0;
     if (found.header.has_base || parent)
         v.parent = found.header.has_base ? found.header.base : parent->version.digest;
     v.digest = found.stats.digest;
@@ -83,7 +88,8 @@ static bool describe_from_files(const listing *l, int64_t number, catalog_entry 
     v.delta_bytes = found.stats.delta_bytes;
     survey_free(&found);
     *entry = (catalog_entry){
-        v, .upload = (uint64_t)hash_bytes(&v.digest, sizeof v.digest, (uint64_t)number)};
+        v, .upload = (uint64_t)hash_bytes(&v.digest, sizeof v.digest, (uint64_t)number),
+        .skipped = parent ? (uint64_t)(number - 1 - parent->version.number) : 0};
     return true;
 }
 

@@ -11,7 +11,7 @@
 
 /* The records and files of this version, which is in the catalog, and of all later ones. */
 static uint64_t bytes_from(const catalog *c, int64_t number) {
-    uint64_t bytes = RECORD_BYTES * (uint64_t)(catalog_head_number(c) + 1 - number);
+    uint64_t bytes = RECORD_BYTES * catalog_count_since(c, number - 1);
     for (size_t i = catalog_first_file(c, number); i < c->file_count; i++)
         bytes += c->files[i].bytes;
     return bytes;
@@ -57,7 +57,7 @@ anchor_need retention_anchor_need(const catalog *c) {
     const catalog_file *anchor = catalog_anchor_for(c, head);
     if (!anchor)
         return c->count ? ANCHOR_URGENT : ANCHOR_NOT_DUE;
-    const int64_t chain = head - anchor->key.to.number;
+    const size_t chain = catalog_count_since(c, anchor->key.to.number);
     const uint64_t chain_bytes = bytes_from(c, anchor->key.to.number + 1);
     /* The new anchor must fit beside the old chain, so it cannot wait for the disk to fill. */
     bool last_chance = anchor->bytes + chain_bytes + retention_anchor_estimate(c) +
@@ -125,11 +125,10 @@ static uint64_t deletable_bytes(const catalog *c, pressure p) {
         else
             first_kept = i;
     }
-    /* Records are deleted only from the oldest end, so versions stay consecutive. */
-    const int64_t records = c->files[first_kept].key.to.number - c->entries[0].version.number;
+    /* Records are deleted only from the oldest end, so the versions stay one chain. */
+    const size_t records = catalog_first_entry(c, c->files[first_kept].key.to.number);
     const bool retires = spares && !c->base_bytes && first_kept > 0;
-    return bytes + RECORD_BYTES * (uint64_t)records -
-           (retires ? c->files[0].bytes + RECORD_BYTES : 0);
+    return bytes + RECORD_BYTES * records - (retires ? c->files[0].bytes + RECORD_BYTES : 0);
 }
 
 static void note_removal(buffer *removals, file_key key, bool is_record) {
@@ -150,7 +149,6 @@ static void remove_oldest(catalog *c, pressure p, uint64_t target, buffer *remov
     if (!spares && retention_used_bytes(c) > target)
         retention_drop_base(c, removals);
     const size_t old = count_old_files(c);
-    const int64_t head = catalog_head_number(c);
     uint64_t used = retention_used_bytes(c);
     size_t kept = 0, gone = 0;
     for (size_t i = 0; i < c->file_count; i++) {
@@ -159,7 +157,8 @@ static void remove_oldest(catalog *c, pressure p, uint64_t target, buffer *remov
             note_removal(removals, key_of_step(&c->entries[gone].version), true);
             used -= RECORD_BYTES;
         }
-        if (i >= old || (used <= target && head - f.key.to.number < MAX_RETAINED) ||
+        if (i >= old ||
+            (used <= target && catalog_count_since(c, f.key.to.number) < MAX_RETAINED) ||
             !may_go(c, &f, p)) {
             c->files[kept++] = f;
         } else if (spares && f.key.to.number == 0) {

@@ -158,8 +158,8 @@ static spw_status replay(const blobs *b, file_key key, replica *r, spw_error *er
 /* Damaged anchors are deleted once an older anchor has rebuilt the newest version. Otherwise
  * retention would trust them, and delete the good anchor before them. */
 static void delete_anchors_after(const blobs *b, catalog *c, int64_t sound, damage_log *damage) {
-    for (int64_t number = sound + 1; number <= catalog_head_number(c); number++) {
-        const file_key damaged = key_of_anchor(&catalog_find(c, number)->version);
+    for (size_t i = catalog_first_entry(c, sound + 1); i < c->count; i++) {
+        const file_key damaged = key_of_anchor(&c->entries[i].version);
         if (!catalog_find_file(c, damaged))
             continue;
         blobs_remove(b, name_of_file(damaged).text);
@@ -187,16 +187,19 @@ static spw_status rebuild(const blobs *b, catalog *c, replica *r, damage_log *da
     if (!anchor)
         return name_missing_file(b, c, err);
     for (spw_status status; (status = replay(b, anchor->key, r, err)) != SPW_OK;) {
-        const spw_version *v = &catalog_find(c, anchor->key.to.number)->version;
-        anchor = catalog_anchor_for(c, v->number - 1);
-        if (status == SPW_NO_MEMORY || !anchor || !catalog_find_file(c, key_of_step(v)))
+        const catalog_entry *entry = catalog_find(c, anchor->key.to.number);
+        anchor = catalog_anchor_for(c, entry_parent_number(entry));
+        if (status == SPW_NO_MEMORY || !anchor ||
+            !catalog_find_file(c, key_of_step(&entry->version)))
             return status;
         damage_found(damage, DAMAGE_ANCHOR, "%s; trying an older anchor", err->message);
         replica_clear(r);
     }
     const int64_t start = anchor->key.to.number;
-    for (*reached = start; *reached < head; ++*reached)
-        TRY(replay(b, key_of_step(&catalog_find(c, *reached + 1)->version), r, err));
+    *reached = start;
+    for (const catalog_entry *next; (next = catalog_child(c, *reached));
+         *reached = next->version.number)
+        TRY(replay(b, key_of_step(&next->version), r, err));
     delete_anchors_after(b, c, start, damage);
     return SPW_OK;
 }

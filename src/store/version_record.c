@@ -15,11 +15,17 @@ static bool read_origin(const json_t *record, base_origin *out) {
     return !repository || (revision && origin_set(out, repository, revision, NULL) == SPW_OK);
 }
 
-static bool read_record(const json_t *record, catalog_entry *entry) {
+bool version_record_from_json(const json_t *record, catalog_entry *entry) {
     spw_version *v = &entry->version;
-    return read_origin(record, &entry->origin) &&
-           json_integer_value(json_object_get(record, "number")) == v->number &&
-           read_count(record, "step", &v->step) && read_count(record, "elements", &v->elements) &&
+    uint64_t number;
+    if (!read_count(record, "number", &number))
+        return false;
+    *entry = (catalog_entry){.version = {.size = sizeof *v, .number = (int64_t)number}};
+    if (json_object_get(record, "skipped") &&
+        !(read_count(record, "skipped", &entry->skipped) && entry->skipped < number))
+        return false;
+    return read_origin(record, &entry->origin) && read_count(record, "step", &v->step) &&
+           read_count(record, "elements", &v->elements) &&
            read_count(record, "changed", &v->changed) &&
            read_count(record, "dense_bytes", &v->dense_bytes) &&
            read_count(record, "delta_bytes", &v->delta_bytes) &&
@@ -28,17 +34,18 @@ static bool read_record(const json_t *record, catalog_entry *entry) {
            stored_json_hex(record, "upload", &entry->upload, sizeof entry->upload);
 }
 
-static json_t *make_record(const catalog_entry *entry) {
+json_t *version_record_to_json(const catalog_entry *entry) {
     const spw_version *v = &entry->version;
     const base_origin *origin = entry->origin.repository[0] ? &entry->origin : NULL;
     return json_pack(
-        "{s:I,s:I,s:I,s:I,s:I,s:I,s:o,s:o,s:o,s:s*,s:s*}", "number", (json_int_t)v->number, "step",
-        (json_int_t)v->step, "elements", (json_int_t)v->elements, "changed", (json_int_t)v->changed,
-        "dense_bytes", (json_int_t)v->dense_bytes, "delta_bytes", (json_int_t)v->delta_bytes,
-        "digest", json_hex(&v->digest, sizeof v->digest), "parent",
+        "{s:I,s:I,s:I,s:I,s:I,s:I,s:o,s:o,s:o,s:s*,s:s*,s:o*}", "number", (json_int_t)v->number,
+        "step", (json_int_t)v->step, "elements", (json_int_t)v->elements, "changed",
+        (json_int_t)v->changed, "dense_bytes", (json_int_t)v->dense_bytes, "delta_bytes",
+        (json_int_t)v->delta_bytes, "digest", json_hex(&v->digest, sizeof v->digest), "parent",
         json_hex(&v->parent, sizeof v->parent), "upload",
         json_hex(&entry->upload, sizeof entry->upload), "repository",
-        origin ? origin->repository : NULL, "revision", origin ? origin->revision : NULL);
+        origin ? origin->repository : NULL, "revision", origin ? origin->revision : NULL, "skipped",
+        entry->skipped ? json_integer((json_int_t)entry->skipped) : NULL);
 }
 
 static spw_status parse(buffer *text, const char *path, catalog_entry *entry,
@@ -48,7 +55,8 @@ static spw_status parse(buffer *text, const char *path, catalog_entry *entry,
     const spw_status status = stored_json_parse(buffer_slice(text), path, &record, err);
     if (status != SPW_OK)
         return stored_json_is_newer(buffer_slice(text)) ? status : SPW_OK;
-    if (read_record(record, entry))
+    const int64_t number = entry->version.number;
+    if (version_record_from_json(record, entry) && entry->version.number == number)
         *state = corrected                                   ? VERSION_RECORD_CORRECTED
                  : stored_json_is_sealed(buffer_slice(text)) ? VERSION_RECORD_SOUND
                                                              : VERSION_RECORD_UNSEALED;
@@ -78,7 +86,7 @@ spw_status version_record_read(const char *path, int64_t number, catalog_entry *
 
 spw_status version_record_write(const char *path, const catalog_entry *entry, spw_error *err) {
     buffer text = {0};
-    spw_status status = stored_json_write(make_record(entry), &text, err);
+    spw_status status = stored_json_write(version_record_to_json(entry), &text, err);
     if (status == SPW_OK)
         status = output_replace_file(path, buffer_slice(&text), 0666, err);
     buffer_free(&text);

@@ -80,6 +80,15 @@ spw_status __wrap_address_resolve(const address *a, endpoint_list *out, spw_erro
     return __real_address_resolve(offline ? &(address){"127.0.0.1", 1} : a, out, err);
 }
 
+/* A link may name any host, so none is ever followed. */
+__typeof__(https_worker_submit) __wrap_https_worker_submit;
+
+bool __wrap_https_worker_submit(https_worker *w, loop *l, void (*work)(task *t),
+                                void (*done)(task *t)) {
+    (void)w, (void)l, (void)work, (void)done;
+    return false;
+}
+
 /* ---- Driving ---- */
 
 static client *client_at(size_t index) {
@@ -390,6 +399,19 @@ static void add_sync_seeds(holding newest, const spw_version *v) {
     add_want(TO_PUBLISHER_STREAM, UPLOAD_ID);
 }
 
+static void add_bucket_seeds(void) {
+    const sha256 hash = sha256_of(one_byte);
+    next_seed(WITH_FEATURES);
+    ADD(TO_FOLLOWER, MSG_OFFER, .offer = {UPLOAD_ID, PARCEL_DELTA, .via = VIA_BUCKET});
+    ADD(TO_FOLLOWER, MSG_HASHES, .hashes = {UPLOAD_ID, 1, &hash, 1});
+    ADD(TO_FOLLOWER, MSG_LINK, .link = {UPLOAD_ID, 0, one_byte});
+    ADD(TO_FOLLOWER, MSG_LINK, .link.parcel = UPLOAD_ID);
+    ADD(FROM_A_FOLLOWER, MSG_NEED, .need = {HOLDING_NOTHING, .target = SPW_NO_VERSION});
+    ADD(FROM_A_FOLLOWER, MSG_WANT_LINKS, .want_links = {STORED_ID, 0, true});
+    ADD(FROM_A_FOLLOWER, MSG_BUCKET_FAILED,
+        .bucket_failed = {STORED_ID, 0, BUCKET_LACKS_PART, "w"});
+}
+
 static void add_part_seeds(holding newest, const spw_version *v) {
     const msg_upload offer = {UPLOAD_ID, newest, 5, .of_part = true, .round = 1};
     next_seed(1 << TO_HUB);
@@ -490,6 +512,7 @@ static void add_join_seeds(holding newest, const spw_version *v) {
 static void add_seeds(const spw_version *v) {
     const holding newest = {true, v->number, v->digest};
     add_handshake_seeds();
+    add_bucket_seeds();
     add_sync_seeds(newest, v);
     add_part_seeds(newest, v);
     add_job_seeds(newest);

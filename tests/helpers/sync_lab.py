@@ -24,6 +24,11 @@ def save_steps(folder, specs, count, seed=0, share=0.02):
     ]
 
 
+def save_unrelated(folder, specs, count):
+    """Each delta is about as large as an anchor."""
+    return [save_steps(folder / str(seed), specs, 1, seed)[0] for seed in range(count)]
+
+
 def assert_same(folder, checkpoint):
     assert checkpoints.load(folder) == checkpoints.load(checkpoint)
     assert checkpoints.side_files(folder) == checkpoints.side_files(checkpoint)
@@ -53,8 +58,8 @@ class Lab(contextlib.ExitStack):
     def follow(self, name, url, *flags, **options):
         return self.enter_context(Follow(self.folder / name, url, *flags, **options))
 
-    def start(self, name, *arguments):
-        return self.enter_context(Process(self.folder / f"{name}.log", *arguments))
+    def start(self, name, *arguments, **options):
+        return self.enter_context(Process(self.folder / f"{name}.log", *arguments, **options))
 
     def proxy(self, port):
         return self.enter_context(Proxy(port))

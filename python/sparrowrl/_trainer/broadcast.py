@@ -1,7 +1,7 @@
 """Rank 0 runs a distributed trainer's jobs, and gives each batch to the other ranks."""
 
 import json
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 
 from sparrowrl._errors import SparrowError
@@ -11,10 +11,16 @@ from sparrowrl._trainer.ranks import Ranks, failure_from_json, failure_to_json
 
 Steps = Generator[tuple[Batch, Position], None, None]
 
+_PUBLISH_AGAIN = b"publish"
+
 
 def tell_to_keep_waiting(ranks: Ranks) -> None:
     """Keeps the other ranks from timing out, and lets them handle signals."""
     ranks.broadcast(b"")
+
+
+def tell_to_publish_again(ranks: Ranks) -> None:
+    ranks.broadcast(_PUBLISH_AGAIN)
 
 
 def lead(steps: Steps, ranks: Ranks) -> Steps:
@@ -34,9 +40,12 @@ def lead(steps: Steps, ranks: Ranks) -> Steps:
             yield batch, position
 
 
-def follow(ranks: Ranks) -> Steps:
+def follow(ranks: Ranks, publish_again: Callable[[], None]) -> Steps:
     while True:
         if not (message := ranks.broadcast(b"")):
+            continue
+        if message == _PUBLISH_AGAIN:
+            publish_again()
             continue
         told = json.loads(message)
         if "error" in told:

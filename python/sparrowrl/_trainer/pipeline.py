@@ -27,6 +27,8 @@ class Pipeline:
     keep: Callable[[Group], bool] | None
     stop: threading.Event
     newest_version: Callable[[], int]
+    # Differences between these count versions, which those between numbers may not.
+    position_of: Callable[[int], int]
     while_waiting: Callable[[], None]
     # By the prompt's index, what the caller has found wrong in the batch that was yielded last.
     refusals: dict[int, str]
@@ -49,16 +51,17 @@ class Pipeline:
                 if not pending:
                     return
                 self._held.append(pending.popleft())
-                batch = self._fill(self._held[0], oldest=newest - self.max_lag)
+                position = self.position_of(newest)
+                batch = self._fill(self._held[0], oldest=position - self.max_lag)
                 self.feed.consume(each.index for each in (*batch, *batch.rejected))
                 self.feed.consume(each.index for each in batch.dropped)
                 yield batch
                 while self.refusals:
-                    batch = self._replace_refused(batch, oldest=newest - self.max_lag)
+                    batch = self._replace_refused(batch, oldest=position - self.max_lag)
                     yield batch
                 while self._held:
                     self.submissions.release(self._held.pop())
-                versions_per_batch = max(self.newest_version() - newest, 1)
+                versions_per_batch = max(self.position_of(self.newest_version()) - position, 1)
         finally:
             for submission in (*self._held, *pending):
                 self.submissions.release(submission)
@@ -134,7 +137,7 @@ class Pipeline:
         if stale := {
             index: jobs[index]
             for index, each in outcomes.items()
-            if isinstance(each, Group) and each.version < oldest
+            if isinstance(each, Group) and self.position_of(each.version) < oldest
         }:
             logger.warning(
                 "generating %d groups again: several versions were published for one batch, "

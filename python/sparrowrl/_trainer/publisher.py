@@ -25,6 +25,7 @@ from sparrowrl._binding.library import (
 )
 from sparrowrl._binding.version import Version, read_version
 from sparrowrl._errors import InvalidError, RefusedError, SparrowError
+from sparrowrl._trainer.numbering import Numbering
 from sparrowrl._trainer.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ class PublisherBase:
         self._sending = False
         # The newest version's number, counting one that is still being sent.
         self._number = abi.NO_VERSION
+        self._numbering = Numbering()
         self._scratch = scratch
         self._reader: Reader | None = None
         with ExitStack() as on_failure:
@@ -102,6 +104,7 @@ class PublisherBase:
                 if self._sending:
                     self._sending, self._number = False, self._number - 1
                 raise
+            self._numbering.note(newest.number, is_own=self._sending)
             self._sending, self._number = False, newest.number
         return None if newest.number == abi.NO_VERSION else read_version(newest)
 

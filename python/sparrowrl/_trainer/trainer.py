@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from sparrowrl._binding.library import (
     DEFAULT_TIMEOUT,
     StrPath,
+    logger,
     to_milliseconds,
     to_text,
     to_unsigned,
 )
-from sparrowrl._errors import InvalidError, WaitTimeoutError
+from sparrowrl._errors import InvalidError, RefusedError, WaitTimeoutError
 from sparrowrl._result_checks import vocabulary_of
 from sparrowrl._rollouts import Job, Rollout
 from sparrowrl._trainer import broadcast
@@ -137,9 +138,12 @@ class Trainer(PublisherBase):
             raise InvalidError("groups were refused: take their batch again before publishing")
         self._model = self._model if weights is None else weights
         step = self._progress.step + 1 if step is None else step
-        number = self._publish(
-            self._model, step=step, dtype=self._dtype, files=None, allow_removal=False
-        )
+        try:
+            number = self._publish_model(step)
+        except RefusedError:
+            if isinstance(self._model, Iterator) or not self._hub_has_lost_versions(None):
+                raise
+            number = self._publish_model(step)
         self._progress.step, self._must_publish = step, False
         return number
 
@@ -197,6 +201,7 @@ class Trainer(PublisherBase):
                 keep=keep,
                 stop=stop or threading.Event(),
                 newest_version=lambda: self._number,
+                position_of=self._numbering.position,
                 while_waiting=self._while_waiting,
                 refusals=refusals,
             )
@@ -296,14 +301,42 @@ class Trainer(PublisherBase):
 
     def _shared(self, steps: broadcast.Steps) -> broadcast.Steps:
         if self._ranks.rank > 0:
-            return broadcast.follow(self._ranks)
+            return broadcast.follow(self._ranks, self._publish_again)
         return steps if self._ranks.size == 1 else broadcast.lead(steps, self._ranks)
 
     def _while_waiting(self) -> None:
         broadcast.tell_to_keep_waiting(self._ranks)
-        # The jobs may be waiting for a version that the hub has refused.
-        with suppress(WaitTimeoutError):
-            self.wait(timeout=0)
+        # The jobs may be waiting for a version that the hub has refused, or has lost.
+        try:
+            has_lost = self._hub_has_lost_versions(0)
+        except WaitTimeoutError:
+            return
+        except RefusedError:
+            if not (has_lost := self._hub_has_lost_versions(None)):
+                raise
+        if has_lost:
+            broadcast.tell_to_publish_again(self._ranks)
+            self._publish_again()
+
+    def _publish_model(self, step: int) -> int:
+        return self._publish(
+            self._model, step=step, dtype=self._dtype, files=None, allow_removal=False
+        )
+
+    def _hub_has_lost_versions(self, timeout: float | None) -> bool:
+        """As it has if it resumed from a bucket that was behind."""
+        self.wait(timeout=timeout)
+        return self._number < self._numbering.highest
+
+    def _publish_again(self) -> None:
+        lost = f"the hub has lost the versions after {self._number}"
+        if isinstance(self._model, Iterator):
+            raise RefusedError(f"{lost}, and an iterator cannot be read again: resume the trainer")
+        logger.warning("%s: publishing the model again", lost)
+        # Another rank may not have heard yet that its last version was refused.
+        with suppress(RefusedError):
+            self.wait()
+        self._publish_model(self._progress.step)
 
 
 def _engine_files(

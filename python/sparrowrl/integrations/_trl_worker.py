@@ -153,7 +153,8 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
                 self.rollout_buffer.put(dropped.index)
                 useless += 1
             for group in batch:
-                row, version = rows.pop(group.index), group.version + version_offset
+                row = rows.pop(group.index)
+                version = run._numbering.position(group.version) + version_offset  # noqa: SLF001
                 samples, metrics = samples_of(group, row, self._reward_funcs, version, loop)
                 self.metrics_queue.put(metrics)
                 for sample in samples or [group.index]:

@@ -10,6 +10,7 @@
 #define INVITATIONS_FILE "invitations.json"
 #define PUBLISHER_FILE "publisher.json"
 #define STATUS_TOKEN_FILE "status.token"
+#define SECRET_FILES IDENTITY_FILE, TOKENS_FILE, PUBLISHER_FILE, STATUS_TOKEN_FILE, INVITATIONS_FILE
 #define VERSIONS_FOLDER "versions"
 #define LEDGER_FILE "ledger.sqlite"
 

@@ -12,8 +12,9 @@ _Static_assert(MAX_NAME == STORED_ACTOR_NAME && MAX_RESULT_VERSIONS == STORED_VE
 _Static_assert(MAX_NAME == LEDGER_MAX_TASK, "the ledger holds every task's name");
 
 static void tell_versions(job_service *j) {
-    for (const catalog_entry *entry; (entry = catalog_find(j->catalog, j->told_version + 1));) {
-        const spw_version *v = &entry->version;
+    const catalog *c = j->catalog;
+    for (size_t i = catalog_first_entry(c, j->told_version + 1); i < c->count; i++) {
+        const spw_version *v = &c->entries[i].version;
         j->told_version = v->number;
         driver_step(&j->driver, (ledger_event){.kind = LEDGER_VERSION,
                                                .weights = {(uint64_t)v->number, v->digest},
@@ -26,7 +27,7 @@ spw_status jobs_open(job_service *j, const serving *s, const logger *log, const 
     const catalog *c = &s->storage->catalog;
     char path[PATH_MAX];
     *j = (job_service){.serving = s, .catalog = c, .max_stored_bytes = max_stored_bytes};
-    j->told_version = c->count ? c->entries[0].version.number - 1 : SPW_NO_VERSION;
+    j->told_version = SPW_NO_VERSION;
     TRY(path_join(path, folder, LEDGER_FILE, err));
     TRY(driver_open(&j->driver, s->loop, s->roster, path, err));
     faults_open(&j->driver.faults, s->roster, log);
@@ -40,8 +41,7 @@ void jobs_close(job_service *j) {
 
 spw_status jobs_forget_all(job_service *j, spw_error *err) {
     TRY(driver_forget_all(&j->driver, err));
-    j->told_version =
-        j->catalog->count ? j->catalog->entries[0].version.number - 1 : SPW_NO_VERSION;
+    j->told_version = SPW_NO_VERSION;
     tell_versions(j);
     return SPW_OK;
 }

@@ -71,7 +71,8 @@ static void tell_outdated(const peer *p) {
 }
 
 void contest_on_join(const contest *c, const peer *p) {
-    if (p->hello.returning && roster_is_contender(c->roster, p))
+    if (p->hello.returning && (roster_is_contender(c->roster, p) ||
+                               (peer_publishes(p) && storage_is_successor(c->storage))))
         tell_outdated(p);
 }
 

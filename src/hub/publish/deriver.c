@@ -155,7 +155,8 @@ bool deriver_prepare(deriver *d, bool upload_waits) {
 
 /* While an upload is under way, the copy of the weights is no longer the newest version's. */
 static derivation *enqueue(deriver *d) {
-    derivation *j = d->count < MAX_DERIVATIONS && !d->upload->parcel ? calloc(1, sizeof *j) : NULL;
+    derivation *j =
+        d->count < MAX_DERIVATIONS && !upload_under_way(d->upload) ? calloc(1, sizeof *j) : NULL;
     if (!j)
         return NULL;
     *j = (derivation){.owner = d, .serial = ++d->serial};
@@ -211,7 +212,7 @@ const version_hash *deriver_get_hash(deriver *d) {
     const int64_t newest = storage_newest(d->storage);
     version_hash *h = &d->hashes[(uint64_t)newest % KEPT_HASHES];
     if (h->serial && h->number == newest)
-        return d->upload->parcel ? NULL : h;
+        return upload_under_way(d->upload) ? NULL : h;
     const derivation *j = enqueue(d);
     if (j)
         *h = (version_hash){.serial = j->serial, .number = newest};
@@ -237,8 +238,9 @@ void deriver_tick(deriver *d) {
     if (p && parcel_failed(p))
         d->failed_until = loop_of(d)->now + REST_AFTER_FAILURE_MS;
     if (p && (parcel_failed(p) ||
-              (p->sealed && !joining_cumulative_is_fresh(&d->storage->catalog,
-                                                         d->cumulative.leads_to.number, p->size))))
+              (p->sealed &&
+               !joining_cumulative_is_fresh(&d->storage->catalog, d->cumulative.leads_to.number,
+                                            p->size, d->has_bucket))))
         parcel_release(&d->cumulative.parcel);
     if (!is_usable(&d->excerpt))
         parcel_release(&d->excerpt.parcel);

@@ -28,6 +28,7 @@ typedef struct {
     const logger *log;
     const incoming_upload *upload;
     replica *replica;
+    bool has_bucket;
 
     struct derivation *queue[MAX_DERIVATIONS]; /* the first gets the next slice */
     size_t count;

@@ -95,7 +95,7 @@ void parts_on_upload_end(sharded_publisher *s, const spw_version *committed) {
     }
 }
 
-void parts_tick(sharded_publisher *s) {
+void parts_tick(sharded_publisher *s, bool may_answer) {
     for (size_t i = 0; i < s->roster->count; i++) {
         peer *p = s->roster->peers[i];
         part_requests *asked = &s->requests[p->slot];
@@ -108,7 +108,7 @@ void parts_tick(sharded_publisher *s) {
             peer_send(p, &(message){MSG_NEWEST, .newest = newest});
             asked->asks_newest = false;
         }
-        if (asked->has_offer && !s->roster->takeover_unsaved)
+        if (asked->has_offer && may_answer)
             asked->has_offer = !answer_offer(s, p, &asked->offer);
         streams_tick(&p->streams);
     }

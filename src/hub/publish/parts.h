@@ -25,4 +25,5 @@ void parts_on_leave(sharded_publisher *s, const peer *p);
 spw_status parts_on_message(sharded_publisher *s, peer *p, const message *m, spw_error *err);
 /* Tells the parts how the upload ended. `committed` is NULL if it failed. */
 void parts_on_upload_end(sharded_publisher *s, const spw_version *committed);
-void parts_tick(sharded_publisher *s);
+/* Offers wait unless `may_answer` is set. */
+void parts_tick(sharded_publisher *s, bool may_answer);

@@ -104,21 +104,24 @@ static void end_upload(publishing *p) {
     upload_close(u);
 }
 
-void publish_tick(publishing *p) {
+void publish_tick(publishing *p, bool awaits_bucket) {
     const roster *r = p->roster;
     /* Nobody hears that a version is committed until the takeover that it caused is on disk. */
-    if (!r->takeover_unsaved && verifier_take_ended_upload(&p->verifier))
+    const bool may_answer = !r->takeover_unsaved && !awaits_bucket;
+    p->upload.is_committed =
+        p->upload.parcel && !r->takeover_unsaved && p->upload.number == storage_newest(p->storage);
+    if (may_answer && verifier_take_ended_upload(&p->verifier))
         end_upload(p);
     contest_tick(&p->contest);
     for (size_t i = 0; i < r->count; i++) {
         peer *publisher = r->peers[i];
         if (!peer_publishes(publisher) || peer_is_part(publisher))
             continue;
-        if (p->offers[publisher->slot].waits && !p->upload.parcel && !r->takeover_unsaved)
+        if (p->offers[publisher->slot].waits && !p->upload.parcel && may_answer)
             answer_offer(p, publisher);
         streams_tick(&publisher->streams);
     }
     upload_watch(&p->upload, p->roster, p->storage->loop->now);
-    parts_tick(&p->parts);
+    parts_tick(&p->parts, may_answer);
     verifier_tick(&p->verifier, &p->upload);
 }

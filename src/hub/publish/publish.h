@@ -31,4 +31,5 @@ void publish_on_leave(publishing *p, const peer *gone);
 void publish_drop_abandoned(publishing *p);
 /* Takes UPLOAD, HASHES, WITHDRAWN or GIVE_UP. */
 spw_status publish_on_message(publishing *p, peer *from, const message *m, spw_error *err);
-void publish_tick(publishing *p);
+/* With `awaits_bucket`, no publisher hears that a version is committed, or begins the next. */
+void publish_tick(publishing *p, bool awaits_bucket);

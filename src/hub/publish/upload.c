@@ -23,7 +23,7 @@ spw_status upload_open(incoming_upload *u, storage *s, const msg_upload *offer, 
         (head && !digest_equal(&offer->parent.digest, &head->version.digest)))
         return FAIL(err, SPW_REFUSED, "it does not follow the hub's newest version");
     *u = (incoming_upload){.offer = *offer,
-                           .number = storage_newest(s) + 1,
+                           .number = storage_next_number(s),
                            .began_at = s->loop->now,
                            .session = peer_session(from),
                            .merged_bytes = DELTA_PREAMBLE_BYTES,

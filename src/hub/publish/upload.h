@@ -30,7 +30,13 @@ typedef struct {
     int64_t progress_at;
     size_t ready_before;
     bool all_parts_away; /* no part is connected */
+    bool is_committed;   /* for all but the publisher, whose answer waits for the bucket */
 } incoming_upload;
+
+/* NULL once the version is committed. */
+static inline parcel *upload_under_way(const incoming_upload *u) {
+    return u->is_committed ? NULL : u->parcel;
+}
 
 /* `from` is the publisher, or any of its parts. After a failure there is nothing to close. */
 spw_status upload_open(incoming_upload *u, storage *s, const msg_upload *offer, const peer *from,

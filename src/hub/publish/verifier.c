@@ -109,7 +109,8 @@ static void request_commit(verifier *v, incoming_upload *u) {
     v->entry =
         (catalog_entry){{.size = sizeof(spw_version), .number = u->number, .step = u->offer.step},
                         u->parcel->id,
-                        u->origin};
+                        u->origin,
+                        (uint64_t)(u->number - 1 - storage_newest(v->storage))};
     request(v, commit_upload, on_upload_done);
 }
 
@@ -199,6 +200,8 @@ static bool head_depends_on(const catalog *c, const file_key *key) {
 static void on_check_done(task *t) {
     verifier *v = finish(t);
     storage *s = v->storage;
+    if (v->failure.status == SPW_FORMAT && storage_is_retired_base(s, v->checked))
+        storage_doubt_base(s, &v->failure);
     /* Retention may have deleted the file while it was being read. */
     if (v->failure.status == SPW_OK || !catalog_find_file(&s->catalog, v->checked)) {
         end_suspicion(v, "is sound again, or is no longer needed");
@@ -234,7 +237,7 @@ void verifier_tick(verifier *v, incoming_upload *u) {
     deriver_tick(&v->deriver);
     if (!v->busy && s->has_suspect && v->loop->now >= v->check_at) {
         v->checked = s->suspect;
-        if (catalog_find_file(&s->catalog, s->suspect))
+        if (catalog_find_file(&s->catalog, s->suspect) || storage_is_retired_base(s, s->suspect))
             request(v, check_file, on_check_done);
         else
             end_suspicion(v, "is no longer needed");

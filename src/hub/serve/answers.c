@@ -1,5 +1,6 @@
 #include "hub/serve/answers.h"
 
+#include "hub/serve/links.h"
 #include "hub/serve/relays.h"
 
 #include <inttypes.h>
@@ -17,10 +18,11 @@ static uint64_t expected_bytes(const serving *s, const delivery *d) {
     const catalog_file *stored = catalog_find_file(c, d->key);
     if (d->parcel && d->parcel->sealed)
         return d->parcel->size;
-    return d->kind == PARCEL_SNAPSHOT     ? anchor_bytes(c)
-           : d->kind == PARCEL_CUMULATIVE ? s->deriver->cumulative_bytes
-           : stored                       ? stored->bytes
-                                          : 0;
+    return d->kind == PARCEL_SNAPSHOT                    ? anchor_bytes(c)
+           : d->kind == PARCEL_CUMULATIVE                ? s->deriver->cumulative_bytes
+           : stored                                      ? stored->bytes
+           : storage_is_retired_base(s->storage, d->key) ? c->base_bytes
+                                                         : 0;
 }
 
 /* The least that a follower has measured straight from the hub, since others may be on its LAN. */
@@ -80,6 +82,8 @@ static void offer(serving *s, const peer *p) {
                       .newest = storage_newest(s->storage)};
     if (peer_has(p, FEATURE_JOINS))
         describe(s, d, &said);
+    if (links_choose(s, p))
+        said.via = VIA_BUCKET;
     peer_send(p, &(message){MSG_OFFER, .offer = said});
 }
 
@@ -132,7 +136,7 @@ static void answer_at_head(serving *s, const peer *p) {
         peer_send(p, &(message){MSG_CURRENT, .current = storage_newest(s->storage)});
         d->waiting = false;
     }
-    if (peer_publishes(p) || !u->parcel || parcel_failed(u->parcel))
+    if (peer_publishes(p) || !upload_under_way(u) || parcel_failed(u->parcel))
         return;
     const peer *relay = relays_find(s, p);
     if (may_not_need_upload(s, p, relay))
@@ -186,7 +190,8 @@ static join_step choose(const serving *s, const peer *p) {
         .base = n->base,
         .took_snapshot = client->took_snapshot,
         .hub_can_derive = peer_has(p, FEATURE_JOINS) && deriver_is_working(s->deriver),
-        .cumulative_bytes = s->deriver->cumulative_bytes};
+        .cumulative_bytes = s->deriver->cumulative_bytes,
+        .bucket = links_bucket_for(s, p)};
     if (request.route.number == request.route.goal)
         return joining_next(c, &request);
     request.route.round_trip_us = conn_round_trip_us(p->control);
@@ -197,8 +202,17 @@ static join_step choose(const serving *s, const peer *p) {
     return joining_next(c, &request);
 }
 
+/* A follower may have a version that was lost with the last hub. Its publisher will send that again
+ * under a new number, and the follower then need not go back and forth. */
+static bool is_ahead_of_successor(const serving *s, const peer *p, const msg_need *n) {
+    return !peer_publishes(p) && n->target == SPW_NO_VERSION &&
+           n->held.version > storage_newest(s->storage) && storage_is_successor(s->storage);
+}
+
 static void find_answer(serving *s, const peer *p, delivery *d) {
     const catalog *c = &s->storage->catalog;
+    if (is_ahead_of_successor(s, p, &d->need))
+        return;
     const join_step step = choose(s, p);
     d->via = step.via;
     /* If a file cannot be had now, the next turn tries again. */
@@ -240,7 +254,7 @@ void answers_try(serving *s, const peer *p) {
         d->parcel = d->opening;
         d->opening = NULL;
         d->kind = parcel_kind_of(&d->key);
-        d->is_upload = d->parcel == s->upload->parcel;
+        d->is_upload = d->parcel == upload_under_way(s->upload);
         offer(s, p);
     }
 }

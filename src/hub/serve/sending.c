@@ -1,11 +1,14 @@
 #include "hub/serve/sending.h"
 
+#include "hub/serve/links.h"
+
 /* No more than this waits for an acknowledgement on streams that carry only heartbeats. */
 #define HEARTBEAT_BYTES KIB
 
 static void announce(serving *s, const peer *p, delivery *d) {
-    const catalog_entry *entry = catalog_find(&s->storage->catalog, d->key.to.number);
-    const bool under_way = d->parcel == s->upload->parcel, is_stored = d->kind <= PARCEL_LAYOUT;
+    const catalog_entry *entry = catalog_find_stored(&s->storage->catalog, d->key.to.number);
+    const bool under_way = d->parcel == upload_under_way(s->upload),
+               is_stored = d->kind <= PARCEL_LAYOUT;
     if (entry && d->is_upload)
         d->key = key_of_step(&entry->version);
     if (parcel_failed(d->parcel) || (is_stored && !entry && !under_way)) {
@@ -50,7 +53,7 @@ static uint64_t measure_window(const serving *s, const peer *p, served_client *c
 static bool is_on_its_way(const peer *p, const served_client *c) {
     const uint64_t sent = p->streams.sending.bytes - c->sent_before;
     const parcel *offered = c->delivery.parcel;
-    if (c->told_relay && c->delivery.via != VIA_HUB && !sent)
+    if (c->delivery.links.file || (c->told_relay && c->delivery.via != VIA_HUB && !sent))
         return false;
     return !offered->sealed || sent < offered->size ||
            streams_bytes_on_the_way(&p->streams) > HEARTBEAT_BYTES;
@@ -92,9 +95,13 @@ void sending_tick(serving *s) {
         const uint64_t before = bytes_so_far(p, d);
         if (d->parcel)
             announce(s, p, d);
+        const uint64_t link_bytes = links_send(s, p);
         send_pieces(s, p, cold_waits, is_shared);
         if (!peer_publishes(p))
             *(c->joined_at && d->kind == PARCEL_DELTA ? &s->step_bytes : &s->join_bytes) +=
-                bytes_so_far(p, d) - before;
+                bytes_so_far(p, d) - before + link_bytes;
     }
+    s->demand.sends_live = s->yielding.live_sent_at == s->loop->now;
+    s->demand.yields_until = s->demand.sends_live ? yielding_ends_at(&s->yielding) : 0;
+    s->demand.step_bytes = s->step_bytes;
 }

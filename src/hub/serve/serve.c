@@ -2,6 +2,7 @@
 
 #include "hub/serve/answers.h"
 #include "hub/serve/assignment.h"
+#include "hub/serve/links.h"
 #include "hub/serve/relays.h"
 #include "hub/serve/sending.h"
 
@@ -41,7 +42,7 @@ static void take_need(serving *s, served_client *c, const msg_need *need) {
     delivery *d = &c->delivery;
     if (need->last_failed && d->parcel && d->kind > PARCEL_LAYOUT)
         deriver_distrust(s->deriver, d->parcel);
-    else if (need->last_failed && d->parcel && d->parcel != s->upload->parcel)
+    else if (need->last_failed && d->parcel && d->parcel != upload_under_way(s->upload))
         storage_suspect(s->storage, d->key);
     forget_delivery(c);
     *d = (delivery){.waiting = true, .need = *need};
@@ -91,6 +92,10 @@ void serve_on_message(serving *s, const peer *p, const message *m) {
         take_need(s, &s->clients[p->slot], &m->need);
     else if (m->type == MSG_REPORT)
         take_report(s, p, &m->report);
+    else if (m->type == MSG_WANT_LINKS)
+        links_take_want(s, p, &m->want_links);
+    else if (m->type == MSG_BUCKET_FAILED)
+        links_take_failure(s, p, &m->bucket_failed);
     else
         take_relay_failure(s, p, m->relay_failed);
 }
@@ -110,6 +115,7 @@ void serve_tick(serving *s) {
         note_readiness(s, &s->clients[r->peers[i]->slot]);
     if (s->loop->now >= s->assign_at)
         assignment_update(s);
+    links_count_fetchers(s);
     for (size_t i = 0; i < r->count; i++) {
         peer *p = r->peers[i];
         const served_client *c = serve_client(s, p);

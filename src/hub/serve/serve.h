@@ -6,7 +6,7 @@
 
 void serve_on_join(serving *s, const peer *p);
 void serve_on_leave(serving *s, const peer *p);
-/* Takes NEED, REPORT or RELAY_FAILED. */
+/* Takes NEED, REPORT, RELAY_FAILED, WANT_LINKS or BUCKET_FAILED. */
 void serve_on_message(serving *s, const peer *p, const message *m);
 void serve_tick(serving *s);
 /* Call it once the loop has stopped. */

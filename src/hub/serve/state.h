@@ -5,9 +5,15 @@
 #include "delivery/joining.h"
 #include "delivery/sources.h"
 #include "delivery/yielding.h"
-#include "hub/publish/deriver.h"
+#include "hub/mirror/mirror.h"
 
 #define TIMED_UPLOADS 64
+
+/* The links that a follower gets while it reads a parcel from the bucket. */
+typedef struct {
+    uint64_t file; /* its id in the bucket; zero if the parcel comes from elsewhere */
+    uint64_t next, end, stored;
+} link_window;
 
 /* What a client has asked for, and how far the answer has got. */
 typedef struct {
@@ -24,6 +30,7 @@ typedef struct {
     bool is_upload;
     bool may_be_bettered; /* it is a start that its present relay, once ready, could give */
     announcer announcer;
+    link_window links;
     bool ended; /* it has been told that the parcel is committed */
 } delivery;
 
@@ -63,6 +70,13 @@ typedef struct {
     unsigned anchors_in_a_row;
     cold_window window;
 
+    struct {
+        bool is_source; /* of its last parcel */
+        unsigned failures;
+        int64_t rests_until;
+        char failure[MAX_FAILURE_TEXT + 1]; /* the last, until the bucket serves it again */
+    } bucket;
+
     /* As a relay. */
     relay_snapshot snapshot;
     int64_t anchor;           /* the version of the last that it was offered */
@@ -77,6 +91,7 @@ typedef struct {
     storage *storage;
     const incoming_upload *upload;
     deriver *deriver;
+    mirror *mirror;
     uint32_t max_streams;
 
     served_client clients[MAX_PEERS];
@@ -87,8 +102,10 @@ typedef struct {
         int64_t number, began_at;
     } uploads[TIMED_UPLOADS];
     uint64_t snapshot_count;
-    /* Pieces and hashes sent to followers: of steps for those that have joined, and of all else. */
+    /* Pieces, hashes and links sent to followers: of steps for those that have joined, and of all
+     * else. */
     uint64_t step_bytes, join_bytes;
+    uplink_demand demand; /* as of the last turn */
 } serving;
 
 static inline const served_client *serve_client(const serving *s, const peer *p) {

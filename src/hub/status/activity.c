@@ -112,7 +112,7 @@ static phase present_phase(const activity *a, const fleet_summary *fleet) {
     if (!roster_find_trainer(a->hub.roster))
         return PHASE_NO_TRAINER;
     if (!jobs_awaited_batch(a->hub.jobs, &batch))
-        return a->hub.upload->parcel ? PHASE_UPLOAD : PHASE_TRAINING;
+        return upload_under_way(a->hub.upload) ? PHASE_UPLOAD : PHASE_TRAINING;
     const int64_t needed = (int64_t)batch.row.min_version;
     if (fleet->any_running || fleet->newest_active >= needed)
         return PHASE_GENERATION;
@@ -138,7 +138,7 @@ void activity_tick(activity *a) {
     note_departures(a, fleet.tracked);
     a->phase = present_phase(a, &fleet);
     lane_note(&a->phases, a->phase, now);
-    lane_note(&a->uploads, a->hub.upload->parcel ? a->hub.upload->number : NO_SPAN, now);
+    lane_note(&a->uploads, upload_under_way(a->hub.upload) ? a->hub.upload->number : NO_SPAN, now);
 }
 
 const time_mark *activity_recent_start(const activity *a) {

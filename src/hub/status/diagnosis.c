@@ -21,9 +21,10 @@ static json_t *explain_join(const activity *a, const peer *p) {
     const served_client *served = serve_client(a->hub.serving, p);
     const fetch_report *f = &served->report.fetches;
     const char *source = view_source(&a->hub, p);
-    const char *from = strcmp(source, "relay") == 0  ? view_relay(&a->hub, p)->hello.name
-                       : strcmp(source, "base") == 0 ? "the base model"
-                                                     : "the hub";
+    const char *from = strcmp(source, "relay") == 0    ? view_relay(&a->hub, p)->hello.name
+                       : strcmp(source, "base") == 0   ? "the base model"
+                       : strcmp(source, "bucket") == 0 ? "the bucket"
+                                                       : "the hub";
     return behind(
         delivery_is_a_start(&served->delivery) ? "fetching-model" : "fetching-delta",
         json_sprintf(
@@ -50,6 +51,11 @@ static json_t *explain_transfer(const activity *a, const peer *p) {
     const double seconds = last_seconds(&a->of_peer[p->slot]->transfer);
     const uint64_t size = parcel_ready_bytes(d->parcel);
     const uint64_t sent = p->streams.sending.bytes - served->sent_before;
+    if (d->links.file)
+        return behind(reason,
+                      json_sprintf("fetching %s of version %" PRId64
+                                   " for %.1f s: %s from the bucket",
+                                   what, d->key.to.number, seconds, human_bytes(size).text));
     if (sent >= size && sent)
         return behind(reason,
                       json_sprintf("fetching %s of version %" PRId64
@@ -117,7 +123,7 @@ json_t *diagnose_follower(const activity *a, const peer *p) {
 static json_t *explain_upload(const activity *a) {
     const span *last = lane_last(&a->uploads);
     const catalog_entry *entry = last ? catalog_find(a->hub.catalog, last->label) : NULL;
-    if (a->hub.upload->parcel)
+    if (upload_under_way(a->hub.upload))
         return json_sprintf("the trainer has been reading, encoding and sending version %" PRId64
                             " for %.1f s, and %s have come",
                             a->hub.upload->number, last_seconds(&a->uploads),

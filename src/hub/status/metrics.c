@@ -18,7 +18,7 @@ static const metric of_run[] = {
     {"disk_limit_bytes", "disk_limit_bytes", NULL, "The most that the stored versions may take."},
     {"disk_checked_bytes_total", "checked_bytes", NULL, "What the background check has read."},
     {"sent_bytes_total", "sent_bytes", "purpose",
-     "Weights that the hub sent, for steps and for joins."},
+     "Weights that the hub sent: for steps, for joins, and to its bucket."},
     {"damage_found_total", "damage_found", "kind", "Damaged files that the hub found."},
     {"damage_mended_total", "damage_mended", "kind", "Those that it replaced or did without."},
     {"phase_seconds_total", "total_seconds", "phase",
@@ -36,6 +36,11 @@ static const metric of_version[] = {
     {"version_dense_bytes", "dense_bytes", NULL, "The size of the newest version's weights."},
     {"version_changed_ratio", "share_changed", NULL, "The share of weights that it changed."},
     {"version_age_seconds", "age_seconds", NULL, "Time since the newest version was committed."},
+};
+
+static const metric of_bucket[] = {
+    {"bucket_version", "version", NULL, "The newest version that a new hub could resume from."},
+    {"bucket_stored_bytes", "stored_bytes", NULL, "What the run's files take in the bucket."},
 };
 
 static const metric of_follower[] = {
@@ -158,6 +163,14 @@ static void put_followers(buffer *out, const json_t *followers) {
                 "Is 1 for as long as it is at fault for this reason.");
 }
 
+static void put_bucket(buffer *out, const json_t *bucket) {
+    const char *state = json_string_value(json_object_get(bucket, "state"));
+    put_heading(out, "bucket_state", "Is 1 for as long as the bucket is in this state.");
+    if (state)
+        put_sample(out, "bucket_state", NULL, "state", state, 1);
+    put_metrics(out, of_bucket, COUNT_OF(of_bucket), bucket);
+}
+
 void metrics_write(const json_t *status, buffer *out) {
     out->failed |= !status;
     put_heading(out, "build_info", "Is 1, and names the hub's release.");
@@ -170,6 +183,7 @@ void metrics_write(const json_t *status, buffer *out) {
                json_is_true(json_object_get(status, "mixed_tasks")));
     put_metrics(out, of_run, COUNT_OF(of_run), status);
     put_metrics(out, of_version, COUNT_OF(of_version), json_object_get(status, "version"));
+    put_bucket(out, json_object_get(status, "bucket"));
     put_jobs(out, json_object_get(status, "batches"));
     put_followers(out, json_object_get(status, "followers"));
 }

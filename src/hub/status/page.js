@@ -66,7 +66,7 @@ function drawBottleneck(status) {
 function drawTiles(status) {
   const tile = (name, value, note) =>
     make("section", "", [make("p", "dim", name), make("p", "big", value), make("p", "dim", note)]);
-  const { version, followers } = status;
+  const { version, followers, bucket } = status;
   const actors = followers.filter((each) => each.state !== "following");
   const age = version?.age_seconds == null ? "" : `, ${duration(version.age_seconds)} ago`;
   const ratio = version && `${(version.dense_bytes / version.delta_bytes).toFixed(1)}× smaller than ${bytes(version.dense_bytes)}`;
@@ -77,6 +77,7 @@ function drawTiles(status) {
     tile("Results", count(status.accepted), `${count(sum(Object.values(status.refused)))} refused`),
     tile("Sent for steps", bytes(status.sent_bytes.steps), `and ${bytes(status.sent_bytes.joins)} for joins`),
     tile("Disk", bytes(status.disk_bytes), version ? `of ${bytes(status.disk_limit_bytes)}` : ""),
+    ...(bucket ? [tile("Bucket", bucket.state, bucket.why ?? `${bytes(status.sent_bytes.bucket)} sent, ${bytes(bucket.stored_bytes)} stored`)] : []),
   ]);
 }
 

@@ -1,6 +1,7 @@
 #include "hub/status/status.h"
 
 #include "checkpoint/json.h"
+#include "hub/status/bucket.h"
 #include "hub/status/diagnosis.h"
 #include "hub/status/disk.h"
 
@@ -73,12 +74,15 @@ static json_t *describe_join(const fetch_report *f) {
 }
 
 /* A follower of the first release does not say what it has from others. */
-static json_t *describe_received(const peer *p, const msg_report *report) {
+static json_t *describe_received(const peer *p, const msg_report *report, bool has_bucket) {
     json_t *bytes = json_pack("{s:I}", "hub", (json_int_t)p->streams.sending.bytes);
     if (report->has_fetches)
         json_object_update_new(bytes, json_pack("{s:I,s:I}", "relay",
                                                 (json_int_t)report->fetches.relay_bytes, "base",
                                                 (json_int_t)report->fetches.base_bytes));
+    if (report->has_fetches && has_bucket)
+        json_object_set_new(bytes, "bucket",
+                            json_integer((json_int_t)report->fetches.bucket_bytes));
     return bytes;
 }
 
@@ -113,7 +117,9 @@ static json_t *describe_follower(const activity *a, const peer *p) {
         describe_refusals(actor.verdicts));
     json_object_set_new(out, "invitation",
                         p->invitation[0] ? json_string(p->invitation) : json_null());
-    json_object_set_new(out, "received_bytes", describe_received(p, &served->report));
+    json_object_set_new(out, "received_bytes",
+                        describe_received(p, &served->report, a->hub.serving->mirror->is_open));
+    json_object_set_new(out, "bucket_failure", text_or_null(served->bucket.failure));
     json_object_set_new(out, "join", describe_join(&served->report.fetches));
     json_object_set_new(out, "release", release_of(p));
     json_object_set_new(out, "task", text_or_null(actor.task));
@@ -159,6 +165,11 @@ json_t *status_describe(const activity *a, const char *page) {
     json_object_set_new(status, "sent_bytes",
                         json_pack("{s:I,s:I}", "steps", (json_int_t)a->hub.serving->step_bytes,
                                   "joins", (json_int_t)a->hub.serving->join_bytes));
+    const mirror *m = a->hub.serving->mirror;
+    if (m->is_open)
+        json_object_set_new(json_object_get(status, "sent_bytes"), "bucket",
+                            json_integer((json_int_t)m->uploads.sent_bytes));
+    json_object_set_new(status, "bucket", bucket_describe(m));
     json_object_set_new(status, "publisher_release", release_of(trainer));
     json_object_update_new(status, disk_describe_damage(a->hub.serving->storage));
     json_object_update_new(status, diagnose_run(a));

@@ -5,9 +5,7 @@
 
 #define CHECK_EVERY_MS 2000
 
-static const char *const names[WATCHED_CREDENTIALS] = {
-    IDENTITY_FILE,    TOKENS_FILE,   PUBLISHER_FILE, STATUS_TOKEN_FILE,
-    INVITATIONS_FILE, "trainer.url", "actor.url"};
+static const char *const names[WATCHED_CREDENTIALS] = {SECRET_FILES, "trainer.url", "actor.url"};
 
 /* SIZE_MAX if the sizes differ. */
 static size_t count_differing_bits(const buffer *a, const buffer *b) {

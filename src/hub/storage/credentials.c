@@ -124,8 +124,7 @@ static spw_status mend(const char *run, const char *name, buffer *text, damage_l
 }
 
 spw_status credentials_mend(const char *run, damage_log *damage, spw_error *err) {
-    static const char *const names[] = {IDENTITY_FILE, TOKENS_FILE, PUBLISHER_FILE,
-                                        STATUS_TOKEN_FILE, INVITATIONS_FILE};
+    static const char *const names[] = {SECRET_FILES};
     spw_status status = SPW_OK;
     for (size_t i = 0; status == SPW_OK && i < COUNT_OF(names); i++) {
         buffer text = {0};

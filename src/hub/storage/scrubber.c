@@ -9,7 +9,8 @@
 #define POLL_MS 1000
 
 static void next_stage(scrubber *s) {
-    s->number -= s->stage == SCRUB_ANCHOR;
+    if (s->stage == SCRUB_ANCHOR)
+        s->number = entry_parent_number(&s->entry);
     s->stage = s->stage == SCRUB_ANCHOR ? SCRUB_RECORD : s->stage + 1;
     s->scan = (file_scan){0};
 }
@@ -28,10 +29,10 @@ static blob_path record_path(const scrubber *s) {
 
 static bool entries_agree(const catalog_entry *a, const catalog_entry *b) {
     const spw_version *v = &a->version, *w = &b->version;
-    return a->upload == b->upload && v->step == w->step && v->elements == w->elements &&
-           v->changed == w->changed && v->dense_bytes == w->dense_bytes &&
-           v->delta_bytes == w->delta_bytes && digest_equal(&v->digest, &w->digest) &&
-           digest_equal(&v->parent, &w->parent) &&
+    return a->upload == b->upload && a->skipped == b->skipped && v->step == w->step &&
+           v->elements == w->elements && v->changed == w->changed &&
+           v->dense_bytes == w->dense_bytes && v->delta_bytes == w->delta_bytes &&
+           digest_equal(&v->digest, &w->digest) && digest_equal(&v->parent, &w->parent) &&
            memcmp(&a->origin, &b->origin, sizeof a->origin) == 0;
 }
 

@@ -74,7 +74,7 @@ spw_status storage_fetch(storage *s, file_key key, parcel **out, spw_error *err)
     open_file *f = find_open(s, key);
     if (!f) {
         /* A file keeps its id however often it is opened, so that relays recognise it. */
-        const catalog_entry *entry = catalog_find(&s->catalog, key.to.number);
+        const catalog_entry *entry = catalog_find_stored(&s->catalog, key.to.number);
         const file_key step = key_of_step(&entry->version);
         const uint64_t id = entry->upload + parcel_kind_of(&key) - parcel_kind_of(&step);
         f = prepare_open(s, key);
@@ -100,6 +100,18 @@ spw_status storage_open_derived(storage *s, uint64_t id, file_key key, parcel **
     s->open_files[s->open_count++] = f;
     *out = parcel_retain(f->parcel);
     return SPW_OK;
+}
+
+size_t storage_list_derived(const storage *s, int64_t *numbers, size_t most) {
+    size_t count = 0;
+    for (size_t i = 0; i < s->open_count && count < most; i++)
+        if (s->open_files[i]->is_derived)
+            numbers[count++] = s->open_files[i]->key.to.number;
+    return count;
+}
+
+bool storage_is_retired_base(const storage *s, file_key key) {
+    return s->catalog.base_bytes && key_is_anchor(&key) && key.to.number == 0;
 }
 
 static void set_derived_bytes(storage *s, open_file *f, uint64_t bytes) {
@@ -149,7 +161,7 @@ void storage_close(storage *s) {
 
 void storage_add_version(storage *s, const catalog_entry *entry, parcel *uploaded) {
     const spw_version *v = &entry->version;
-    assert(loop_is_held(s->loop) && v->number == storage_newest(s) + 1);
+    assert(loop_is_held(s->loop) && entry_parent_number(entry) == storage_newest(s));
     spw_error err;
     if (catalog_add(&s->catalog, entry, &err) != SPW_OK ||
         catalog_add_file(&s->catalog, key_of_step(v), v->delta_bytes, &err) != SPW_OK) {
@@ -217,8 +229,10 @@ static void pin_open_files(storage *s) {
     retention_unpin_all(&s->catalog);
     for (size_t i = 0; i < s->open_count; i++) {
         const open_file *f = s->open_files[i];
-        /* A cumulative delta follows an excerpt of the base, so that needs no stored deltas. */
-        if (is_in_use(f) && !parcel_failed(f->parcel) && !(f->is_derived && key_is_layout(&f->key)))
+        /* A cumulative delta follows these, so they need no stored deltas. */
+        const bool is_base =
+            (f->is_derived && key_is_layout(&f->key)) || storage_is_retired_base(s, f->key);
+        if (is_in_use(f) && !parcel_failed(f->parcel) && !is_base)
             retention_pin(&s->catalog, f->key);
     }
 }

@@ -16,6 +16,7 @@ typedef struct {
     loop *loop;
     blobs blobs; /* never changes, so workers may use it */
     catalog catalog;
+    int64_t first_free; /* no new version gets a lower number; set it before the loop starts */
 
     struct open_file **open_files;
     size_t open_count, open_capacity;
@@ -35,6 +36,16 @@ static inline int64_t storage_newest(const storage *s) {
     return catalog_head_number(&s->catalog);
 }
 
+static inline int64_t storage_next_number(const storage *s) {
+    return storage_newest(s) < s->first_free ? s->first_free : storage_newest(s) + 1;
+}
+
+/* Whether the hub has taken the run over and made no version since. Its clients may then have
+ * versions that were lost with the last hub. */
+static inline bool storage_is_successor(const storage *s) {
+    return storage_next_number(s) > storage_newest(s) + 1;
+}
+
 /* These two block, and are for before the loop starts. The second rebuilds the newest version. */
 spw_status storage_open(storage *s, loop *l, const char *folder, uint64_t limit, spw_error *err);
 spw_status storage_load_head(storage *s, replica *r, spw_error *err);
@@ -51,6 +62,10 @@ spw_status storage_open_derived(storage *s, uint64_t id, file_key key, parcel **
                                 spw_error *err);
 /* Call it before the file grows to this size. It displaces only files that nobody needs. */
 spw_status storage_grow_derived(storage *s, const parcel *p, uint64_t bytes, spw_error *err);
+/* Lists the versions that up to `most` open derived files lead to, and returns how many. */
+size_t storage_list_derived(const storage *s, int64_t *numbers, size_t most);
+/* Whether this is the base's anchor, and the base has left the catalog's list. */
+bool storage_is_retired_base(const storage *s, file_key key);
 /* Does without the base, whose anchor could not be read. */
 void storage_doubt_base(storage *s, const spw_error *why);
 

@@ -131,8 +131,24 @@ static void what_is_made_for_joiners_is_reused_until_it_is_stale(void **state) {
     assert_false(joining_snapshot_is_fresh(&run, &relay, 34));
     relay.kept_from = 0;
     assert_false(joining_snapshot_is_fresh(&run, &relay, 31));
-    assert_true(joining_cumulative_is_fresh(&run, 35, 20 * STEP_BYTES));
-    assert_false(joining_cumulative_is_fresh(&run, 34, 20 * STEP_BYTES));
+    assert_true(joining_cumulative_is_fresh(&run, 35, 20 * STEP_BYTES, false));
+    assert_false(joining_cumulative_is_fresh(&run, 34, 20 * STEP_BYTES, false));
+    assert_true(joining_cumulative_is_fresh(&run, 20, 10 * STEP_BYTES, true));
+    assert_false(joining_cumulative_is_fresh(&run, 19, 10 * STEP_BYTES, true));
+}
+
+static void a_joiner_takes_the_base_from_a_bucket_that_lacks_the_anchor(void **state) {
+    (void)state;
+    bucket_contents bucket = {0};
+    request.bucket = &bucket;
+    assert_fetch(SPW_NO_VERSION, 30, VIA_HUB);
+    assert_ok(contents_add(&bucket, &(bucket_file){1, PARCEL_ANCHOR, .entry = run.entries[0]},
+                           &test_error));
+    assert_fetch(SPW_NO_VERSION, 0, VIA_HUB);
+    assert_ok(contents_add(&bucket, &(bucket_file){2, PARCEL_ANCHOR, .entry = run.entries[30]},
+                           &test_error));
+    assert_fetch(SPW_NO_VERSION, 30, VIA_HUB);
+    contents_free(&bucket);
 }
 
 int main(void) {
@@ -143,6 +159,7 @@ int main(void) {
         cmocka_unit_test_setup(
             a_joiner_takes_the_steps_after_its_start_although_an_anchor_is_quicker, set_up),
         cmocka_unit_test_setup(a_joiner_waits_for_its_relay_and_prefers_it_to_the_base, set_up),
+        cmocka_unit_test_setup(a_joiner_takes_the_base_from_a_bucket_that_lacks_the_anchor, set_up),
         cmocka_unit_test_setup(steps_come_from_the_relay_that_has_them, set_up),
         cmocka_unit_test_setup(what_is_made_for_joiners_is_reused_until_it_is_stale, set_up),
     };

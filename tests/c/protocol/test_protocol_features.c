@@ -56,11 +56,27 @@ static void check_meaning_for_joins(const message *m) {
     } else if (m->type == MSG_COMMITTED) {
         assert_true(m->committed.has_strong_hash && m->committed.strong_hash.bytes[31] == 3);
     } else if (m->type == MSG_REPORT) {
-        assert_memory_equal(&m->report.fetches, (&(fetch_report){0, 2, 3, 4, 5, 6}),
+        assert_memory_equal(&m->report.fetches, (&(fetch_report){0, 2, 3, 4, 5, 6, 0}),
                             sizeof(fetch_report));
     } else {
         assert_true(m->type == MSG_SNAPSHOT && m->snapshot.parcel == 9 &&
                     m->snapshot.weights.version == 1);
+    }
+}
+
+static void check_meaning_for_buckets(const message *m) {
+    if (m->type == MSG_OFFER) {
+        assert_true(m->offer.via == VIA_BUCKET && m->offer.bytes == 300);
+    } else if (m->type == MSG_REPORT) {
+        assert_int_equal(m->report.fetches.bucket_bytes, 7);
+    } else if (m->type == MSG_WANT_LINKS) {
+        assert_true(m->want_links.parcel == 9 && m->want_links.first == 2 && m->want_links.again);
+    } else if (m->type == MSG_LINK) {
+        assert_true(m->link.parcel == 9 && m->link.part == 2 && m->link.url.size == 8);
+    } else {
+        assert_true(m->type == MSG_BUCKET_FAILED && m->bucket_failed.part == 2 &&
+                    m->bucket_failed.fault == BUCKET_PART_IS_WRONG);
+        assert_string_equal(m->bucket_failed.why, "bad");
     }
 }
 
@@ -99,6 +115,8 @@ static void golden_frames_are_read_and_written_as_they_were(void **state) {
                      12);
     assert_int_equal(
         check_frames(GOLDEN_FOLDER "/frames-joins-1/frames.txt", check_meaning_for_joins), 8);
+    assert_int_equal(
+        check_frames(GOLDEN_FOLDER "/frames-bucket-1/frames.txt", check_meaning_for_buckets), 5);
 }
 
 static void a_hub_cannot_name_a_path_as_a_base_model(void **state) {
@@ -131,6 +149,9 @@ static void each_needs_its_sender_and_its_feature(void **state) {
         feature_set feature;
     } added[] = {{MSG_PASSES, FROM_HUB, FEATURE_PASSES},
                  {MSG_SNAPSHOT, FROM_HUB, FEATURE_JOINS},
+                 {MSG_WANT_LINKS, FROM_FOLLOWER, FEATURE_BUCKET},
+                 {MSG_LINK, FROM_HUB, FEATURE_BUCKET},
+                 {MSG_BUCKET_FAILED, FROM_FOLLOWER, FEATURE_BUCKET},
                  {MSG_OUTDATED, FROM_HUB, FEATURE_OUTDATED},
                  {MSG_FRAGMENT, FROM_HUB | FROM_FOLLOWER | FROM_TRAINER, FEATURE_FRAGMENTS},
                  {MSG_NOTICE, FROM_HUB, FEATURE_REFUSAL},

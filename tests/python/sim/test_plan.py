@@ -102,7 +102,12 @@ def test_a_file_may_have_comments_and_trailing_commas(write, encoding):
         ("format", None, 'is missing, or no number: write "format": 1'),
         ("step", 4, "is not a field: those here are format, model,"),
         ("steps", 10**30, "must be a whole number from 1 to 10000, not 1e+30"),
-        ("model", "8B", "with fields from parameters, share_changed, delta, cumulative_share, not"),
+        (
+            "model",
+            "8B",
+            "must be an object with fields from parameters, share_changed, delta, "
+            "cumulative_share, not",
+        ),
         ("model.parameters", 8, "must be a number from 10000 to 1e+14, not 8"),
         ("model.share_changed", 1.2, "must be a number from 1e-06 to 1, not 1.2"),
         (
