@@ -9,6 +9,8 @@ test: test-compat
 ifeq ($(shell git cat-file -t $(RELEASE) 2>/dev/null),commit)
 test-compat: all $(RELEASE_FOLDER)/built $(VENV)/dev-installed
 	SPARROW_OLD_RELEASE=$(RELEASE_FOLDER) PYTHONPATH=tests/helpers $(PYTHON) -m pytest -q tests/compat
+test-bucket test-stores: $(RELEASE_FOLDER)/built
+test-bucket test-stores: export SPARROW_OLD_RELEASE := $(abspath $(RELEASE_FOLDER))
 else
 test-compat:
 	@echo "test-compat skipped: this clone lacks commit $(RELEASE), the release that it tests against"

@@ -4,6 +4,7 @@
 #                     It runs the GPU kit on the CPU, in an environment made by KIT_PYTHON=python3
 
 WHEEL_VENV := .venv-wheel
+WHEEL_CURL := build/libcurl
 BARE_ROOT := build/install/root
 KIT_PYTHON := python3
 KIT_VENV := build/install/kit-venv
@@ -17,10 +18,15 @@ $(WHEEL_VENV)/installed: packaging/requirements.txt
 	@$(WHEEL_VENV)/bin/pip --disable-pip-version-check install --quiet -r $<
 	@touch $@
 
+$(WHEEL_CURL)/release: tools/build-libcurl
+	@$(INSTALL) $(BUILD_PACKAGES) dpkg-dev
+	@tools/build-libcurl $(@D)
+
 # SQLite's archive asks for zlib. auditwheel gives the wheel the oldest platform tag that is true.
-wheel: $(WHEEL_VENV)/installed
+wheel: $(WHEEL_VENV)/installed $(WHEEL_CURL)/release
 	@$(INSTALL) $(BUILD_PACKAGES) zlib1g-dev
 	@rm -rf build/wheel/unrepaired dist/sparrowrl-*.whl
+	PKG_CONFIG_PATH=$(abspath $(WHEEL_CURL))/lib/pkgconfig \
 	$(WHEEL_VENV)/bin/python -m pip --disable-pip-version-check wheel --quiet --no-build-isolation \
 		--config-settings build-dir=build/wheel --config-settings cmake.define.SPARROW_BUNDLE=ON \
 		--wheel-dir build/wheel/unrepaired .
@@ -42,6 +48,7 @@ $(KIT_VENV)/installed: tests/gpu/requirements.txt
 	@$(KIT_VENV)/bin/pip --disable-pip-version-check install --quiet --no-compile -r $<
 	@touch $@
 
-test-install: all wheel gpu-kit $(BARE_ROOT) $(KIT_VENV)/installed
+test-install: all wheel gpu-kit $(BARE_ROOT) $(KIT_VENV)/installed \
+		$(VENV)/dev-installed build/stores/minio/installed
 	@$(INSTALL) git iproute2 mandoc systemd util-linux
 	$(WHEEL_VENV)/bin/python -m pytest -q tests/install $(ARGS)

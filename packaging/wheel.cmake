@@ -7,7 +7,7 @@ if(NOT SPARROW_BUNDLE)
 endif()
 
 # The command takes every library statically, since auditwheel would otherwise put a Python script
-# in its place. libsparrow takes OpenSSL so, with its symbols hidden from Python's own. Debian's
+# in its place. libsparrow takes OpenSSL and libcurl so, with their symbols hidden from Python's own. Debian's
 # other archives are not position-independent: auditwheel copies their shared libraries in.
 target_compile_definitions(sparrow_objects PRIVATE SPARROW_BUNDLE)
 target_link_options(sparrow_cli PRIVATE LINKER:--as-needed)
@@ -33,8 +33,16 @@ foreach(group CORE HUB)
     set(linked "")
     foreach(name ${${group}_STATIC_LIBRARIES})
         # Every manylinux system has these.
-        if(name MATCHES "^(dl|m|pthread)$")
+        if(name MATCHES "^(c|dl|gcc|gcc_s|m|pthread)$")
             list(APPEND linked ${name})
+            continue()
+        endif()
+        # make wheel builds this one, and puts it first on PKG_CONFIG_PATH.
+        if(name STREQUAL "curl")
+            list(PREPEND linked ${WITH_libcurl_PREFIX}/lib/libcurl.a)
+            file(STRINGS ${WITH_libcurl_PREFIX}/release release)
+            list(APPEND releases "${release}")
+            install(FILES ${WITH_libcurl_PREFIX}/copyright DESTINATION ${licences} RENAME curl.txt)
             continue()
         endif()
         find_library(ARCHIVE_${name} lib${name}.a REQUIRED)

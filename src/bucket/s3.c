@@ -41,6 +41,8 @@ static const char *advice_for(const char *code) {
         {"NoSuchBucket", "create the bucket, or check its name and AWS_ENDPOINT_URL"},
         {"InvalidAccessKeyId", "check AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL"},
         {"SignatureDoesNotMatch", "check AWS_SECRET_ACCESS_KEY"},
+        {"Unauthorized", "check AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL"},
+        {"ExpiredRequest", "set this machine's clock"},
         {"ExpiredToken", "renew the session token"},
         {"AuthorizationQueryParametersError", "check AWS_REGION"},
         {"RequestTimeTooSkewed", "set this machine's clock"},
@@ -74,7 +76,8 @@ static spw_status judge(const bucket_settings *b, exchange *x, spw_error *err) {
                     x->response.region);
     const bool may_pass = status / 100 == 3 || status == 408 || status == 409 || status == 429 ||
                           (status >= 500 && status != 501) || says(x, "RequestTimeout") ||
-                          says(x, "BadDigest") || says(x, "IncompleteBody");
+                          says(x, "BadDigest") || says(x, "IncompleteBody") ||
+                          says(x, "ClientDisconnect");
     const char *advice = advice_for(x->code.text);
     return FAIL(err, may_pass ? SPW_UNREACHABLE : SPW_DENIED, "it answers a %s with %ld%s%s%s%s",
                 x->call.method, status, x->code.text[0] ? " " : "", x->code.text,
@@ -124,7 +127,7 @@ static spw_status take_tag(const exchange *x, s3_tag *out, spw_error *err) {
 
 /* ---- Objects --------------------------------------------------------------------------------- */
 
-/* Every store checks Content-MD5, and some ignore a signed hash of the body. */
+/* A signature in the query does not cover the body, so Content-MD5 does. */
 spw_status s3_put(const s3_session *s, const char *key, slice body, const s3_tag *condition,
                   s3_tag *out, spw_error *err) {
     uint8_t md5[16], encoded[32];

@@ -46,10 +46,10 @@ class BucketLab(Lab):
         (self.folder / f"{name}.log").write_text(message)
         return message
 
-    def follow(self, name, url, *flags, env=None):
+    def follow(self, name, url, *flags, env=None, **options):
         """A follower has no keys."""
         bare = {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None} | (env or {})
-        return super().follow(name, url, *flags, env=environment(None, **bare))
+        return super().follow(name, url, *flags, env=environment(None, **bare), **options)
 
     def followers(self, hub, names="ab", **options):
         started = [self.follow(name, hub.actor_url, **options) for name in names]

@@ -5,12 +5,14 @@ import itertools
 import random
 import threading
 import time
+import urllib.request
 
 import pytest
 from bucket_lab import wait_for_bucket
 
 import command
 import sparrowrl
+from browser import Browser
 from cluster import wait_for
 from s3_proxy import Response, error
 from sync_lab import SMALL, flip_a_bit, save_steps, save_unrelated, stored, wait_for_follower
@@ -43,6 +45,32 @@ def test_each_file_goes_up_once_and_followers_read_it_there(lab, large):
         hub, "a", source="bucket", received_bytes={"hub": 0, "relay": 0, "base": 0, "bucket": size}
     )
     assert f"{lab.url} is up, at version 3" in command.run("status", "--hub", hub.actor_url).stdout
+
+
+def test_the_metrics_give_its_state(lab, small):
+    hub = lab.hub(steps=small[:2])
+    page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        hub.status()["page"] + "metrics"
+    )
+    with page:
+        lines = page.read().decode().splitlines()
+    size = sum(lab.parts().values())
+    assert {
+        'sparrow_bucket_state{state="up"} 1',
+        "sparrow_bucket_version 1",
+        f"sparrow_bucket_stored_bytes {size}",
+        f'sparrow_sent_bytes_total{{purpose="bucket"}} {size}',
+    } <= set(lines)
+
+
+@pytest.mark.slow
+def test_the_page_gives_its_state(lab, small):
+    hub = lab.hub(steps=small[:1])
+    browser = lab.enter_context(Browser(lab.folder / "browser"))
+    browser.open(hub.status()["page"])
+    wait_for(lambda: "up" in browser.each("#tiles .big"), "the bucket's tile")
+    lab.front.rule = lambda _: error(503, "SlowDown")
+    wait_for(lambda: "failing" in browser.each("#tiles .big"), "its failure")
 
 
 def test_a_part_is_read_while_a_later_one_is_on_its_way(lab, large):

@@ -11,6 +11,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 from bucket_lab import wait_for_bucket
 
+import sparrowrl
 from cluster import wait_for
 from s3_proxy import Request, Response, error
 from s3_store import BUCKET, KEY_ID, KIND, SECRET, client_of
@@ -109,7 +110,7 @@ def test_session_tokens_are_renewed_during_a_run(lab, small):
     assert not [token for token in tokens if token in hub.log]
 
 
-def test_certificates_are_verified_by_the_hub_and_by_followers(lab, small):
+def test_certificates_are_verified_by_the_hub_and_by_followers(lab, small, monkeypatch):
     pem = lab.folder / "store.pem"
     line = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=store"
     line += " -addext subjectAltName=IP:127.0.0.1"
@@ -129,6 +130,10 @@ def test_certificates_are_verified_by_the_hub_and_by_followers(lab, small):
     lab.assert_all_reach(followers, 0, small[0])
     wait_for_follower(hub, "trusts", source="bucket")
     assert "not trusted" in wait_for_follower(hub, "doubts", source="hub")["bucket_failure"]
+    for source, trusted in (("bucket", str(pem)), ("hub", "")):
+        monkeypatch.setenv("AWS_CA_BUNDLE", trusted)
+        with sparrowrl.Follower(hub.actor_url, name=f"library-{source}"):
+            wait_for_follower(hub, f"library-{source}", source=source, staged=0)
 
 
 @pytest.mark.parametrize("header", ["If-None-Match", "If-Match"])

@@ -1,9 +1,12 @@
 """The run outlives its hub."""
 
 import json
+import os
 import shutil
 import signal
+from pathlib import Path
 
+import pytest
 import zstandard
 from bucket_lab import wait_for_bucket
 
@@ -51,6 +54,19 @@ def test_the_same_command_on_an_empty_folder_resumes_the_run(lab, small):
     assert hub.publish(small[6])["version"] == 4000
     for number, step in {2: small[2], 2000: small[3], "latest": small[6]}.items():
         lab.assert_bucket_exports(number, step)
+
+
+@pytest.mark.skipif("SPARROW_OLD_RELEASE" not in os.environ, reason="it needs the first release")
+def test_clients_of_the_first_release_go_on_through_a_takeover(lab, small):
+    old = Path(os.environ["SPARROW_OLD_RELEASE"], "build/sparrow")
+    hub = lab.hub()
+    followers = [*lab.followers(hub), lab.follow("old", hub.actor_url, program=old)]
+    for number, step in zip((0, 1, 2000, 2001), small, strict=False):
+        if number == 2000:
+            lab.replace(hub)
+        command.run("publish", step, "--hub", hub.trainer_url, program=old)
+        lab.assert_all_reach(followers, number, step)
+    assert [hub.followers()[name]["source"] for name in ("a", "old")] == ["bucket", "hub"]
 
 
 def test_no_number_is_skipped_after_a_stop_or_on_the_same_folder(lab, small):

@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from places import HERE, LIBRARIES, run
+from places import HERE, LIBRARIES, ROOT, run
 
 # No algorithm can be had under these settings, unless the system's FIPS provider is loaded.
 FIPS_SETTINGS = """
@@ -43,16 +43,24 @@ def test_the_library_neither_lends_nor_borrows_openssl(unpacked):
     library = unpacked / "sparrowrl/libsparrow.so"
     defined = run("nm", "--dynamic", "--defined-only", "--just-symbols", library).split()
     assert defined and all(name.startswith("spw_") for name in defined)
-    assert not re.search(r" (SSL|EVP|OPENSSL)_", run("nm", "--dynamic", library))
+    assert not re.search(r" (SSL|EVP|OPENSSL|curl)_", run("nm", "--dynamic", library))
 
 
 def test_each_bundled_library_has_its_licence_and_version(unpacked):
     [licences] = unpacked.glob("*.dist-info/licenses")
     assert "Apache License" in (licences / "LICENSE").read_text()
     listed = [line.split()[0] for line in (licences / "bundled/VERSIONS").read_text().splitlines()]
-    assert {"openssl", "libzstd", "xxhash", "jansson", "sqlite3"} <= set(listed)
+    assert {"openssl", "libzstd", "xxhash", "jansson", "sqlite3", "curl", "expat"} <= set(listed)
     for name in listed:
         assert "Copyright" in (licences / f"bundled/{name}.txt").read_text()
+
+
+def test_its_own_libcurl_reads_a_bucket_and_verifies_certificates(unpacked):
+    [command] = unpacked.glob("*.data/scripts/sparrow")
+    command.chmod(0o755)
+    line = [ROOT / "tools/loopback-only", ROOT / ".venv/bin/python", "-m", "pytest", "-q"]
+    line += ["tests/bucket", "-k", "certificates", "-o", f"pythonpath={unpacked} tests/helpers"]
+    assert "1 passed" in run(*line, cwd=ROOT, SPARROW_BINARY=command)
 
 
 def test_it_works_on_a_system_with_none_of_the_libraries(wheel, bare):

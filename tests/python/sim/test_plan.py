@@ -59,6 +59,36 @@ def test_the_papers_set_ups_rank_sparrow_between_the_ideal_and_the_paper(name):
         assert gaps["sparrow"] < 0.01 and gaps["dense"] > 0.5
 
 
+def lone(name, steps, **bucket):
+    scenario = json.loads(re.sub(r"//.*", "", (SCENARIOS / f"{name}.jsonc").read_text()))
+    return scenario | {"steps": steps, "bucket": bucket}
+
+
+def test_a_bucket_takes_one_delta_of_the_uplink_for_lone_actors(write):
+    hub, bucket = systems_of(write(lone("lone-8b", 24))).values()
+    assert hub["uplink_bytes"] == pytest.approx(8 * hub["delta_bytes"], rel=0.01)
+    assert bucket["uplink_bytes"] == pytest.approx(bucket["delta_bytes"], rel=0.02)
+    assert bucket["egress_bytes"] == pytest.approx(hub["egress_bytes"], rel=0.01)
+    assert bucket["gap"] < 0.03 < 0.3 < hub["gap"]
+
+
+def test_a_bucket_keeps_lone_spot_actors_near_the_ideal(write):
+    scenario = lone("lone-spot-8b", 400) | {"systems": [{"name": "a", "bucket": True}]}
+    assert 0.02 < systems_of(write(scenario))["a"]["gap"] < 0.07
+
+
+def test_a_buckets_rates_and_prices_count(write):
+    prices = {"usd_per_gb_read": 0.1, "usd_per_gb_written": 1, "usd_per_million_reads": 1e4}
+    bucket = systems_of(write(lone("lone-8b", 24, **prices)))["bucket"]
+    gigabytes, parts = bucket["delta_bytes"] / 1e9, -(-bucket["delta_bytes"] // 2**21)
+    assert bucket["egress_usd"] == pytest.approx((8 * 0.1 + 1) * gigabytes, rel=0.01)
+    assert bucket["bucket_usd"] == pytest.approx(8 * parts / 100, rel=0.01)
+    for rate in ("write_mbit_per_second", "read_mbit_per_second"):
+        slow = systems_of(write(lone("lone-8b", 24, **{rate: 10})))["bucket"]
+        assert slow["bottleneck"] == "bucket"
+        assert slow["step_seconds"] > 8 * slow["delta_bytes"] / 10e6
+
+
 def test_a_thousand_actors_and_a_trillion_parameters(write):
     text = re.sub(r"//.*", "", (SCENARIOS / "trillion.jsonc").read_text())
     # No link makes up for this extraction, which saves the search for one.
@@ -126,6 +156,7 @@ def test_a_file_may_have_comments_and_trailing_commas(write, encoding):
         ("regions[0].actors[0]", 8, "must be an object"),
         ("regions[0].actors[0].pause_seconds", 0, "must be a number from 0.001"),
         ("regions[0].actors[0].count", 4097, "must be a whole number from 1 to 4096"),
+        ("systems[0].bucket", True, "needs the scenario's bucket"),
         ("systems[0].name", "", "must be text of 1 to 63 bytes"),
         (
             "systems[0].extract_seconds",
