@@ -30,7 +30,8 @@ build/stores/%/installed:
 test-bucket: all $(VENV)/dev-installed build/stores/$(STORE)/installed
 	SPARROW_STORE=$(STORE) $(BUCKET_TESTS) -m "not slow" $(ARGS)
 
-test-stores: all $(VENV)/dev-installed build/stores/minio/installed build/stores/seaweedfs/installed
+test-stores: all watch-tools $(VENV)/dev-installed build/stores/minio/installed \
+		build/stores/seaweedfs/installed
 	SPARROW_STORE=minio $(BUCKET_TESTS) $(ARGS)
 	SPARROW_STORE=seaweedfs $(BUCKET_TESTS) $(ARGS)
 
