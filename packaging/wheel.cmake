@@ -10,6 +10,7 @@ endif()
 # in its place. libsparrow takes OpenSSL and libcurl so, with their symbols hidden from Python's own. Debian's
 # other archives are not position-independent: auditwheel copies their shared libraries in.
 target_compile_definitions(sparrow_objects PRIVATE SPARROW_BUNDLE)
+target_sources(sparrow_cli PRIVATE packaging/old_glibc.c)
 target_link_options(sparrow_cli PRIVATE LINKER:--as-needed)
 target_link_options(sparrow PRIVATE LINKER:--as-needed)
 

@@ -110,14 +110,9 @@ static void keep_chain(const bucket_contents *c, int64_t number, bool *kept) {
         kept[f - c->files] = true;
 }
 
+/* A start among the hub's versions is needed later, once the hub's oldest version has passed it. */
 static bool is_served(const bucket_contents *c, const bucket_file *f, const bucket_needs *needs) {
-    if (f->kind != PARCEL_CUMULATIVE)
-        return f == contents_find(c, f->kind, number_of(f)) &&
-               catalog_find(needs->hub, number_of(f));
-    for (size_t i = 0; i < needs->cumulative_count; i++)
-        if (needs->cumulatives[i] == number_of(f))
-            return true;
-    return false;
+    return f == contents_find(c, f->kind, number_of(f)) && catalog_find(needs->hub, number_of(f));
 }
 
 spw_status contents_retire(bucket_contents *c, const bucket_needs *needs, int64_t now,

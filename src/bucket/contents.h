@@ -52,8 +52,6 @@ typedef struct {
     const catalog *hub; /* whose versions stay, since followers may be sent for them */
     const int64_t *pins;
     size_t pin_count;
-    const int64_t *cumulatives; /* the versions of the cumulative deltas that the hub serves */
-    size_t cumulative_count;
 } bucket_needs;
 
 /* Retires what is no longer needed, and takes back what is needed again. */

@@ -26,7 +26,7 @@ spw_status rebuild_check(const bucket_contents *c, int64_t number, spw_error *er
         oldest = start->entry.version.number;
     return FAIL(err, SPW_REFUSED,
                 "that version is not there: it keeps versions %" PRId64 " to %" PRId64
-                ", and those that are pinned",
+                ", and those that are pinned. A hub that took over may have skipped the number",
                 oldest, newest);
 }
 

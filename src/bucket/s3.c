@@ -44,6 +44,8 @@ static const char *advice_for(const char *code) {
         {"Unauthorized", "check AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL"},
         {"ExpiredRequest", "set this machine's clock"},
         {"ExpiredToken", "renew the session token"},
+        {"InvalidToken", "renew the session token"},
+        {"InvalidTokenId", "renew the session token"},
         {"AuthorizationQueryParametersError", "check AWS_REGION"},
         {"RequestTimeTooSkewed", "set this machine's clock"},
         {"NotImplemented", "Sparrow needs a store that has conditional writes"},
@@ -105,7 +107,7 @@ static spw_status try_once(const s3_session *s, exchange *x, buffer *url, spw_er
     return judge(s->settings, x, err);
 }
 
-static spw_status perform(const s3_session *s, exchange *x, spw_error *err) {
+static spw_status try_patiently(const s3_session *s, exchange *x, spw_error *err) {
     const int64_t deadline = clock_ms() + s->patience_ms;
     buffer url = {0};
     spw_status status;
@@ -118,6 +120,18 @@ static spw_status perform(const s3_session *s, exchange *x, spw_error *err) {
             usleep(FIRST_RETRY_MS * 1000);
     buffer_free(&url);
     return status;
+}
+
+/* A long download may outlast the session token that it began with. */
+static spw_status perform(const s3_session *s, exchange *x, spw_error *err) {
+    const spw_status status = try_patiently(s, x, err);
+    if (status != SPW_DENIED || !s->patience_ms)
+        return status;
+    bucket_settings renewed = *s->settings;
+    if (bucket_keys_load(&renewed.keys, NULL) != SPW_OK ||
+        strcmp(renewed.keys.session_token, s->settings->keys.session_token) == 0)
+        return status;
+    return try_patiently(&(s3_session){&renewed, s->client, s->patience_ms}, x, err);
 }
 
 static spw_status take_tag(const exchange *x, s3_tag *out, spw_error *err) {

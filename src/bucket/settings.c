@@ -124,6 +124,10 @@ static spw_status take_keys(const profile *p, bucket_keys *out, spw_error *err) 
     for (size_t i = 0; i < COUNT_OF(fields); i++)
         TRY(copy_text(in_variables ? variable(fields[i].name) : profile_value(p, fields[i].name),
                       fields[i].name, fields[i].text, fields[i].capacity, err));
+    for (size_t i = 0; i < COUNT_OF(fields) && !in_variables; i++)
+        if (strspn(fields[i].text, "\"'") || strstr(fields[i].text, " #"))
+            return FAIL(err, SPW_DENIED, "write %s under [%s] in %s with no quotes or comment",
+                        fields[i].name, p->name, p->paths[0]);
     if (out->id[0] && out->secret[0])
         return SPW_OK;
     if (in_variables)
@@ -132,7 +136,7 @@ static spw_status take_keys(const profile *p, bucket_keys *out, spw_error *err) 
     return FAIL(
         err, SPW_DENIED,
         "there are no keys for the bucket: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
-        "or write them under [%s] in %s, as UTF-8",
+        "or write them under [%s] in %s, as UTF-8. Roles, SSO and credential_process are not read",
         p->name, p->paths[0]);
 }
 

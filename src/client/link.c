@@ -87,7 +87,9 @@ static spw_status on_message(void *owner, conn *c, const message *m, spw_error *
     if (m->type == MSG_DENY)
         return error_copy(err, &m->deny);
     if (m->type == MSG_REPLACED) {
-        error_set(err, SPW_DENIED, "another publisher has taken over the run");
+        error_set(err, SPW_DENIED,
+                  "another publisher has taken over the run, or a new hub has resumed it from "
+                  "before this one began");
         link_fail_at_hub(l, err, "locked out of the hub");
         return SPW_OK;
     }

@@ -43,6 +43,7 @@ void source_assign(source *s, const msg_source *m) {
     s->hub_streams = m->hub_streams;
     s->relay = m->relay;
     s->relay_url = m->relay_url;
+    s->relay_patience_ms = m->relay_patience_ms;
     s->relay_streams = m->relay_streams ? m->relay_streams : s->link->hello.streams;
 }
 
@@ -69,8 +70,8 @@ void source_give_up_relay(source *s, const char *why) {
 /* A relay has to ask the hub too, and then gets a piece on each of its streams at once. */
 static bool relay_has_stalled(const source *s) {
     const parcel *p = s->streams.receiving.parcel;
-    const int64_t beyond =
-        streams_stalled_ms(&s->streams) - (p && p->unhashed ? SNAPSHOT_STALL_MS : RELAY_STALL_MS);
+    const int64_t beyond = streams_stalled_ms(&s->streams) - s->relay_patience_ms -
+                           (p && p->unhashed ? SNAPSHOT_STALL_MS : RELAY_STALL_MS);
     if (beyond <= 0)
         return false;
     const conn *to_relay = s->streams.count ? s->streams.streams[0].conn : NULL;

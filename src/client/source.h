@@ -13,7 +13,7 @@ typedef struct {
     uint32_t hub_streams;
     uint64_t relay; /* the relay's number, or zero */
     url relay_url;
-    uint32_t relay_streams;
+    uint32_t relay_streams, relay_patience_ms;
     uint64_t alias; /* its id at relays, which could pose as it with the real one */
 
     bool bypassing; /* the relay lacks the parcel, so the hub serves it */

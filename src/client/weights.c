@@ -18,6 +18,7 @@ typedef struct {
     /* The hub's newest version when this side fell behind. Earlier ones are not offered for use. */
     int64_t goal;
     unsigned failures;
+    bool seed_is_untried; /* the weights here were kept from an earlier process */
 } catch_up;
 
 static bool is_alive(const client_weights *w) {
@@ -83,7 +84,8 @@ static spw_status load_checkpoint(client_weights *w, const char *path, spw_error
     return status;
 }
 
-static void load_starting_weights(client_weights *w) {
+static void load_starting_weights(catch_up *u) {
+    client_weights *w = u->weights;
     if (!begin_work(w, WEIGHTS_EXCLUSIVE))
         return;
     spw_error err;
@@ -91,10 +93,26 @@ static void load_starting_weights(client_weights *w) {
         kept_folder_load(&w->kept_folder, &w->replica);
     if (w->kept && load_checkpoint(w, w->kept, &err) != SPW_OK)
         log_line(w->link->log, "replacing a damaged model: %s", err.message);
+    u->seed_is_untried = w->replica.holds_weights && w->seed;
     bool failed = !w->replica.holds_weights && w->seed && load_checkpoint(w, w->seed, &err);
     end_work(w);
     if (failed)
         link_fail(w->link, &err);
+}
+
+/* Kept weights that the hub has no steps from must not hide a seed that it has. */
+static spw_status turn_to_seed(catch_up *u, spw_error *err) {
+    client_weights *w = u->weights;
+    u->seed_is_untried = false;
+    log_line(w->link->log, "loading the seed, as the kept weights are from another run or too old");
+    if (begin_work(w, WEIGHTS_EXCLUSIVE)) {
+        replica_clear(&w->replica);
+        const spw_status status = load_checkpoint(w, w->seed, err);
+        end_work(w);
+        if (status != SPW_OK)
+            link_fail(w->link, err);
+    }
+    return FAIL(err, SPW_CANCELLED, "the seed comes first");
 }
 
 /* Sends a NEED, and waits for the answer. */
@@ -234,6 +252,8 @@ static spw_status apply_transfer(catch_up *u, spw_error *err) {
     const transfer *t = &w->download->transfer;
     const parcel *p = t->parcel;
     const msg_offer offer = t->offer;
+    if (offer.kind == PARCEL_ANCHOR && u->seed_is_untried)
+        return turn_to_seed(u, err);
     /* If the relay turns out to have no snapshot, the weights here may need only a few steps. */
     while (offer.kind == PARCEL_SNAPSHOT && is_alive(w) && !p->ready && !parcel_failed(p))
         wait_for_change(w);
@@ -286,6 +306,8 @@ static spw_status apply_base(catch_up *u, spw_error *err) {
     TRY(await_commit(w, err));
     if (w->replica.holds_weights && digest_equal(&w->replica.digest, &t->version.digest))
         return apply_transfer(u, err);
+    if (u->seed_is_untried)
+        return turn_to_seed(u, err);
     while (is_alive(w) && base_model_must_wait(&w->base, t, w->link->loop->now))
         wait_for_change(w);
     const char *checkpoint = base_model_checkpoint(&w->base);
@@ -304,6 +326,7 @@ static void note_success(catch_up *u) {
     const transfer *t = &w->download->transfer;
     if (u->goal == SPW_NO_VERSION || t->offer.newest < u->goal)
         u->goal = w->target != SPW_NO_VERSION ? w->target : t->offer.newest;
+    u->seed_is_untried = false;
     w->held = t->version;
     w->staged = w->held.number >= u->goal;
     w->taken = false;
@@ -394,7 +417,7 @@ static void *catch_up_run(void *argument) {
     client_weights *w = argument;
     catch_up u = {.weights = w, .need.target = w->target, .goal = SPW_NO_VERSION};
     loop_lock(w->link->loop);
-    load_starting_weights(w);
+    load_starting_weights(&u);
     while (is_alive(w)) {
         if (w->following && w->link->up)
             take_one_step(&u);

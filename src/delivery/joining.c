@@ -58,7 +58,10 @@ static join_step without_relay(const catalog *c, const join_request *j, file_key
 static join_step choose_start(const catalog *c, const join_request *j, file_key anchor) {
     const relay_view *relay = j->relay;
     const catalog_entry *shared = catalog_find(c, relay->anchor);
-    if (shared && relay->anchor > j->route.number &&
+    /* After the base and a cumulative delta, the relay has no steps to pass on. */
+    const bool relay_will_leap =
+        relay->anchor == 0 && j->hub_can_derive && j->route.goal > MOST_STEPS_FROM_BASE;
+    if (shared && !relay_will_leap && relay->anchor > j->route.number &&
         catalog_find_file(c, key_of_anchor(&shared->version)))
         return fetch(key_of_anchor(&shared->version), VIA_RELAY);
     if (relay->is_ready)

@@ -105,8 +105,11 @@ bool offload_next_upload(const upload_view *v, upload_name *out) {
     return choose_renewal(v, anchor, stored, out);
 }
 
-/* A successor then begins at a round number. */
-int64_t offload_last_reserved(int64_t next) {
+/* A successor begins at a round number. With no version to resume from it can only begin at zero,
+ * so a run does not go past that until the bucket has it. */
+int64_t offload_last_reserved(const bucket_contents *bucket, int64_t next) {
+    if (next <= 1 && contents_newest(bucket) == SPW_NO_VERSION)
+        return 0;
     return (next / RESERVED_NUMBERS + 2) * RESERVED_NUMBERS - 1;
 }
 

@@ -37,7 +37,7 @@ typedef struct {
 bool offload_next_upload(const upload_view *v, upload_name *out);
 
 /* The last number to reserve, where the next version gets `next`. */
-int64_t offload_last_reserved(int64_t next);
+int64_t offload_last_reserved(const bucket_contents *bucket, int64_t next);
 
 /* ---- Whether it works ------------------------------------------------------------------------ */
 

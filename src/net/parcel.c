@@ -277,10 +277,14 @@ static bool is_worth_announcing(const parcel *p, const announcer *state) {
 }
 
 void parcel_announce(const parcel *p, announcer *state, conn *to) {
-    while (!state->finished && is_worth_announcing(p, state) &&
-           conn_backlog(to) < ANNOUNCE_BACKLOG) {
+    parcel_announce_first(p, SIZE_MAX, state, to);
+}
+
+void parcel_announce_first(const parcel *p, size_t most, announcer *state, conn *to) {
+    while (!state->finished && (state->told < most || most >= p->ready) &&
+           is_worth_announcing(p, state) && conn_backlog(to) < ANNOUNCE_BACKLOG) {
         state->told_at = clock_ms();
-        size_t count = min_u64(p->ready - state->told, MAX_HASHES);
+        size_t count = min_u64(min_u64(p->ready, most) - state->told, MAX_HASHES);
         state->finished = parcel_complete(p) && state->told + count == p->ready;
         sha256 hashes[MAX_HASHES];
         for (size_t i = 0; i < count; i++)

@@ -110,6 +110,8 @@ typedef struct {
 
 /* Sends HASHES, in batches, as far as the connection has room. Call it at each turn. */
 void parcel_announce(const parcel *p, announcer *state, conn *to);
+/* The same, for no more than the first `most` pieces. */
+void parcel_announce_first(const parcel *p, size_t most, announcer *state, conn *to);
 
 /* For the receiver. An error is the sender's fault. A local problem fails the parcel instead. */
 spw_status parcel_take_hashes(parcel *p, const msg_hashes *hashes, spw_error *err);

@@ -219,8 +219,10 @@ static void code_source(coder *c, message *m) {
     m->source.relay = code_varint(c, m->source.relay, UINT64_MAX);
     if (m->source.relay)
         code_url(c, &m->source.relay_url);
-    if (code_optional(c, m->source.relay_streams))
+    if (code_optional(c, m->source.relay_streams || m->source.relay_patience_ms))
         m->source.relay_streams = code_count(c, m->source.relay_streams, MAX_STREAMS);
+    if (code_optional(c, m->source.relay_patience_ms))
+        m->source.relay_patience_ms = code_count(c, m->source.relay_patience_ms, UINT32_MAX);
 }
 
 static void code_pass(coder *c, void *item) {

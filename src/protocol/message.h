@@ -206,7 +206,8 @@ typedef struct {
     uint32_t hub_streams;
     uint64_t relay; /* the hub's number for it, or zero if there is none */
     url relay_url;
-    uint32_t relay_streams; /* the most to open to the relay, or zero for as many as it likes */
+    uint32_t relay_streams;     /* the most to open to the relay, or zero for as many as it likes */
+    uint32_t relay_patience_ms; /* how much longer than usual the relay may stall */
 } msg_source;
 
 /* The tokens with which a relay's followers dial it, one for each. */

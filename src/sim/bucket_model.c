@@ -36,13 +36,10 @@ static bool send(bucket_model *b, sim_upload upload) {
 
 static void store(world *w, upload_name name, double size) {
     bucket_contents *c = &w->wan.bucket.contents;
-    const made_file *served = &w->wan.cumulative;
     const bucket_file f = {.kind = name.kind,
                            .bytes = (uint64_t)size,
                            .entry.version = store_model_version(w, name.number)};
-    const bucket_needs needs = {.hub = &w->hub.catalog,
-                                .cumulatives = &served->version,
-                                .cumulative_count = served->exists};
+    const bucket_needs needs = {.hub = &w->hub.catalog};
     const int64_t seconds = 1 + w->now / 1000;
     world_allocated(w, contents_add(c, &f, NULL) == SPW_OK &&
                            contents_retire(c, &needs, seconds, NULL) == SPW_OK);

@@ -103,6 +103,19 @@ def test_one_region_gets_its_steps_from_the_hub_and_two_from_the_bucket(lab, lar
     assert hub.followers()["behind"]["source"] == "relay"
 
 
+@pytest.mark.slow
+def test_a_region_keeps_its_relay_while_that_waits_for_the_bucket(lab, large):
+    hub = lab.hub()
+    relay = lab.follow("relay", hub.actor_url, "--region", "r", "--relay", "127.0.0.1:0")
+    behind = lab.follow("behind", hub.actor_url, "--region", "r")
+    wait_for_follower(hub, "behind", relay="relay")
+    lab.front.spoil(lambda r: r.writes_part, lambda r: time.sleep(24) or r.forward())
+    hub.publish(large[0])
+    lab.assert_all_reach([relay, behind], 0, large[0])
+    assert "leaving the relay" not in behind.log
+    assert sent_by_hub(hub) == {"relay": 0, "behind": 0}
+
+
 def starts(lab):
     files = lab.index()["files"]
     return [(f["kind"], f["version"]["number"]) for f in files if f["kind"] != "delta"]
@@ -234,6 +247,18 @@ def test_a_part_that_is_stored_wrong_is_written_again(lab, large):
     wait_for(lambda: lab.store.get(key) == sound, "the repair")
 
 
+def test_a_part_that_is_wrong_while_its_file_goes_up_is_written_again(lab, large):
+    hub = lab.hub()
+    lab.front.spoil(lambda r: r.writes_part and r.path.endswith(".2"), lab.front.hold)
+    lab.start("publish", "publish", large[0], "--hub", hub.trainer_url)
+    wait_for(lambda: len(lab.parts()) == 2, "the first parts")
+    key = f"{lab.prefix}/parts/{min(lab.parts())}"
+    sound = lab.store.get(key)
+    lab.store.put(key, bytes(len(sound)))
+    lab.assert_reaches(lab.follow("a", hub.actor_url), 0, large[0])
+    wait_for(lambda: lab.store.get(key) == sound, "the repair")
+
+
 def test_damage_on_the_hubs_disk_does_not_reach_the_bucket(lab, small):
     hub = lab.hub(steps=small[:1])
     lab.front.spoil(lambda r: r.writes_part, error(503, "SlowDown"))
@@ -280,6 +305,38 @@ def test_the_run_goes_on_without_it_and_the_gap_is_filled(lab, large, chosen, ou
     assert sent_by_hub(hub) == before
     for number, step in enumerate(large):
         lab.assert_bucket_exports(number, step)
+
+
+@pytest.mark.slow
+def test_a_frozen_store_is_never_called_up_while_it_lacks_a_version(lab, small):
+    hub = lab.hub(steps=small[:1])
+    lab.front.spoil(lambda r: True, lab.front.hold)
+    hub.publish(small[1])
+    states = set()
+
+    def rest_has_ended():
+        states.add(hub.status()["bucket"]["state"])
+        return states != {"slow"}
+
+    wait_for(rest_has_ended, "the rest to end")
+    assert states == {"slow", "behind"} and f"using {lab.url} again" not in hub.log
+    lab.front.heal()
+    wait_for_bucket(hub, state="up", version=1)
+    hub.wait_for_log(f"using {lab.url} again")
+
+
+def test_a_hub_that_stops_says_what_it_lacks(lab, small):
+    hub = lab.hub(steps=small[:1])
+    assert "holds no run, so a new one begins" in hub.log
+    lab.front.spoil(lambda r: r.method == "PUT", error(503, "SlowDown"))
+    hub.publish(small[1])
+    hub.stop()
+    assert f"{lab.url} lacks version 1: keep {hub.folder}," in hub.log
+    lab.front.heal()
+    hub.start()
+    wait_for_bucket(hub, state="up", version=1)
+    hub.stop()
+    assert hub.log.count("lacks version") == 1
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import pytest
 from bucket_lab import wait_for_bucket
 
 from cluster import wait_for
+from s3_proxy import error
 from sync_lab import LARGE, SMALL, save_steps, save_unrelated
 
 
@@ -67,6 +68,16 @@ def test_a_reader_has_the_grace_period_through_a_change_of_hub(lab, dense):
     wait_for(lambda: abandoned not in lab.parts(), "the sweep")
     front.heal()
     assert reader.wait() == 0, reader.log
+
+
+@pytest.mark.slow
+def test_a_full_bucket_is_still_swept(lab, dense):
+    lab.hub("--max-disk", "500K", "--bucket-grace", 5, steps=dense)
+    lab.front.spoil(lambda r: r.method == "PUT", error(507, "XMinioStorageFull"))
+    retired = {f["id"] for f in lab.index()["files"] if "retired_at" in f}
+    assert retired & ids_with_parts(lab)
+    wait_for(lambda: not retired & ids_with_parts(lab), "the sweep")
+    lab.assert_bucket_exports("latest", dense[-1])
 
 
 def test_an_upload_that_fails_leaves_nothing(lab, tmp_path):

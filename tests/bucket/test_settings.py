@@ -109,6 +109,17 @@ def test_session_tokens_are_renewed_during_a_run(lab, small):
     wait_for_follower(hub, "a", source="bucket")
     assert not [token for token in tokens if token in hub.log]
 
+    def expires_at_first_part(request):
+        if len(tokens) == 2 and request.reads_part:
+            renew()
+        is_current = query_of(request.target)["X-Amz-Security-Token"] == tokens[-1]
+        return request.forward() if is_current else error(400, "ExpiredToken")
+
+    hub.kill()
+    lab.front.rule = expires_at_first_part
+    lab.replace(hub)
+    assert len(tokens) == 3
+
 
 def test_certificates_are_verified_by_the_hub_and_by_followers(lab, small, monkeypatch):
     pem = lab.folder / "store.pem"
@@ -177,6 +188,14 @@ def test_a_store_that_ignores_a_condition_is_refused(lab, header):
 def test_a_mistake_is_named_at_the_start(lab, settings, url, message):
     assert message in lab.hub_failure(env=lab.environment(**settings), url=url)
     assert not (lab.folder / "failed").exists()
+
+
+@pytest.mark.parametrize("secret", ['"quoted"', "plain # the old one"])
+def test_a_key_with_quotes_or_a_comment_names_its_file(lab, secret):
+    path = lab.folder / "credentials"
+    path.write_text(f"[default]\naws_access_key_id = id\naws_secret_access_key = {secret}\n")
+    message = lab.hub_failure(env=lab.environment(AWS_SHARED_CREDENTIALS_FILE=path, **NO_KEYS))
+    assert f"AWS_SECRET_ACCESS_KEY under [default] in {path} with no quotes or comment" in message
 
 
 def test_a_bucket_in_another_region_names_it(lab):

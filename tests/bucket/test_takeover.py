@@ -14,7 +14,7 @@ import command
 import sparrowrl
 from cluster import Hub, wait_for
 from s3_proxy import error
-from sync_lab import stored
+from sync_lab import SMALL, save_unrelated, stored
 
 
 def test_the_same_command_on_an_empty_folder_resumes_the_run(lab, small):
@@ -165,6 +165,54 @@ def test_a_resume_that_is_cut_short_leaves_the_old_hub_and_can_be_repeated(lab, 
         assert new.wait() == -sent
     assert old.publish(large[2])["version"] == 2
     lab.assert_exports(lab.hub(name="new"), 2, large[2])
+
+
+def test_a_damaged_last_delta_leaves_the_old_hub_running(lab, small):
+    old = lab.hub(steps=small[:3])
+    lab.store.put(f"{lab.prefix}/parts/{lab.file('delta', 2)['id']}.0", b"damaged")
+    assert "cannot get version 2" in lab.hub_failure()
+    assert old.publish(small[3])["version"] == 3
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_versions_that_come_during_the_download_are_taken_over_too(lab, small, tmp_path, dense):
+    steps = save_unrelated(tmp_path, SMALL, 5) if dense else small[:5]
+    old, front = lab.hub(steps=steps[:2]), lab.new_front()
+    front.spoil(lambda r: r.reads_part, front.hold)
+    line = ["hub", "--dir", lab.folder / "new", "--listen", "127.0.0.1:0", "--bucket", lab.url]
+    new = lab.start("new", *line, env=lab.environment(front))
+    wait_for(lambda: any(r.reads_part for r in front.requests), "the download")
+    for step in steps[2:]:
+        old.publish(step)
+    front.heal()
+    new.wait_for_log("resuming at version 4")
+    anchors = {path.name for path in (lab.folder / "new/versions").glob("*.anchor")}
+    assert anchors == {f"{number:012}.anchor" for number in (0, 4 * dense)}
+
+
+def test_a_run_stays_at_version_0_until_the_bucket_has_it(lab, small):
+    hub = lab.hub()
+    lab.front.spoil(lambda r: r.writes_part, error(503, "SlowDown"))
+    with sparrowrl.Publisher(hub.trainer_url, timeout=60) as publisher:
+        publisher.publish(small[0])
+        hub.wait_for_log("the next version must wait for the bucket")
+        with pytest.raises(sparrowrl.WaitTimeoutError):
+            publisher.wait(timeout=0.2)
+        hub.kill()
+        lab.front.heal()
+        lab.replace(hub)
+        assert publisher.wait().number == 0
+    lab.assert_bucket_exports(0, small[0])
+
+
+def test_an_older_copy_of_the_folder_skips_the_numbers_of_the_original(lab, small):
+    hub = lab.hub(steps=small[:2])
+    shutil.copytree(hub.folder, lab.folder / "copy")
+    lab.front.spoil(lambda r: r.writes_part, error(503, "SlowDown"))
+    lab.start("publish", "publish", small[2], "--hub", hub.trainer_url)
+    wait_for(lambda: lab.index()["newest"] == 2, "the index")
+    hub.kill()
+    assert lab.hub(name="copy", front=lab.new_front()).publish(small[3])["version"] == 2000
 
 
 def test_a_folder_and_a_bucket_of_different_runs_are_both_left_alone(lab, small):

@@ -8,9 +8,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from bucket_lab import wait_for_bucket
 
 import sparrowrl
-from clocks import ClockEngine, prompts
+import tiny
+from clocks import ClockEngine, make_clock, prompts
 from cluster import free_port, wait_for
 from command import ROOT
 from s3_proxy import error
@@ -26,6 +28,24 @@ def start_trainer(lab, hub, ranks):
     trainer = lab.enter_context(subprocess.Popen(line, env=env, stderr=subprocess.PIPE, text=True))
     lab.callback(trainer.terminate)
     return trainer
+
+
+def test_a_version_that_is_lost_before_the_trainer_has_heard_of_it_is_published_again(lab):
+    hub, clock, stop = lab.hub(), make_clock(), threading.Event()
+    pool = lab.enter_context(ThreadPoolExecutor(1))
+    lab.callback(stop.set)
+    with sparrowrl.Trainer(hub.trainer_url, clock, files={}, timeout=60) as run:
+        run.wait()
+        lab.front.spoil(lambda r: r.method == "PUT", error(503, "SlowDown"))
+        clock.publish(run)
+        hub.wait_for_log("version 1: ")
+        hub.status()  # By its answer, the trainer's has left too.
+        hub.kill()
+        lab.front.heal()
+        lab.replace(hub)
+        pool.submit(sparrowrl.run_actor, hub.actor_url, engine=ClockEngine, stop=stop)
+        [[group]] = run.batches(["p"], size=1, group=1, max_lag=0)
+    assert (group.version, group.rollouts[0].completion_tokens) == (2000, (1,))
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
@@ -61,3 +81,47 @@ def test_each_prompt_is_trained_on_once_even_if_the_bucket_was_behind(lab, ranks
         assert json.loads((lab.folder / f"seen-{rank}.json").read_text()) == expected
     stop.set()
     actor.result()
+
+
+PAUSING_REWARD = """
+import pathlib, time
+def score(group, rollout):
+    pathlib.Path(f"at-{group.index}").touch()
+    for _ in range(1200):
+        if not pathlib.Path(f"hold-{group.index}").exists():
+            break
+        time.sleep(0.05)
+    return rollout.completion_tokens[0]
+"""
+
+
+@pytest.mark.slow
+def test_the_training_log_gives_no_version_for_a_step_that_was_lost(lab, monkeypatch):
+    hub, stop, folder = lab.hub(), threading.Event(), lab.folder
+    pool = lab.enter_context(ThreadPoolExecutor(1))
+    lab.callback(stop.set)
+    pool.submit(sparrowrl.run_actor, hub.actor_url, stop=stop)
+    (folder / "rewards.py").write_text(PAUSING_REWARD)
+    (folder / "prompts.json").write_text(json.dumps(list("abc")))
+    for index in (1, 2):
+        (folder / f"hold-{index}").touch()
+    flags = f"""train --model {tiny.make_folder(folder / "model")} --prompts prompts.json --raw
+        --reward rewards:score --batch-size 1 --group 4 --max-new-tokens 2 --max-lag 0 --lr 1e-2
+        --dir train --hub {hub.trainer_url}""".split()
+    monkeypatch.chdir(folder)
+    trainer = lab.start("trainer", *flags)
+    wait_for((folder / "at-1").exists, "the second batch")
+    lab.front.spoil(lambda r: r.method == "PUT", error(503, "SlowDown"))
+    (folder / "hold-1").unlink()
+    wait_for((folder / "at-2").exists, "the third batch")
+    wait_for_bucket(hub, state="failing")  # Only then is the version acknowledged.
+    hub.kill()
+    lab.front.heal()
+    lab.replace(hub)
+    wait_for(lambda: hub.status()["publisher"], "the trainer to return")
+    (folder / "hold-2").unlink()
+    assert trainer.wait() == 0, trainer.log
+    lines = [json.loads(line) for line in (folder / "train/log.jsonl").read_text().splitlines()]
+    assert [(line["step"], line["version"]) for line in lines] == [(1, 1), (2, None), (3, 2000)]
+    assert lines[2]["digest"] == hub.status()["version"]["digest"]
+    assert "sparrow export 2000 " in trainer.log

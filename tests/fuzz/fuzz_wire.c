@@ -361,7 +361,7 @@ static void add_handshake_seeds(void) {
     ADD(FROM_A_FOLLOWER, MSG_RELAY_FAILED, .relay_failed = 1);
     ADD(TO_RELAY, MSG_HELLO, .hello = {FOR_STREAM, relay_token, .capabilities = later});
     ADD(TO_FOLLOWER, MSG_WELCOME, .welcome = later);
-    ADD(TO_FOLLOWER, MSG_SOURCE, .source = {1, 1, relay_url, 1});
+    ADD(TO_FOLLOWER, MSG_SOURCE, .source = {1, 1, relay_url, 1, 1});
     ADD(TO_FOLLOWER_STREAM, MSG_WELCOME, .welcome = later);
     ADD(TO_FOLLOWER_STREAM, MSG_DENY, .deny = reason);
     ADD(TO_PUBLISHER, MSG_WELCOME, .welcome = demanding);

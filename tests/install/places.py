@@ -9,7 +9,7 @@ import pip
 
 ROOT = Path(__file__).resolve().parents[2]
 HERE = Path(__file__).resolve().parent
-LIBRARIES = ["ssl", "crypto", "zstd", "xxhash", "jansson", "sqlite3", "expat", "curl"]
+LIBRARIES = ["ssl", "crypto", "zstd", "xxhash", "jansson", "sqlite3", "curl"]  # Python needs Expat.
 _NOT_INHERITED = ("PYTHONPATH", "SPARROW_PYTHON", "LD_LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE")
 
 

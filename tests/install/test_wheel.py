@@ -31,6 +31,7 @@ def test_the_tag_is_that_of_the_newest_glibc_needed(wheel, unpacked):
     binaries = [*unpacked.rglob("*.so*"), *unpacked.glob("*.data/scripts/sparrow")]
     needed = re.findall(r"GLIBC_2\.(\d+)", run("readelf", "--version-info", *binaries))
     assert max(map(int, needed)) == int(tag[1])
+    assert "arc4random" not in run("nm", "--dynamic", "--undefined-only", *binaries)
 
 
 def test_the_command_is_a_program_that_needs_only_glibc(unpacked):

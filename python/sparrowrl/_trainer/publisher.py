@@ -104,7 +104,11 @@ class PublisherBase:
                 if self._sending:
                     self._sending, self._number = False, self._number - 1
                 raise
-            self._numbering.note(newest.number, is_own=self._sending)
+            # The last version may have been committed, and then lost with its hub.
+            is_own = self._sending and newest.number >= self._number
+            self._numbering.note(
+                newest.number if is_own else max(newest.number, self._number), is_own=is_own
+            )
             self._sending, self._number = False, newest.number
         return None if newest.number == abi.NO_VERSION else read_version(newest)
 

@@ -128,7 +128,7 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
             assert first is not None
             # Use one loop for all calls, since an async reward's client is bound to its first.
             with closing(asyncio.new_event_loop()) as loop:
-                self._fill_buffer(run, trl_version - first.number, loop)
+                self._fill_buffer(run, trl_version - _position(run, first.number), loop)
         # TRL would wait for good if sys.exit() in a reward ended this thread alone.
         except BaseException as error:
             if not self._stopping.is_set():
@@ -154,7 +154,7 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
                 useless += 1
             for group in batch:
                 row = rows.pop(group.index)
-                version = run._numbering.position(group.version) + version_offset  # noqa: SLF001
+                version = _position(run, group.version) + version_offset
                 samples, metrics = samples_of(group, row, self._reward_funcs, version, loop)
                 self.metrics_queue.put(metrics)
                 for sample in samples or [group.index]:
@@ -179,6 +179,11 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
                 )
                 row = {**row, "prompt": tokens}
             yield row
+
+
+def _position(run: Trainer, version: int) -> int:
+    """TRL measures staleness by differences, so the numbers that a hub skipped must not count."""
+    return run._numbering.position(version)  # noqa: SLF001
 
 
 def _over_and_over(dataset: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:

@@ -90,12 +90,13 @@ static spw_status check_conditional_writes(const s3_session *s, spw_error *err) 
 static spw_status check_owner(const bucket_claim *c, const bucket_index *index, spw_error *err) {
     if (!index->tag.text[0] || index->owner.folder == c->folder)
         return SPW_OK;
-    return FAIL(err, SPW_REFUSED,
-                "%s. To take its run over, start the hub on an empty folder. To keep the run in "
-                "%s, give it another prefix",
-                c->is_new ? "it holds a run that this folder's hub did not put there"
-                          : "another hub has taken the run over",
-                c->run);
+    return FAIL(
+        err, SPW_REFUSED,
+        "%s. To take its run over, start the hub on an empty folder. To keep the run in "
+        "%s, give it another prefix",
+        c->is_new ? "it holds a run that this folder's hub did not put there"
+                  : "another hub has taken the run over, or this folder began with another prefix",
+        c->run);
 }
 
 static void drop_files_after(bucket_contents *c, int64_t number) {
@@ -136,14 +137,14 @@ static spw_status too_many_conflicts(spw_error *err) {
                 MOST_CONFLICTS);
 }
 
-/* The last hub goes on until most of the download is done, and so also if that fails. */
+/* The last hub goes on until the download is done, and so also if that fails. */
 static spw_status take_over(bucket_claim *c, restore *r, bucket_index *index, spw_error *err) {
-    TRY(restore_prepare(r, &index->contents, err));
+    TRY(restore_update(r, &index->contents, err));
     spw_status status = SPW_MISMATCH;
     for (int tries = 0; status == SPW_MISMATCH && tries < MOST_CONFLICTS; tries++)
         status = write_takeover(c, index, err);
     TRY(status == SPW_MISMATCH ? too_many_conflicts(err) : status);
-    TRY(restore_finish(r, &index->contents, err));
+    TRY(restore_update(r, &index->contents, err));
     TRY(secrets_write(c->run, index->secrets, err));
     const int64_t newest = contents_newest(&index->contents);
     if (index->owner.newest > newest && newest != SPW_NO_VERSION)
@@ -184,6 +185,8 @@ static spw_status prepare(bucket_claim *c, bucket_index *index, spw_error *err) 
     if (!index->tag.text[0] && c->is_restoring)
         return FAIL(err, SPW_REFUSED,
                     "it holds no run, and %s has only a part of one: delete that folder", c->run);
+    if (!index->tag.text[0] && !holds_run(c))
+        log_line(c->log, "%s holds no run, so a new one begins", c->session.settings->url);
     return index->tag.text[0] && !holds_run(c) ? restore_run(c, index, err)
                                                : check_owner(c, index, err);
 }
@@ -208,12 +211,15 @@ static spw_status write_start(const bucket_claim *c, storage *s, bucket_index *i
                     contents_newest(&index->contents), c->run);
     drop_files_after(&index->contents, storage_newest(s));
     bucket_owner *o = &index->owner;
-    s->first_free = o->first_free;
+    /* An older copy of the folder does not know which numbers the original went on to use. */
+    const bool is_older =
+        index->tag.text[0] && o->newest > storage_newest(s) && storage_newest(s) != SPW_NO_VERSION;
+    s->first_free = is_older ? o->last_reserved + 1 : o->first_free;
     *o = (bucket_owner){o->epoch + 1,
                         0,
                         c->folder,
                         s->first_free,
-                        offload_last_reserved(storage_next_number(s)),
+                        offload_last_reserved(&index->contents, storage_next_number(s)),
                         storage_newest(s)};
     TRY(random_fill(&o->process, sizeof o->process, err));
     json_decref(index->secrets);

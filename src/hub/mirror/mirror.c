@@ -46,7 +46,7 @@ spw_status mirror_open(mirror *m, storage *s, const incoming_upload *u, deriver 
     m->uploads.state = m->sweeper.state = &m->state;
     m->sweeper.recorder = &m->recorder;
     m->sweeper.uploads = &m->uploads;
-    m->awaited = SPW_NO_VERSION;
+    m->awaited = m->missed = SPW_NO_VERSION;
     d->has_bucket = true;
     bucket_index index = {0};
     /* Rebuilding the newest version may have outlasted a session token. */
@@ -65,8 +65,15 @@ void mirror_close(mirror *m) {
     sweeper_close(&m->sweeper);
     uploads_close(&m->uploads);
     /* With only a part of the contents, its last write would lose files. */
-    m->recorder.is_replaced |= !m->is_open;
+    if (!m->is_open)
+        m->recorder.is_replaced = true;
+    const bool lacks_versions = m->is_open && !m->recorder.is_replaced &&
+                                m->recorder.stored < storage_newest(m->state.storage);
     recorder_close(&m->recorder);
+    if (lacks_versions)
+        log_line(m->state.log,
+                 "%s lacks version %" PRId64 ": keep %s, and start the hub on it again to send it",
+                 m->state.settings.url, storage_newest(m->state.storage), m->state.run);
     contents_free(&m->state.contents);
     https_close(&m->client);
 }
@@ -79,10 +86,13 @@ uint64_t mirror_find_stored(const mirror *m, const parcel *p, upload_name name) 
     return f && f->bytes == (p->sealed ? p->size : p->file.size) ? f->id : 0;
 }
 
+static bool is_verified(const mirror *m, const parcel *p, upload_name name) {
+    return p == m->upload->parcel || name.kind == PARCEL_CUMULATIVE;
+}
+
 uint64_t mirror_send(mirror *m, parcel *p, upload_name name) {
     const uint64_t id = uploads_find_parcel(&m->uploads, p);
-    const bool is_verified = p == m->upload->parcel || name.kind == PARCEL_CUMULATIVE;
-    return id ? id : uploads_add(&m->uploads, p, name, is_verified);
+    return id ? id : uploads_add(&m->uploads, p, name, is_verified(m, p, name));
 }
 
 bool mirror_progress(const mirror *m, uint64_t id, uint64_t *parts) {
@@ -98,11 +108,14 @@ void mirror_write_link(const mirror *m, uint64_t id, uint64_t part, buffer *out)
                       out);
 }
 
-void mirror_doubt(mirror *m, uint64_t id, parcel *p, uint64_t part, bucket_fault fault) {
-    const bucket_file *stored = contents_find_id(&m->state.contents, id);
+void mirror_doubt(mirror *m, parcel *p, upload_name name, uint64_t id, uint64_t part,
+                  bucket_fault fault) {
+    const bucket_file *whole = contents_find_id(&m->state.contents, id);
+    uint64_t stored = whole ? parts_in(whole->bytes) : 0;
+    uploads_progress(&m->uploads, id, &stored);
     m->state.wants_sweep |= fault == BUCKET_LACKS_PART;
-    if (stored && fault == BUCKET_PART_IS_WRONG)
-        uploads_repair(&m->uploads, p, stored, part);
+    if (fault == BUCKET_PART_IS_WRONG && part < stored)
+        uploads_repair(&m->uploads, p, name, is_verified(m, p, name), id, part);
 }
 
 /* ---- What goes up ---------------------------------------------------------------------------- */
@@ -163,6 +176,12 @@ static bool lacks_only_head(const mirror *m) {
     return head && m->recorder.stored == entry_parent_number(head);
 }
 
+bool mirror_is_behind(const mirror *m) {
+    const catalog_entry *head = catalog_head(&m->state.storage->catalog);
+    return head &&
+           (m->recorder.stored < entry_parent_number(head) || m->recorder.stored < m->missed);
+}
+
 static bool lacks_numbers(const mirror *m) {
     return storage_next_number(m->state.storage) > m->recorder.last_reserved;
 }
@@ -213,16 +232,22 @@ static void measure_direct(mirror *m, const uplink_demand *demand) {
 static void log_changes(mirror *m) {
     const mirror_state *s = &m->state;
     const bucket_state state = mirror_health(m);
-    if (state != m->told_state && state == BUCKET_UP)
+    m->missed = state == BUCKET_UP ? m->missed : storage_newest(s->storage);
+    /* A rest ends by the clock, which does not show that the store answers. */
+    const bucket_state known = state == BUCKET_UP && mirror_is_behind(m) ? m->told_state : state;
+    if (known != m->told_state && state == BUCKET_UP)
         log_line(s->log, "using %s again", s->settings.url);
-    else if (state != m->told_state)
+    else if (known != m->told_state)
         log_line(s->log, "going on without %s for now: %s", s->settings.url,
                  state == BUCKET_SLOW ? "it is too slow" : s->last_failure.message);
-    m->told_state = state;
-    if (lacks_numbers(m) && !m->told_of_numbers)
-        log_line(s->log, "the next version must wait for the bucket: this hub has used all the "
-                         "numbers that it reserved there");
-    m->told_of_numbers = lacks_numbers(m);
+    m->told_state = known;
+    const bool is_stopped = lacks_numbers(m) && state != BUCKET_UP;
+    if (is_stopped && !m->told_of_numbers)
+        log_line(s->log, "the next version must wait for the bucket: %s",
+                 m->recorder.last_reserved
+                     ? "this hub has used all the numbers that it reserved there"
+                     : "it lacks the first");
+    m->told_of_numbers = is_stopped;
 }
 
 void mirror_tick(mirror *m, const uplink_demand *demand) {

@@ -26,6 +26,7 @@ typedef struct {
     recorder recorder;
     sweeper sweeper;
 
+    int64_t missed; /* the newest version that came while the bucket was not up */
     bucket_state told_state;
     bool told_of_numbers;
     int64_t plan_at;
@@ -60,6 +61,9 @@ static inline bucket_state mirror_health(const mirror *m) {
     return health_state(&m->state.health, m->state.loop->now);
 }
 
+/* Whether it lacks a version that has been acknowledged. */
+bool mirror_is_behind(const mirror *m);
+
 /* The id of this parcel's file if the bucket has all of it, or else zero. */
 uint64_t mirror_find_stored(const mirror *m, const parcel *p, upload_name name);
 /* The id under which the parcel is going up, from now on if it was not. Zero if it cannot. */
@@ -70,4 +74,5 @@ bool mirror_progress(const mirror *m, uint64_t id, uint64_t *parts);
 /* Replaces `out` with a link and its NUL. */
 void mirror_write_link(const mirror *m, uint64_t id, uint64_t part, buffer *out);
 /* Acts on what a follower says of a part. */
-void mirror_doubt(mirror *m, uint64_t id, parcel *p, uint64_t part, bucket_fault fault);
+void mirror_doubt(mirror *m, parcel *p, upload_name name, uint64_t id, uint64_t part,
+                  bucket_fault fault);

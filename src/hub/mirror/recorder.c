@@ -21,6 +21,7 @@ static spw_status compare(recorder *r, const s3_session *s, bucket_index *found,
     bucket_index *own = &r->index;
     const spw_status status = index_read(s, &own->tag, found, err);
     TRY(status == SPW_REFUSED ? replaced(r, err) : status);
+    r->is_confirmed = own->tag.text[0] && strcmp(found->tag.text, own->tag.text) == 0;
     if (strcmp(found->tag.text, own->tag.text) == 0)
         return SPW_OK;
     const bool is_older = found->owner.epoch < own->owner.epoch &&
@@ -68,14 +69,18 @@ static spw_status record(recorder *r, https_client *client, spw_error *err) {
 
 static void run_round(task *t) {
     recorder *r = CONTAINER_OF(t, recorder, worker.task);
+    r->is_confirmed = false;
     r->failure.status = record(r, &r->worker.client, &r->failure);
+    r->is_confirmed |= r->failure.status == SPW_OK;
 }
 
 /* ---- On the loop ----------------------------------------------------------------------------- */
 
-static void note_recorded(recorder *r) {
+static spw_status note_recorded(recorder *r) {
     r->stored = contents_newest(&r->index.contents);
     r->last_reserved = r->index.owner.last_reserved;
+    contents_free(&r->written);
+    return contents_copy(&r->written, &r->index.contents, NULL);
 }
 
 static void on_round(task *t) {
@@ -87,11 +92,12 @@ static void on_round(task *t) {
         return;
     }
     mirror_note_outcome(s, &s->health.index, &r->failure);
+    if (r->failure.status == SPW_OK && note_recorded(r) != SPW_OK)
+        loop_fail(s->loop, &(spw_error){SPW_NO_MEMORY, "out of memory"});
+    r->confirmed = r->is_confirmed ? r->started : r->confirmed;
     if (r->failure.status != SPW_OK)
         return;
-    r->confirmed = r->started;
     r->due_at = s->loop->now + READ_EVERY_MS;
-    note_recorded(r);
     if (r->was_emptied)
         log_line(s->log, "%s had lost its " INDEX_KEY ", which is written again", s->settings.url);
     s->wants_sweep |= r->was_emptied;
@@ -101,7 +107,8 @@ static void on_round(task *t) {
 spw_status recorder_open(recorder *r, mirror_state *s, bucket_index *written, spw_error *err) {
     *r = (recorder){.state = s, .settings = s->settings, .index = *written};
     *written = (bucket_index){0};
-    note_recorded(r);
+    if (note_recorded(r) != SPW_OK)
+        return FAIL_MEMORY(err);
     return contents_copy(&s->contents, &r->index.contents, err);
 }
 
@@ -127,7 +134,8 @@ void recorder_tick(recorder *r) {
     https_worker_tick(&r->worker);
     if (r->worker.busy || s->loop->now < s->health.index.retry_at)
         return;
-    const int64_t last_reserved = offload_last_reserved(storage_next_number(s->storage));
+    const int64_t last_reserved =
+        offload_last_reserved(&s->contents, storage_next_number(s->storage));
     const bool has_changes = s->is_unrecorded || last_reserved != r->index.owner.last_reserved;
     /* With no file to add, the newest number only has to be there by the next read. */
     const bool is_due = r->must_write || s->loop->now >= r->due_at;
@@ -153,4 +161,5 @@ void recorder_close(recorder *r) {
         record(r, &client, &r->failure);
     https_close(&client);
     index_free(&r->index);
+    contents_free(&r->written);
 }

@@ -6,17 +6,18 @@
 
 typedef struct {
     mirror_state *state;
-    int64_t stored;        /* the newest version that the bucket's index rebuilds */
-    int64_t last_reserved; /* as the index has it */
-    uint64_t started;      /* counts the rounds */
-    uint64_t confirmed;    /* the last round that found the run to be this hub's */
+    int64_t stored;          /* the newest version that the bucket's index rebuilds */
+    int64_t last_reserved;   /* as the index has it */
+    uint64_t started;        /* counts the rounds */
+    uint64_t confirmed;      /* the last round that found the run to be this hub's */
+    bucket_contents written; /* as of the last write that succeeded */
     int64_t due_at;
 
     /* The worker's while it is busy. */
     https_worker worker;
     bucket_settings settings;
     bucket_index index;
-    bool must_write, was_emptied, is_replaced;
+    bool must_write, was_emptied, is_confirmed, is_replaced;
     spw_error failure;
 } recorder;
 

@@ -16,12 +16,13 @@ typedef struct {
     progress work;
     int64_t began_at, logged_at;
     bool has_base;
+    int64_t newest;       /* in the store */
+    uint64_t delta_bytes; /* since its anchor */
 } restore;
 
 /* Call restore_close() even if this fails. */
 spw_status restore_open(restore *r, const s3_session *s, const char *versions, uint32_t threads,
                         const logger *log, spw_error *err);
-/* Does most of the work, while another hub may still add to the bucket. */
-spw_status restore_prepare(restore *r, const bucket_contents *c, spw_error *err);
-spw_status restore_finish(restore *r, const bucket_contents *c, spw_error *err);
+/* Brings the store to the bucket's newest version. A second call adds what has come since. */
+spw_status restore_update(restore *r, const bucket_contents *c, spw_error *err);
 void restore_close(restore *r);

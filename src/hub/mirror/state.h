@@ -35,9 +35,6 @@ static inline void mirror_note_outcome(mirror_state *s, failure_streak *streak,
 
 /* Marks the files that nothing needs any more, as of the pins that were read last. */
 static inline spw_status mirror_retire(mirror_state *s) {
-    int64_t cumulatives[64];
-    const bucket_needs needs = {
-        &s->storage->catalog, s->pins.numbers, s->pins.count, cumulatives,
-        storage_list_derived(s->storage, cumulatives, COUNT_OF(cumulatives))};
+    const bucket_needs needs = {&s->storage->catalog, s->pins.numbers, s->pins.count};
     return contents_retire(&s->contents, &needs, time(NULL), NULL);
 }

@@ -116,7 +116,7 @@ static void forget_lost(const sweeper *w) {
                  w->settings.url, w->lost.count);
 }
 
-/* Nothing is deleted until the index is known to be this hub's still, and to lack those files. A
+/* Nothing is deleted until the index is known to be this hub's still. A
  * successor's parts are then not in the listing, since it writes the index before any of them. */
 static void on_surveyed(task *t) {
     sweeper *w = CONTAINER_OF(t, sweeper, worker.task);
@@ -133,15 +133,21 @@ static void on_surveyed(task *t) {
     w->awaited_round = w->recorder->started + 1;
 }
 
+/* A bucket that is full may refuse the index, which then still names files that are to go. */
+static bool is_needed(const sweeper *w, uint64_t id) {
+    const bucket_file *named = contents_find_id(&w->recorder->written, id);
+    uint64_t parts;
+    return (named && !named->retired_at) || contents_find_id(&w->state->contents, id) ||
+           uploads_progress(w->uploads, id, &parts);
+}
+
 static void start_deleting(sweeper *w) {
     size_t doomed = 0;
-    uint64_t parts;
     bool is_kept = false;
     for (size_t i = 0; i < w->count; i++) {
         const part_name name = w->parts[i];
         if (i == 0 || name.id != w->parts[i - 1].id)
-            is_kept = contents_find_id(&w->state->contents, name.id) ||
-                      uploads_progress(w->uploads, name.id, &parts);
+            is_kept = is_needed(w, name.id);
         if (!is_kept)
             w->parts[doomed++] = name;
     }
@@ -163,7 +169,7 @@ static void start_survey(sweeper *w) {
 void sweeper_tick(sweeper *w) {
     const mirror_state *s = w->state;
     https_worker_tick(&w->worker);
-    if (w->worker.busy || health_state(&s->health, s->loop->now) == BUCKET_FAILING)
+    if (w->worker.busy)
         return;
     const uint64_t rest_ms = min_u64(s->wants_sweep ? LEAST_REST_MS : SWEEP_EVERY_MS,
                                      max_u64((uint64_t)w->grace_ms, 1000));

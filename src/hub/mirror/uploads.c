@@ -62,7 +62,8 @@ static file_upload *add(upload_list *l, parcel *p, upload_name name, bool is_ver
     l->items[l->count++] = u;
     learn_entry(l, u);
     u->is_checking = !is_verified && u->knows_entry;
-    u->is_dropped = !is_verified && !u->knows_entry;
+    /* The version of a cumulative delta may have left the catalog. */
+    u->is_dropped = !u->knows_entry && (!is_verified || name.kind == PARCEL_CUMULATIVE);
     if (u->is_checking)
         loop_submit(l->state->loop, WORKER_CHECKS, &u->check);
     return u;
@@ -75,16 +76,15 @@ uint64_t uploads_add(upload_list *l, parcel *p, upload_name name, bool is_verifi
     return u ? u->file.id = id : 0;
 }
 
-void uploads_repair(upload_list *l, parcel *p, const bucket_file *stored, uint64_t part) {
+void uploads_repair(upload_list *l, parcel *p, upload_name name, bool is_verified, uint64_t id,
+                    uint64_t part) {
     for (size_t i = 0; i < l->count; i++)
-        if (l->items[i]->file.id == stored->id && l->items[i]->end_part == part + 1)
+        if (l->items[i]->file.id == id && l->items[i]->end_part == part + 1)
             return;
-    const upload_name name = {stored->kind, stored->entry.version.number};
-    file_upload *u =
-        part < parts_in(stored->bytes) ? add(l, p, name, stored->kind == PARCEL_CUMULATIVE) : NULL;
+    file_upload *u = add(l, p, name, is_verified);
     if (!u)
         return;
-    u->file.id = stored->id;
+    u->file.id = id;
     u->is_repair = true;
     u->next_part = part;
     u->end_part = part + 1;

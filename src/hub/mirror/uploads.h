@@ -36,8 +36,9 @@ typedef struct upload_list {
 /* Returns the id that the file has in the bucket, or zero if there is no room for another upload.
  * `is_verified` says that the hub is making the file, or checking it anyway. */
 uint64_t uploads_add(upload_list *l, parcel *p, upload_name name, bool is_verified);
-/* Sends one part of a stored file again. */
-void uploads_repair(upload_list *l, parcel *p, const bucket_file *stored, uint64_t part);
+/* Sends a part again that has been stored. */
+void uploads_repair(upload_list *l, parcel *p, upload_name name, bool is_verified, uint64_t id,
+                    uint64_t part);
 
 /* Zero if that parcel is not on its way. */
 uint64_t uploads_find_parcel(const upload_list *l, const parcel *p);

@@ -4,6 +4,8 @@
 
 #include <inttypes.h>
 
+/* A relay may take this long to find that it cannot read the bucket. */
+#define LEAVING_BUCKET_MS 15000
 #define LOG_SHORTAGE_EVERY_MS 3600000
 
 void assignment_outdate_passes(serving *s, uint64_t relay_number) {
@@ -34,6 +36,7 @@ static void tell_source(serving *s, peer *p) {
         const peer *relay = roster_find_number(s->roster, source.relay);
         source.relay_url = relay->hello.relay;
         source.relay_url.token = peer_pass(p, relay);
+        source.relay_patience_ms = s->mirror->is_open ? LEAVING_BUCKET_MS : 0;
     }
     peer_limit_streams(p, source.hub_streams);
     peer_send(p, &(message){MSG_SOURCE, .source = source});

@@ -23,13 +23,17 @@ void links_count_fetchers(serving *s) {
     }
 }
 
+static upload_name name_of(const delivery *d) {
+    return (upload_name){d->kind, d->key.to.number};
+}
+
 static uint64_t find_file(serving *s, const peer *p, const delivery *d) {
     const bool can_be_there =
         d->kind == PARCEL_DELTA || d->kind == PARCEL_ANCHOR || d->kind == PARCEL_CUMULATIVE;
     if (!can_be_there || d->via != VIA_HUB || !can_read(s, p) ||
         mirror_health(s->mirror) == BUCKET_FAILING)
         return 0;
-    const upload_name name = {d->kind, d->key.to.number};
+    const upload_name name = name_of(d);
     const uint64_t stored = mirror_find_stored(s->mirror, d->parcel, name);
     const catalog_entry *head = catalog_head(&s->storage->catalog);
     const yielding *y = &s->yielding;
@@ -76,13 +80,23 @@ void links_take_failure(serving *s, const peer *p, const msg_bucket_failed *m) {
     link_window *w = window_for(c, m->parcel);
     if (!w)
         return;
-    mirror_doubt(s->mirror, w->file, c->delivery.parcel, m->part, m->fault);
+    mirror_doubt(s->mirror, c->delivery.parcel, name_of(&c->delivery), w->file, m->part, m->fault);
     w->file = 0;
     c->bucket.is_source = false;
     c->bucket.rests_until = s->loop->now + offload_rest_ms(++c->bucket.failures);
     memcpy(c->bucket.failure, m->why, sizeof m->why);
     log_line(s->log, "%s fetches from the hub for now, and not from the bucket: %s", p->hello.name,
              m->why);
+}
+
+size_t links_pieces_at_relay(const serving *s, const peer *p) {
+    const served_client *c = serve_client(s, p);
+    const peer *relay = s->mirror->is_open && c->delivery.via != VIA_HUB
+                            ? roster_find_number(s->roster, c->told_relay)
+                            : NULL;
+    const delivery *d = relay ? &serve_client(s, relay)->delivery : NULL;
+    return d && d->parcel == c->delivery.parcel && d->links.file ? d->links.stored * PART_PIECES
+                                                                 : MAX_PIECES;
 }
 
 /* A link follows its part's hashes, so that each piece can be checked as it arrives. */

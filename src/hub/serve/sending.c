@@ -18,7 +18,7 @@ static void announce(serving *s, const peer *p, delivery *d) {
         parcel_release(&d->parcel);
         return;
     }
-    parcel_announce(d->parcel, &d->announcer, p->control);
+    parcel_announce_first(d->parcel, links_pieces_at_relay(s, p), &d->announcer, p->control);
     if (!d->ended && d->announcer.finished && !under_way) {
         upload_answer(p, d->parcel->id, is_stored ? &entry->version : &d->version, NULL);
         d->ended = true;

@@ -2,8 +2,7 @@
 
 static json_t *explain(const mirror *m, const char **name) {
     const bucket_state state = mirror_health(m);
-    const catalog_entry *head = catalog_head(&m->state.storage->catalog);
-    const bool is_behind = head && m->recorder.stored < entry_parent_number(head);
+    const bool is_behind = mirror_is_behind(m);
     *name = state == BUCKET_FAILING ? "failing"
             : state == BUCKET_SLOW  ? "slow"
             : is_behind             ? "behind"
@@ -14,7 +13,8 @@ static json_t *explain(const mirror *m, const char **name) {
     if (state == BUCKET_SLOW)
         return json_string(
             "the hub sends versions itself, since the bucket took longer than that would");
-    return is_behind ? json_string("the versions that it lacks are going up") : json_null();
+    return is_behind ? json_string("the hub is sending it the versions that it lacks")
+                     : json_null();
 }
 
 json_t *bucket_describe(const mirror *m) {

@@ -102,14 +102,6 @@ spw_status storage_open_derived(storage *s, uint64_t id, file_key key, parcel **
     return SPW_OK;
 }
 
-size_t storage_list_derived(const storage *s, int64_t *numbers, size_t most) {
-    size_t count = 0;
-    for (size_t i = 0; i < s->open_count && count < most; i++)
-        if (s->open_files[i]->is_derived)
-            numbers[count++] = s->open_files[i]->key.to.number;
-    return count;
-}
-
 bool storage_is_retired_base(const storage *s, file_key key) {
     return s->catalog.base_bytes && key_is_anchor(&key) && key.to.number == 0;
 }
@@ -247,7 +239,12 @@ static spw_status make_room(storage *s, bool urgent, spw_error *err) {
     assert(loop_is_held(s->loop));
     buffer removals = {0};
     const uint64_t extra = s->reserved[WRITING_UPLOAD] + s->reserved[WRITING_ANCHOR];
+    const bool had_base = catalog_base(&s->catalog);
     const spw_status status = retention_make_room(&s->catalog, extra, urgent, &removals, err);
+    if (had_base && !catalog_base(&s->catalog))
+        log_line(s->damage.log,
+                 "the disk limit has no room for version 0, so followers can no "
+                 "longer join from the base model: give a later run a higher --max-disk");
     delete_listed(s, &removals);
     return status;
 }

@@ -62,8 +62,6 @@ spw_status storage_open_derived(storage *s, uint64_t id, file_key key, parcel **
                                 spw_error *err);
 /* Call it before the file grows to this size. It displaces only files that nobody needs. */
 spw_status storage_grow_derived(storage *s, const parcel *p, uint64_t bytes, spw_error *err);
-/* Lists the versions that up to `most` open derived files lead to, and returns how many. */
-size_t storage_list_derived(const storage *s, int64_t *numbers, size_t most);
 /* Whether this is the base's anchor, and the base has left the catalog's list. */
 bool storage_is_retired_base(const storage *s, file_key key);
 /* Does without the base, whose anchor could not be read. */

@@ -64,8 +64,7 @@ static uint64_t upload_all(void) {
 }
 
 static void retain(const int64_t *pins, size_t count, int64_t now) {
-    assert_ok(
-        contents_retire(&bucket, &(bucket_needs){&run, pins, count, NULL, 0}, now, &test_error));
+    assert_ok(contents_retire(&bucket, &(bucket_needs){&run, pins, count}, now, &test_error));
     contents_drop_retired(&bucket, now);
 }
 

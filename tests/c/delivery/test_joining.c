@@ -97,7 +97,9 @@ static void a_joiner_waits_for_its_relay_and_prefers_it_to_the_base(void **state
     relay.is_ready = false;
     assert_action(JOIN_WAIT);
     relay.anchor = 0;
-    assert_fetch(SPW_NO_VERSION, 0, VIA_RELAY);
+    assert_action(JOIN_WAIT);
+    relay.anchor = 30;
+    assert_fetch(SPW_NO_VERSION, 30, VIA_RELAY);
     relay.anchor = SPW_NO_VERSION;
     relay.is_stuck = true;
     assert_action(JOIN_BASE);

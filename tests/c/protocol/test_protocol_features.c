@@ -69,6 +69,8 @@ static void check_meaning_for_buckets(const message *m) {
         assert_true(m->offer.via == VIA_BUCKET && m->offer.bytes == 300);
     } else if (m->type == MSG_REPORT) {
         assert_int_equal(m->report.fetches.bucket_bytes, 7);
+    } else if (m->type == MSG_SOURCE) {
+        assert_true(m->source.relay_streams == 0 && m->source.relay_patience_ms == 15000);
     } else if (m->type == MSG_WANT_LINKS) {
         assert_true(m->want_links.parcel == 9 && m->want_links.first == 2 && m->want_links.again);
     } else if (m->type == MSG_LINK) {
@@ -116,7 +118,7 @@ static void golden_frames_are_read_and_written_as_they_were(void **state) {
     assert_int_equal(
         check_frames(GOLDEN_FOLDER "/frames-joins-1/frames.txt", check_meaning_for_joins), 8);
     assert_int_equal(
-        check_frames(GOLDEN_FOLDER "/frames-bucket-1/frames.txt", check_meaning_for_buckets), 5);
+        check_frames(GOLDEN_FOLDER "/frames-bucket-1/frames.txt", check_meaning_for_buckets), 6);
 }
 
 static void a_hub_cannot_name_a_path_as_a_base_model(void **state) {

@@ -100,3 +100,17 @@ def test_the_golden_folder_opens(lab, tmp_path):
     sparrowrl.apply(None, sorted(golden.glob("weights-1/0*")), out)
     hub = lab.hub(steps=[out])
     assert restart(hub, shutil.copytree(golden, tmp_path / "kept"), out) < 0.2
+
+
+def test_weights_of_another_run_do_not_hide_a_seed(lab, small, kept, tmp_path, caplog):
+    other = lab.hub(name="other-run")
+    steps = save_steps(tmp_path / "other", SMALL, 2, seed=7)
+    assert command.digest(steps[0]) != command.digest(small[0])
+    for step in steps:
+        other.publish(step)
+    with (
+        sparrowrl.Follower(other.actor_url, keep=kept, seed=steps[0], timeout=60) as follower,
+        follower.update() as update,
+    ):
+        assert update.version.digest == command.digest(steps[1])
+    assert "loading the seed" in caplog.text

@@ -9,7 +9,15 @@ import pytest
 import checkpoints
 import sparrowrl
 from cluster import wait_for
-from sync_lab import LARGE, SIDE_FILES, flip_a_bit, save_steps, stored, wait_for_follower
+from sync_lab import (
+    LARGE,
+    SIDE_FILES,
+    SMALL,
+    flip_a_bit,
+    save_steps,
+    stored,
+    wait_for_follower,
+)
 
 AUTO = ("--region", "auto")
 
@@ -92,8 +100,7 @@ def test_a_cold_region_shares_one_download(lab, steps, seeded):
     def reasons():
         return [(each["behind"] or {}).get("reason") for each in hub.status()["followers"][1:]]
 
-    wanted = ["awaiting-relay" if seeded else "fetching-model"] * 3
-    wait_for(lambda: reasons() == wanted, "the others to depend on the first")
+    wait_for(lambda: reasons() == ["awaiting-relay"] * 3, "the others to depend on the first")
     proxy.release()
     for follower in (first, *others):
         lab.assert_reaches(follower, 19, steps[19])
@@ -239,3 +246,9 @@ def test_a_seed_that_is_not_the_base_is_named_as_such(lab, steps, names, why):
     follower = lab.follow("f", hub.actor_url, "--seed", seed)
     lab.assert_reaches(follower, 5, steps[5])
     assert why in follower.log
+
+
+def test_the_hub_says_when_its_disk_limit_costs_it_the_base(lab, tmp_path):
+    hub = lab.hub("--max-disk", "240K", steps=save_steps(tmp_path, SMALL, 24, share=0.05))
+    assert hub.status()["base"] is None
+    assert hub.log.count("the disk limit has no room for version 0") == 1

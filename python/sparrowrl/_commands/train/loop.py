@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from sparrowrl import Batch, Group, InvalidError, Rollout, SparrowError, Trainer
+from sparrowrl import Batch, Group, InvalidError, Rollout, SparrowError, Trainer, Version
 from sparrowrl._commands.train import checkpoints, losses, world
 from sparrowrl._commands.train.policy import Policy
 from sparrowrl._commands.train.prompts import Prompts
@@ -88,7 +88,10 @@ def train(flags: Namespace, prompts: Prompts, reward: Reward | None) -> None:
             steps = _Steps(flags, prompts, policy, run, log, done=step, saved=step)
             with _stopping_on_sigterm(stop):
                 steps.take(_trainable(batches), last_step, stop)
-            newest = _describe_version(run, None)["version"]
+            # A hub that resumed from its bucket may have lost the last version.
+            if world.add_up(torch.tensor(int(_newest(run).step != steps.done))):
+                run.publish(step=steps.done)
+            newest = _newest(run).number
         logger.info("done; to save the model: %s", _export_command(newest, flags.hub))
 
 
@@ -158,7 +161,7 @@ class _Steps:
     def _write_line(self, timeout: float | None = None) -> None:
         line, self.unlogged = self.unlogged, None
         if line:
-            self.log(line | _describe_version(self.run, timeout))
+            self.log(line | _describe_version(_newest(self.run, timeout), line["step"]))
 
     def _save(self) -> None:
         state = self.run.state_dict() | {"step": self.done}
@@ -238,15 +241,21 @@ def _describe_batch(batch: Batch, *, sampled_before: int) -> dict[str, Any]:
     }
 
 
-def _describe_version(run: Trainer, timeout: float | None) -> dict[str, Any]:
+def _newest(run: Trainer, timeout: float | None = None) -> Version:
     version = run.wait(timeout=timeout)
     assert version is not None
-    return {
+    return version
+
+
+def _describe_version(version: Version, step: int) -> dict[str, Any]:
+    """Each value is None if the step's own version was lost with its hub."""
+    described = {
         "version": version.number,
         "digest": version.digest,
         "share_changed": version.changed / version.elements,
         "delta_bytes": version.delta_bytes,
     }
+    return described if version.step == step else dict.fromkeys(described)
 
 
 def _rewards(group: Group) -> list[float]:
