@@ -48,9 +48,9 @@ void contents_free(bucket_contents *c) {
 }
 
 const bucket_file *contents_find(const bucket_contents *c, parcel_kind kind, int64_t number) {
-    for (size_t i = end_of(c, number); i-- > 0 && number_of(&c->files[i]) == number;)
-        if (c->files[i].kind == kind)
-            return &c->files[i];
+    for (size_t i = end_of(c, number); i > 0 && number_of(&c->files[i - 1]) == number; i--)
+        if (c->files[i - 1].kind == kind)
+            return &c->files[i - 1];
     return NULL;
 }
 

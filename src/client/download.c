@@ -37,7 +37,8 @@ static spw_status open_parcel(download *d, const msg_offer *offer, spw_error *er
 
 static spw_status take_offer(download *d, const msg_offer *offer, spw_error *err) {
     transfer *t = &d->transfer;
-    if (!t->open || t->parcel || t->current)
+    if (!t->open || t->parcel || t->current ||
+        (offer->via == VIA_BUCKET && !(conn_features(d->link->up) & FEATURE_BUCKET)))
         return message_unexpected(MSG_OFFER, err);
     if (open_parcel(d, offer, err) != SPW_OK) {
         link_fail(d->link, err);
