@@ -357,6 +357,7 @@ def test_a_bucket_that_is_emptied_is_filled_again(lab, small):
     for name in lab.store.sizes(f"{lab.prefix}/"):
         lab.store.delete(f"{lab.prefix}/{name}")
     hub.wait_for_log("has lost parts of")
+    hub.wait_for_log("which is written again")
     wait_for(lambda: len(lab.parts()) == len(lab.index()["files"]) == 3, "the files")
     wait_for_bucket(hub, state="up", version=2)
     lab.assert_bucket_exports(2, small[2])
