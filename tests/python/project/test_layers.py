@@ -16,7 +16,7 @@ def code_of(path):
 
 @pytest.mark.parametrize(
     ("parent", "known_use"),
-    [("", ("hub", "store", "storage.h")), ("hub/", ("serve", "publish", "state.h"))],
+    [("", ("hub", "store", "storage.h")), ("hub/", ("serve", "mirror", "state.h"))],
 )
 def test_a_folder_includes_only_from_those_before_it(parent, known_use):
     layers = re.findall(rf"^\| `src/{parent}(\w+)/` \|", ARCHITECTURE, re.M)
