@@ -349,6 +349,11 @@ SPW_API spw_status spw_publisher_collect(spw_publisher *publisher, uint64_t batc
                                          uint32_t timeout_ms, const spw_result **results,
                                          size_t *count, spw_error *err);
 
+/* Copies what has come so far of the batch's first `count` jobs, without waiting. A job that is
+ * not finished gets all zeros. A result is valid until it is refused or its batch is released. */
+SPW_API spw_status spw_publisher_peek(spw_publisher *publisher, uint64_t batch, spw_result *results,
+                                      size_t count, spw_error *err);
+
 /* Refuses a collected result that cannot be used. That is a failed attempt: the job runs again on
  * another actor, or is dropped if it has no attempts left, and its actor is suspended. Collect the
  * batch again. A hub of the first release cannot do that, so there the job is dropped at once. */
@@ -367,6 +372,23 @@ SPW_API void spw_publisher_get_job_state(spw_publisher *publisher, spw_job_state
 
 /* Forgets a batch, finished or not. */
 SPW_API void spw_publisher_release(spw_publisher *publisher, uint64_t batch);
+
+/* For the status: whether the trainer, once it has the batch that it collects, waits for rewards.
+ */
+SPW_API void spw_publisher_set_scoring(spw_publisher *publisher, int scoring);
+
+typedef enum spw_curve {
+    SPW_CURVE_REWARD,
+    SPW_CURVE_EVALUATION
+} spw_curve;
+
+/* Adds a point to a curve of the status page, and drops any from that step on. */
+SPW_API spw_status spw_publisher_plot(spw_publisher *publisher, spw_curve curve, int64_t step,
+                                      double value, spw_error *err);
+
+/* Asks the hub whether its URL may publish, and leaves the run as it is. `hub` and `timeout_ms` are
+ * as in spw_client_options. A hub of the first release cannot tell a trainer's from an actor's. */
+SPW_API spw_status spw_check_trainer_url(const char *hub, uint32_t timeout_ms, spw_error *err);
 
 /* Valid until it is finished or failed. */
 typedef struct spw_job {

@@ -1,4 +1,4 @@
-# make test-frameworks   the tests with real TRL and Ray, on the CPU; `make test-stack` includes it
+# make test-frameworks   the tests with real TRL, Ray, TensorBoard and W&B; `make test-stack` includes it
 # They get an environment on top of the tests' own, and run with no network but loopback.
 
 .PHONY: test-frameworks
@@ -13,7 +13,7 @@ frameworks_test = PYTHONPATH=$(1)$(CURDIR)/python:$(CURDIR)/tests/helpers \
 
 $(FRAMEWORKS)/installed: requirements-frameworks.txt $(VENV)/dev-installed
 	@$(INSTALL) iproute2 util-linux
-	@echo "Installing TRL and Ray into $(FRAMEWORKS)"
+	@echo "Installing TRL, Ray, TensorBoard and W&B into $(FRAMEWORKS)"
 	@python3 -m venv $(FRAMEWORKS)
 	@$(PYTHON) $(SITE) >"$$($(FRAMEWORKS)/bin/python $(SITE))/tests.pth"
 	@$(PIP_INSTALL) -r $<
@@ -21,5 +21,5 @@ $(FRAMEWORKS)/installed: requirements-frameworks.txt $(VENV)/dev-installed
 	@touch $@
 
 test-frameworks: all $(FRAMEWORKS)/installed
-	$(call frameworks_test) tests/stack/test_ray.py tests/stack/test_trl.py
+	$(call frameworks_test) $(addprefix tests/stack/test_,ray.py trl.py trl_loss.py charts.py)
 	$(call frameworks_test,$(CURDIR)/$(FRAMEWORKS)/older-trl:) tests/stack/test_trl.py

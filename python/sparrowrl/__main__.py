@@ -5,7 +5,7 @@ import itertools
 import sys
 import traceback
 
-from sparrowrl._commands import actor
+from sparrowrl._commands import actor, export
 from sparrowrl._commands.console import Log, Parser, UsageError, advice, check_flags
 from sparrowrl._commands.demo import command as demo
 from sparrowrl._commands.train import command as train
@@ -18,6 +18,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     train.register(commands)
     actor.register(commands)
     demo.register(commands)
+    export.register(commands)
 
     for each in commands.choices.values():
         each.add_argument(

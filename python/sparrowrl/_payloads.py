@@ -9,9 +9,18 @@ from dataclasses import MISSING, fields
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from sparrowrl._rollouts import Job, Rollout, _require, _require_integer
+from sparrowrl._rollouts import (
+    LATER_OPTIONS,
+    Job,
+    Rollout,
+    _require,
+    _require_integer,
+    options_used,
+)
 
 _FORMAT = 1
+# Readers ignore unknown fields, so a job with a later option has a format that older ones refuse.
+_FORMAT_WITH_OPTIONS = 2
 _MAX_INFLATED = 32 * 2**20
 _TOO_LARGE = f"a job's rollouts are above the limit of {_MAX_INFLATED // 2**20} MiB"
 _TOKEN_FIELDS = ("prompt_tokens", "completion_tokens")
@@ -19,13 +28,24 @@ _FLOAT_CODES = {4: "f", 8: "d"}
 
 
 def job_to_bytes(job: Job) -> bytes:
-    return _to_json({"format": _FORMAT, "job": vars(job)})
+    used = options_used(job)
+    sent = {name: v for name, v in vars(job).items() if name in used or name not in LATER_OPTIONS}
+    return _to_json({"format": _FORMAT_WITH_OPTIONS if used else _FORMAT, "job": sent})
+
+
+def with_advice(why_dropped: str) -> str:
+    if f"format {_FORMAT_WITH_OPTIONS}, but this release" in why_dropped:
+        return (
+            f"{why_dropped}: upgrade Sparrow on the actors, which lack the job's sampling options"
+        )
+    return why_dropped
 
 
 def job_from_bytes(data: bytes) -> Job:
     try:
         envelope = _from_json(data)
-        _check_format(envelope.get("format") if isinstance(envelope, dict) else None)
+        found = envelope.get("format") if isinstance(envelope, dict) else None
+        _check_format(found, newest=_FORMAT_WITH_OPTIONS)
         _require(isinstance(envelope.get("job"), dict), "a job", "an object", envelope.get("job"))
         return _build(Job, envelope["job"])
     except ValueError as error:
@@ -52,7 +72,7 @@ def rollouts_to_bytes(rollouts: Sequence[Rollout]) -> bytes:
 
 def rollouts_from_bytes(data: bytes) -> list[Rollout]:
     try:
-        _check_format(data[0] if data else None)
+        _check_format(data[0] if data else None, newest=_FORMAT)
         line, _, numbers = _inflate(data[1:]).partition(b"\n")
         return _read_rollouts(_from_json(line), numbers)
     except ValueError as error:
@@ -127,12 +147,12 @@ def _from_json(data: bytes) -> Any:  # noqa: ANN401
         raise ValueError(f"not JSON ({error})") from None
 
 
-def _check_format(found: object) -> None:
+def _check_format(found: object, *, newest: int) -> None:
     if found is None:
         raise ValueError("no format number")
-    if found != _FORMAT:
+    if found not in range(_FORMAT, newest + 1):
         number = reprlib.repr(found)
-        raise ValueError(f"format {number}, but this release of sparrowrl reads format {_FORMAT}")
+        raise ValueError(f"format {number}, but this release of sparrowrl reads format {newest}")
 
 
 _Record = TypeVar("_Record", Job, Rollout)

@@ -4,6 +4,7 @@ They come from another machine, so every field is checked. Bad input raises Valu
 """
 
 import copy
+import re
 import reprlib
 import sys
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,13 @@ FinishReason = Literal["stop", "length"]
 _MAX_INT32 = 2**31 - 1
 _MAX_INT63 = 2**63 - 1
 _MAX_NESTING = 32
+_MAX_STOPS = 64
+_MAX_STOP_LENGTH = 256
+# The other arguments of apply_chat_template(), which would change the call and not the template.
+_NOT_FOR_THE_TEMPLATE = re.compile(
+    "conversation|messages|tools|chat_template|add_generation_prompt|continue_final_message|"
+    r"tokenize|tokenizer_kwargs|padding|truncation|max_length|return_\w+"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +33,10 @@ class Job:
     A prompt is text to continue, chat messages that each have a "role" and a "content", or token
     ids. The seed belongs to the job, so that the samples do not depend on which actor runs it.
     `fields` is the user's own JSON data.
+
+    A `temperature` of 0 is greedy. `top_k` (0 for all) applies before `top_p`. A sample ends with
+    the token that completes one of `stop_strings`, or with one of `stop_tokens`. `tools` and
+    `chat_template_kwargs` go to the chat template.
     """
 
     prompt: Prompt
@@ -33,6 +45,12 @@ class Job:
     seed: int
     temperature: float = 1.0
     fields: Mapping[str, Any] = field(default_factory=dict)
+    top_p: float = 1.0
+    top_k: int = 0
+    stop_strings: Sequence[str] = ()
+    stop_tokens: Sequence[int] = ()
+    tools: Sequence[Mapping[str, Any]] = ()
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "prompt", _checked_prompt(self.prompt))
@@ -41,11 +59,50 @@ class Job:
         _require_integer("max_new_tokens", self.max_new_tokens, 1, _MAX_INT32)
         _require_integer("seed", self.seed, 0, _MAX_INT63)
         _require(
-            _is_finite(self.temperature) and self.temperature > 0,
+            _is_finite(self.temperature) and self.temperature >= 0,
             "temperature",
-            "finite and above 0",
+            "finite and at least 0",
             self.temperature,
         )
+        _require(
+            _is_finite(self.top_p) and 0 < self.top_p <= 1,
+            "top_p",
+            "above 0 and at most 1",
+            self.top_p,
+        )
+        _require_integer("top_k", self.top_k, 0, _MAX_INT32)
+        for name, value in (
+            ("stop_strings", _checked_stop_strings(self.stop_strings)),
+            ("stop_tokens", _checked_stop_tokens(self.stop_tokens)),
+            ("tools", _checked_tools(self.tools)),
+            ("chat_template_kwargs", _checked_template_arguments(self.chat_template_kwargs)),
+        ):
+            object.__setattr__(self, name, value)
+
+
+# What a job can ask for that the first release could not, each with the value that asks nothing.
+LATER_OPTIONS: dict[str, object] = {
+    "top_p": 1.0,
+    "top_k": 0,
+    "stop_strings": (),
+    "stop_tokens": (),
+    "tools": (),
+    "chat_template_kwargs": {},
+}
+TEMPLATE_OPTIONS = frozenset({"tools", "chat_template_kwargs"})
+ALL_OPTIONS = frozenset({"greedy", *LATER_OPTIONS})
+
+
+def options_used(job: Job) -> set[str]:
+    """Those of ALL_OPTIONS that change what the job's samples are."""
+    used = {name for name, unset in LATER_OPTIONS.items() if getattr(job, name) != unset}
+    if not is_chat(job.prompt):
+        used -= TEMPLATE_OPTIONS
+    return used | {"greedy"} if job.temperature == 0 else used
+
+
+def is_chat(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 class Span(NamedTuple):
@@ -61,7 +118,9 @@ class Rollout:
     """One sample.
 
     `logprobs` has, for each completion token, its log-probability under the distribution that
-    it was drawn from, temperature included. A stop token is in the tokens but not in `text`.
+    it was drawn from: after the temperature, top_k and top_p. A greedy token has the model's own,
+    at a temperature of 1. A stop token is in the tokens but not in `text`. A stop string is in
+    both.
 
     `loss_mask` has a 1 for each completion token that the model made, and a 0 for others, such
     as a tool's answer. `spans` cover the completion, in order. An actor may leave either empty;
@@ -118,9 +177,54 @@ def _checked_prompt(prompt: Any) -> Prompt:  # noqa: ANN401
     )
     if isinstance(prompt[0], int):
         return _checked_tokens("prompt", prompt)
-    for message in prompt:
-        _require(_is_message(message), "a message", "a role and content, as text", message)
-    return tuple(_as_json("a message", message) for message in prompt)
+    return tuple(map(_checked_message, prompt))
+
+
+def _checked_message(message: Any) -> Any:  # noqa: ANN401
+    """Content in parts, or absent beside tool calls, becomes text, which every template takes."""
+    if isinstance(message, Mapping):
+        content = message.get("content")
+        if _is_list(content) and all(map(_is_text_part, content or ())):
+            message = {**message, "content": "".join(part["text"] for part in content or ())}
+        elif content is None and message.get("tool_calls"):
+            message = {**message, "content": ""}
+    _require(_is_message(message), "a message", "a role and content, as text", message)
+    return _as_json("a message", message)
+
+
+def _checked_stop_strings(strings: Sequence[str]) -> tuple[str, ...]:
+    _require(
+        _is_list(strings)
+        and len(strings) <= _MAX_STOPS
+        and all(_is_text(each) and 0 < len(each) <= _MAX_STOP_LENGTH for each in strings),
+        "stop_strings",
+        f"a list of up to {_MAX_STOPS} texts, of 1 to {_MAX_STOP_LENGTH} characters",
+        strings,
+    )
+    return tuple(strings)
+
+
+def _checked_stop_tokens(tokens: Sequence[int]) -> tuple[int, ...]:
+    expected = f"a list of up to {_MAX_STOPS} token ids"
+    _require(_is_list(tokens) and len(tokens) <= _MAX_STOPS, "stop_tokens", expected, tokens)
+    return _checked_tokens("stop_tokens", tokens) if tokens else ()
+
+
+def _checked_tools(tools: Sequence[Mapping[str, Any]]) -> tuple[Mapping[str, Any], ...]:
+    _require(are_tools(tools), "tools", "a list of JSON schemas", tools)
+    return tuple(_as_json("tools", tools))
+
+
+def are_tools(value: Any) -> bool:  # noqa: ANN401
+    return _is_list(value) and all(isinstance(each, Mapping) for each in value)
+
+
+def _checked_template_arguments(arguments: Mapping[str, Any]) -> Any:  # noqa: ANN401
+    _require(isinstance(arguments, Mapping), "chat_template_kwargs", "a mapping", arguments)
+    checked = _as_json("chat_template_kwargs", arguments)
+    if reserved := list(filter(_NOT_FOR_THE_TEMPLATE.fullmatch, checked)):
+        raise ValueError(f"chat_template_kwargs are for the template, and cannot set {reserved[0]}")
+    return checked
 
 
 def _checked_tokens(name: str, tokens: Sequence[int]) -> tuple[int, ...]:
@@ -215,6 +319,10 @@ def _is_finite(value: object) -> bool:
 def _is_text(value: object) -> bool:
     # JSON can spell a lone surrogate, which tokenizers and terminals refuse.
     return isinstance(value, str) and value.encode(errors="replace").decode() == value
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and _is_text(part.get("text"))
 
 
 def _is_message(value: object) -> bool:

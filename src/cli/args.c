@@ -33,6 +33,9 @@ static const struct {
     [FLAG_HUB] = {"--hub", "URL", "the hub's URL, or @FILE that holds it (default: $SPARROW_HUB)",
                   TEXT, 0},
     [FLAG_DIR] = {"--dir", "FOLDER", "the folder to work in", TEXT, 0},
+    [FLAG_TRAIN_DIR] = {"--dir", "TRAIN", "export latest, best or a STEP from these checkpoints",
+                        TEXT, 0},
+    [FLAG_MODEL] = {"--model", "NAME", "with --dir: the model that the run began from", TEXT, 0},
     [FLAG_LISTEN] = {"--listen", "HOST:PORT", "the address to listen on; port 0 takes a free one",
                      ADDRESS, 0},
     [FLAG_ADVERTISE] = {"--advertise", "HOST:PORT",
@@ -192,8 +195,11 @@ static spw_status take_flag(const command *c, const char *word, int found, argum
 static spw_status check_companions(const command *c, const arguments *args, spw_error *err) {
     const char *hub = getenv("SPARROW_HUB");
     if ((c->optional & FLAG(HUB)) && !args->text[FLAG_HUB] && !args->text[FLAG_BUCKET] &&
-        !(hub && *hub))
-        return FAIL(err, WRONG_USAGE, "%s needs --hub URL, --hub @FILE or $SPARROW_HUB", c->name);
+        !args->text[FLAG_TRAIN_DIR] && !(hub && *hub))
+        return FAIL(err, WRONG_USAGE, "%s needs --hub URL, --hub @FILE or $SPARROW_HUB%s", c->name,
+                    c->optional & FLAG(TRAIN_DIR) ? ", or a trainer's --dir" : "");
+    if (args->text[FLAG_TRAIN_DIR] && (args->text[FLAG_HUB] || args->text[FLAG_BUCKET]))
+        return FAIL(err, WRONG_USAGE, "--dir reads checkpoints alone: give no --hub or --bucket");
     if (args->text[FLAG_BUCKET] && (args->text[FLAG_HUB] || args->text[FLAG_SEED]))
         return FAIL(err, WRONG_USAGE, "--bucket reads the bucket alone: give no --hub or --seed");
     if (args->text[FLAG_BUCKET_GRACE] && !args->text[FLAG_BUCKET])

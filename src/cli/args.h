@@ -11,6 +11,8 @@ typedef enum {
     FLAG_OUT,
     FLAG_HUB,
     FLAG_DIR,
+    FLAG_TRAIN_DIR,
+    FLAG_MODEL,
     FLAG_LISTEN,
     FLAG_ADVERTISE,
     FLAG_HTTP,

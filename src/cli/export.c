@@ -22,13 +22,8 @@ static spw_status fetch_and_save(spw_follower *f, const arguments *args, pending
 }
 
 static spw_status ask_newest(const spw_client_options *options, int64_t *number, spw_error *err) {
-    buffer answer = {0};
     json_t *status;
-    spw_status asked = query_status(options->hub, options->timeout_ms, &answer, err);
-    if (asked == SPW_OK)
-        asked = json_parse_object(buffer_slice(&answer), &status, err);
-    buffer_free(&answer);
-    TRY(asked);
+    TRY(query_status_object(options->hub, options->timeout_ms, &status, err));
     /* With no version this gives zero, and the hub then says that none has been published. */
     *number = json_integer_value(json_object_get(json_object_get(status, "version"), "number"));
     json_decref(status);
@@ -52,6 +47,9 @@ static spw_status export_from_hub(const arguments *args, int64_t number, pending
 spw_status run_export(const arguments *args, spw_error *err) {
     const bool is_latest = strcmp(args->operands[0], "latest") == 0;
     uint64_t number = 0;
+    if (args->text[FLAG_MODEL] || strcmp(args->operands[0], "best") == 0)
+        return FAIL(err, WRONG_USAGE,
+                    "best and --model are for a trainer's checkpoints: give --dir");
     if (!is_latest && (!text_to_u64(args->operands[0], &number) || number >= INT64_MAX))
         return FAIL(err, WRONG_USAGE, "a version is a whole number from 0, or latest");
     pending_output out;

@@ -33,9 +33,10 @@ static const command commands[] = {
      "--dir /dev/shm/model --hub @actor.url", 0, 0, FLAG(DIR),
      FETCHING_CLIENT | FLAG(UNTIL) | FLAG(REGION) | FLAG(RELAY) | FLAG(ADVERTISE) | FLAG(EXEC),
      run_follow},
-    {"export", "VERSION|latest -o OUT", "Save a version as a model folder, from a hub or a bucket",
-     "41 -o step-41/ --hub @run/actor.url", 1, 1, FLAG(OUT), FETCHING_CLIENT | FLAG(BUCKET),
-     run_export},
+    {"export", "VERSION|latest|best -o OUT",
+     "Save a model folder, from a hub, a bucket or checkpoints",
+     "41 -o step-41/ --hub @run/actor.url", 1, 1, FLAG(OUT),
+     FETCHING_CLIENT | FLAG(BUCKET) | FLAG(TRAIN_DIR) | FLAG(MODEL), run_export},
     {"pin", "VERSION --bucket URL", "Keep a version in the bucket until it is unpinned",
      "41 --bucket s3://models/run-7", 1, 1, FLAG(BUCKET), 0, run_pin},
     {"unpin", "VERSION --bucket URL", "Let a pinned version be deleted",
@@ -89,6 +90,8 @@ static spw_status run(const command *c, int argc, char **argv, spw_error *err) {
     }
     arguments args;
     TRY(args_parse(c, argc, argv, &args, err));
+    if (args.text[FLAG_TRAIN_DIR]) /* A trainer's checkpoints need PyTorch. */
+        return hand_to_python(argc, argv, err);
     raise_descriptor_limit();
     console_catch_signals();
     return c->run(&args, err);

@@ -78,6 +78,16 @@ static void write_bottleneck(const json_t *status, FILE *to) {
     fputc('\n', to);
 }
 
+static void write_rewards(const json_t *status, FILE *to) {
+    static const char *const keys[] = {"reward", "evaluation"};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        const json_t *latest = json_object_get(status, keys[i]);
+        if (json_is_object(latest))
+            fprintf(to, "%-11s %s at step %s\n", keys[i], cell_of(latest, "value", "%.4g", 1).text,
+                    plain(latest, "step").text);
+    }
+}
+
 static void write_versions(const json_t *status, FILE *to) {
     const json_t *v = json_object_get(status, "version");
     if (!json_is_object(v)) {
@@ -259,6 +269,7 @@ void status_write_text(const json_t *status, FILE *to) {
     write_task(status, to);
     write_reasons(followers, "behind", to);
     write_versions(status, to);
+    write_rewards(status, to);
     write_sent(status, to);
     write_bucket(status, to);
     write_damage(status, to);

@@ -308,6 +308,16 @@ spw_status batch_list_collect(batch_list *list, uint64_t number, const spw_resul
     return SPW_OK;
 }
 
+spw_status batch_list_peek(batch_list *list, uint64_t number, spw_result *results, size_t count,
+                           spw_error *err) {
+    const struct batch *b = find_batch(list, number);
+    if (!b || count > b->count)
+        return FAIL(err, SPW_INVALID, "there is no batch %" PRIu64 " of %zu jobs", number, count);
+    for (size_t i = 0; i < count; i++)
+        results[i] = b->jobs[i].finished ? b->results[i] : (spw_result){0};
+    return SPW_OK;
+}
+
 void batch_list_release(batch_list *list, uint64_t number) {
     struct batch *b = find_batch(list, number);
     if (b)

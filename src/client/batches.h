@@ -29,6 +29,8 @@ void batch_list_await(batch_list *list, uint64_t number);
 /* Fails with SPW_TIMEOUT, and a message that says what is missing, until the batch is whole. */
 spw_status batch_list_collect(batch_list *list, uint64_t number, const spw_result **results,
                               size_t *count, spw_error *err);
+spw_status batch_list_peek(batch_list *list, uint64_t number, spw_result *results, size_t count,
+                           spw_error *err);
 spw_status batch_list_refuse(batch_list *list, uint64_t number, uint64_t index, const char *why,
                              spw_error *err);
 void batch_list_release(batch_list *list, uint64_t number);

@@ -10,7 +10,9 @@
 /* ---- On the loop's thread ---- */
 
 static void on_up(void *owner) {
-    batch_list_on_up(&((spw_publisher *)owner)->batches);
+    spw_publisher *p = owner;
+    batch_list_on_up(&p->batches);
+    curves_on_up(&p->curves);
 }
 
 static void on_down(void *owner) {
@@ -44,6 +46,7 @@ static parcel *tick(void *owner) {
     if (hub) {
         /* The offer goes first, so that the hub knows which version the jobs wait for. */
         upload_tick(&p->upload, hub);
+        curves_tick(&p->curves, hub);
         batch_list_tick(&p->batches, &p->client.options, hub);
     }
     return p->upload.parcel;

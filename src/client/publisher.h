@@ -3,10 +3,12 @@
 
 #include "client/batches.h"
 #include "client/client.h"
+#include "client/curves.h"
 #include "client/upload.h"
 
 struct spw_publisher {
     client client;
     outgoing_upload upload;
     batch_list batches;
+    trainer_curves curves;
 };

@@ -2,6 +2,8 @@
 #include "base/sized.h"
 #include "client/publisher.h"
 
+#include <math.h>
+
 spw_status spw_publisher_submit(spw_publisher *p, uint64_t batch, int64_t min_version,
                                 const spw_bytes *jobs, size_t count, spw_error *err) {
     if (p->client.options.part)
@@ -28,6 +30,29 @@ spw_status spw_publisher_collect(spw_publisher *p, uint64_t batch, uint32_t time
         if (!client_wait(c, deadline))
             return client_unlock(c, client_timed_out(c, why.message, err));
     return client_unlock(c, status == SPW_OK ? SPW_OK : error_copy(err, &why));
+}
+
+spw_status spw_publisher_peek(spw_publisher *p, uint64_t batch, spw_result *results, size_t count,
+                              spw_error *err) {
+    client_lock(&p->client);
+    return client_unlock(&p->client, batch_list_peek(&p->batches, batch, results, count, err));
+}
+
+void spw_publisher_set_scoring(spw_publisher *p, int scoring) {
+    client_lock(&p->client);
+    curves_set_scoring(&p->curves, scoring && !p->client.options.part);
+    client_unlock(&p->client, SPW_OK);
+}
+
+spw_status spw_publisher_plot(spw_publisher *p, spw_curve kind, int64_t step, double value,
+                              spw_error *err) {
+    if (p->client.options.part)
+        return FAIL(err, SPW_INVALID, "only part 0 of a publisher plots curves");
+    if ((unsigned)kind >= CURVE_KINDS || step < 0 || !isfinite(value))
+        return FAIL(err, SPW_INVALID, "a point needs a curve, a step from 0 on and a finite value");
+    client_lock(&p->client);
+    curves_add(&p->curves, kind, (curve_point){(uint64_t)step, value});
+    return client_unlock(&p->client, SPW_OK);
 }
 
 spw_status spw_publisher_refuse(spw_publisher *p, uint64_t batch, uint64_t index, const char *why,

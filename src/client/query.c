@@ -61,3 +61,22 @@ spw_status query_status(const char *hub_url, uint32_t timeout_ms, buffer *answer
     link_close(&q.link);
     return status;
 }
+
+spw_status query_status_object(const char *hub_url, uint32_t timeout_ms, json_t **out,
+                               spw_error *err) {
+    buffer answer = {0};
+    spw_status status = query_status(hub_url, timeout_ms, &answer, err);
+    if (status == SPW_OK)
+        status = json_parse_object(buffer_slice(&answer), out, err);
+    buffer_free(&answer);
+    return status;
+}
+
+spw_status spw_check_trainer_url(const char *hub, uint32_t timeout_ms, spw_error *err) {
+    json_t *status;
+    TRY(query_status_object(hub, timeout_ms, &status, err));
+    const bool is_refused = json_is_false(json_object_get(status, "may_publish"));
+    json_decref(status);
+    return is_refused ? FAIL(err, SPW_DENIED, "an actor's token cannot publish: use trainer.url")
+                      : SPW_OK;
+}

@@ -53,9 +53,9 @@ static spw_status on_message(void *owner, peer *p, const message *m, spw_error *
     }
 }
 
-static void on_status_request(void *owner, conn *c) {
+static void on_status_request(void *owner, conn *c, bool may_publish) {
     const hub *h = owner;
-    status_send(&h->activity, h->web.page, c);
+    status_send(&h->activity, h->web.page, may_publish, c);
 }
 
 /* Its jobs go to others at once, as if it had handed them back. */

@@ -2,6 +2,8 @@
 
 #include "protocol/coder.h"
 
+#include <math.h>
+
 #define MAX_HELLO_BODY (2 * KIB)
 #define MAX_STREAM_BODY (PIECE_BYTES + 64)
 #define MAX_CONTROL_BODY (MAX_PAYLOAD_BYTES + 64 * KIB)
@@ -374,6 +376,23 @@ static void code_refuse(coder *c, message *m) {
     code_text(c, r->why, sizeof r->why);
 }
 
+static void code_scoring(coder *c, message *m) {
+    m->scoring = code_flag(c, m->scoring);
+}
+
+static void code_point(coder *c, void *item) {
+    curve_point *point = item;
+    point->step = code_varint(c, point->step, INT64_MAX);
+    code_bytes(c, &point->value, sizeof point->value);
+    c->in.failed |= !isfinite(point->value);
+}
+
+static void code_curve(coder *c, message *m) {
+    m->curve.kind = (spw_curve)code_count(c, m->curve.kind, CURVE_KINDS - 1);
+    code_point(c, &m->curve.latest);
+    CODE_LIST(c, m->curve.points, m->curve.count, MAX_CURVE_POINTS, code_point);
+}
+
 static void code_fleet(coder *c, message *m) {
     m->fleet = code_varint(c, m->fleet, UINT64_MAX);
 }
@@ -474,6 +493,8 @@ static const struct {
     [MSG_FLEET] = {FROM_HUB, 0, code_fleet},
     [MSG_AWAIT] = {FROM_TRAINER, 0, code_await},
     [MSG_REFUSE] = {FROM_TRAINER, FEATURE_REFUSAL, code_refuse},
+    [MSG_SCORING] = {FROM_TRAINER, FEATURE_CURVES, code_scoring},
+    [MSG_CURVE] = {FROM_TRAINER, FEATURE_CURVES, code_curve},
     [MSG_JOIN] = {FROM_FOLLOWER, 0, code_join},
     [MSG_GRANT] = {FROM_HUB, 0, code_grant},
     [MSG_REVOKE] = {FROM_HUB, 0, code_revoke},

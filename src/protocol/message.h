@@ -53,6 +53,8 @@ typedef enum {
     MSG_FLEET = 43,
     MSG_AWAIT = 44,
     MSG_REFUSE = 45,
+    MSG_SCORING = 46,
+    MSG_CURVE = 47,
     MSG_JOIN = 50,
     MSG_GRANT = 51,
     MSG_REVOKE = 52,
@@ -298,6 +300,22 @@ typedef struct {
     char why[MAX_FAILURE_TEXT + 1];
 } msg_refuse;
 
+#define CURVE_KINDS (SPW_CURVE_EVALUATION + 1)
+#define MAX_CURVE_POINTS 256
+
+typedef struct {
+    uint64_t step;
+    double value; /* finite */
+} curve_point;
+
+/* A whole curve, which replaces the last one of its kind. */
+typedef struct {
+    spw_curve kind;
+    curve_point latest;
+    const curve_point *points;
+    size_t count;
+} msg_curve;
+
 typedef struct {
     bool draining;
     const uint64_t *leases;
@@ -370,6 +388,8 @@ typedef struct {
         uint64_t fleet; /* how many actors can take jobs */
         uint64_t await; /* the batch */
         msg_refuse refuse;
+        bool scoring; /* the trainer has a batch, and waits for its rewards */
+        msg_curve curve;
         msg_join join;
         msg_grant grant;
         uint64_t revoke; /* the lease */

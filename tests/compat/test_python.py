@@ -36,11 +36,14 @@ def test_an_old_training_run_is_resumed_by_todays_trainer(lab, model):
         line = "train", "--hub", hub.trainer_url, "--steps", steps, *flags
         finish(trainer.start(lab, f"train-{steps}", trainer.sparrow, *line))
         acting.stop()
+    line = "export", 2, "--dir", folder, "--model", model, "-o", lab.folder / "exported"
+    finish(NEW.start(lab, "export", NEW.sparrow, *line))
 
     log = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
     assert [line["step"] for line in log] == [1, 2, 3, 4]
     assert [list(line["logprob_gaps"]) for line in log] == [["new"], ["new"], ["old"], ["old"]]
     assert all(gap < 1e-4 for line in log for gap in line["logprob_gaps"].values())
+    assert log[1]["digest"] == sparrowrl.digest(lab.folder / "exported")
     assert log[-1]["digest"] == hub.status()["version"]["digest"]
 
 
@@ -83,3 +86,15 @@ def test_an_old_actors_bad_results_are_refused(lab, model, hub_release):
 def test_a_trainer_with_a_task_is_told_to_upgrade_an_old_hub(lab):
     with pytest.raises(sparrowrl.SparrowError, match="install"):
         sparrowrl.Trainer(OLD.hub(lab).trainer_url, tiny.make_model(), files={}, task="t")
+
+
+def test_an_old_actor_fails_a_job_with_an_option_that_it_lacks(lab):
+    hub = NEW.hub(lab)
+    OLD.start(lab, "old", OLD.sparrow, "actor", "--hub", hub.actor_url)
+    weights, tokenizer = tiny.make_model(), tiny.make_tokenizer()
+    with sparrowrl.Trainer(hub.trainer_url, weights, tokenizer=tokenizer, timeout=300) as run:
+        plain, truncated = (
+            next(run.batches(["a"], size=1, group=1, max_new_tokens=2, top_k=k)) for k in (0, 5)
+        )
+    assert (len(plain), len(truncated)) == (1, 0)
+    assert "upgrade Sparrow on the actors" in truncated.dropped[0].reason

@@ -445,6 +445,9 @@ static void add_job_seeds(holding newest) {
     ADD(FROM_A_FOLLOWER, .type = MSG_LEAVE);
     ADD(FROM_A_PUBLISHER, MSG_KEEP, .keep = {&(uint64_t){3}, 1});
     ADD(FROM_A_PUBLISHER, MSG_AWAIT, .await = 3);
+    ADD(FROM_A_PUBLISHER, MSG_SCORING, .scoring = true);
+    ADD(FROM_A_PUBLISHER, MSG_CURVE,
+        .curve = {SPW_CURVE_REWARD, {1, 0.5}, &(curve_point){1, 0.5}, 1});
 
     next_seed(WITH_FEATURES);
     ADD(TO_FOLLOWER, MSG_GRANT, .grant = {.lease = 1, .payload = one_byte});

@@ -68,6 +68,11 @@ def photograph(lab):
     actors["ohio-spot"].call("leave", 5000)
     actors["ohio-spot"].handle.close()
     await_version(11)
+    for step in range(1, 12):
+        trainer.call("plot", 0, step, 0.2 + step / 20 + (step * 7 % 5) / 40)
+    for step in (0, 5, 10):
+        trainer.call("plot", 1, step, 0.25 + step / 22)
+    wait_for(lambda: len(browser.each("#curves .dot")) == 4, "the curves")
     wait_for(lambda: any(browser.each("#fleet td:last-child")), "an actor that is behind")
     browser.call("Emulation.setScriptExecutionDisabled", value=True)
     browser.resize(WIDTH, browser.evaluate("document.body.offsetHeight"))

@@ -120,6 +120,17 @@ def test_trl_trains_on_remote_rollouts_and_the_hub_has_its_weights(served_hub, t
     assert all(0 <= each["sample/staleness_max"] <= config.max_staleness for each in later)
 
 
+@pytest.mark.parametrize("setting", [{"top_k": 5}, {"top_k": 50, "top_p": 0.5, "temperature": 0.7}])
+def test_the_ratio_starts_at_one_under_truncation(served_hub, tmp_path, setting):
+    config = make_config(tmp_path, max_steps=1, **setting)
+    trainer = make_trainer(served_hub, tiny.make_folder(tmp_path / "model"), config, token_sum)
+    trainer.train()
+    [first] = (each for each in trainer.state.log_history if "loss" in each)
+    ratio = first.get("ratio") or first["sampling/importance_sampling_ratio/mean"]
+    assert ratio == pytest.approx(1, abs=1e-3)
+    assert first["grad_norm"] > 0
+
+
 def test_a_resume_goes_on_with_the_next_prompt(served_hub, tmp_path):
     seen, loops = [], set()
 
@@ -169,7 +180,7 @@ def test_a_failing_reward_or_data_set_ends_the_training(
         trainer.train()
 
 
-@pytest.mark.parametrize("setting", [{"score_centering": True}, {"top_k": 5}])
+@pytest.mark.parametrize("setting", [{"score_centering": True}, {"min_p": 0.1, "top_k": 5}])
 def test_settings_that_actors_cannot_honour_are_refused(served_hub, tmp_path, setting):
     with pytest.raises(sparrowrl.InvalidError, match=next(iter(setting))):
         make_trainer(served_hub, "unused", make_config(tmp_path, **setting), token_sum)

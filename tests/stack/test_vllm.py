@@ -21,6 +21,7 @@ from vllm_lab import (
     tensors_of,
 )
 
+import sampling_checks
 import sparrowrl
 import tiny
 from cluster import wait_for
@@ -144,6 +145,14 @@ def test_groups_from_many_threads_have_the_logprobs_of_their_temperature(rig):
         assert gap.abs().max() < 0.15
         assert (rollout.finish_reason == "stop") == (rollout.completion_tokens[-1] == 0)
     assert tiny.make_tokenizer().decode(groups[2][0].prompt_tokens) == "user: chat\nassistant:"
+
+
+@on("qwen3")
+def test_it_honours_each_sampling_option(rig):
+    rig.step(rig.model)
+    sampling_checks.check_truncation(rig.engine.generate, rig.model, 0.06)
+    sampling_checks.check_greedy(rig.engine.generate, rig.model, 0.15)
+    sampling_checks.check_stops(rig.engine.generate)
 
 
 @on("qwen3")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from sparrowrl._actor.follower import Update
@@ -25,6 +25,10 @@ class Engine(Protocol):
 
     in_flight: bool = False
     """Whether activate() is safe during generate(). It is called then only if the run opts in."""
+
+    job_options: Collection[str] = ()
+    """Which it honours of "greedy" and of Job's top_p, top_k, stop_strings, stop_tokens, tools and
+    chat_template_kwargs. A job that uses another one fails."""
 
     def stage(self, update: Update) -> None:
         """Prepares an update ahead of the pause, while generate() goes on with the active weights.

@@ -139,9 +139,8 @@ class _RunningJob:
     def run(self, rollout: RolloutFunction) -> None:
         try:
             try:
-                sampler = JobSampler(self._generate, self._engine.tokenizer)
                 job = job_from_bytes(self._payload)
-                made = rollout(job, sampler)
+                made = rollout(job, JobSampler(job, self._generate, self._engine.tokenizer))
             finally:
                 self._leave_engine()
             rollouts = with_spans(made, self._first_version, "a rollout function")

@@ -14,9 +14,9 @@ from sparrowrl._actor.engine import MAX_CAPACITY, Engine
 from sparrowrl._actor.follower import Update
 from sparrowrl._binding.library import logger
 from sparrowrl._binding.version import Version
-from sparrowrl._errors import EngineLostError
+from sparrowrl._errors import EngineLostError, InvalidError
 from sparrowrl._result_checks import vocabulary_of
-from sparrowrl._rollouts import Job, Rollout, Span
+from sparrowrl._rollouts import Job, Rollout, Span, options_used
 
 
 class EngineFailure(Exception):
@@ -53,6 +53,7 @@ class ManagedEngine:
             self._engine = build(folder)
             try:
                 self.capacity, self.in_flight = _read_settings(self._engine)
+                self._options = set(getattr(self._engine, "job_options", ()))
             except BaseException:
                 self.close()
                 raise
@@ -81,6 +82,8 @@ class ManagedEngine:
         self.active, self._staged = update.version.number, None
 
     def generate(self, job: Job) -> list[Rollout]:
+        if lacking := sorted(options_used(job) - self._options):
+            raise InvalidError(f"the engine's job_options lack {', '.join(lacking)}")
         with self._turn:
             # `active` is read before the call and set after activation, so it is never too new.
             version = self.active

@@ -6,6 +6,7 @@ from ctypes import (
     Structure,
     c_char,
     c_char_p,
+    c_double,
     c_int,
     c_int64,
     c_size_t,
@@ -17,6 +18,7 @@ from ctypes import (
 from typing import Any
 
 NO_VERSION = -1
+CURVES = {"reward": 0, "evaluation": 1}
 ENCODINGS = {"adaptive": 0, "varint": 1, "dense": 2}
 
 log_fn = CFUNCTYPE(None, c_void_p, c_char_p)
@@ -234,6 +236,9 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
         POINTER(POINTER(spw_result)),
         POINTER(c_size_t),
     ),
+    "spw_publisher_peek": (_handle, c_uint64, POINTER(spw_result), c_size_t),
+    "spw_publisher_plot": (_handle, c_int, c_int64, c_double),
+    "spw_check_trainer_url": (c_char_p, c_uint32),
     "spw_publisher_refuse": (_handle, c_uint64, c_uint64, c_char_p),
     "spw_follower_open": (POINTER(spw_client_options), POINTER(_handle)),
     "spw_follower_get_state": (_handle, POINTER(spw_follower_state)),
@@ -254,6 +259,7 @@ INFALLIBLE: dict[str, tuple[Any, ...]] = {
     "spw_publisher_cancel": (_handle,),
     "spw_publisher_get_job_state": (_handle, POINTER(spw_job_state)),
     "spw_publisher_release": (_handle, c_uint64),
+    "spw_publisher_set_scoring": (_handle, c_int),
     "spw_follower_close": (_handle,),
     "spw_follower_end_update": (_handle, c_int),
     "spw_follower_require_contents": (_handle,),

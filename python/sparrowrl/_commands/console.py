@@ -53,6 +53,17 @@ def positive_number(text: str) -> float:
     raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
 
 
+def number(least: float = -math.inf, most: float = math.inf) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if math.isfinite(found := float(text)) and least <= found <= most:
+                return found
+        limits = f" from {least:g}" * math.isfinite(least) + f" to {most:g}" * math.isfinite(most)
+        raise argparse.ArgumentTypeError(f"must be a number{limits}, not {text!r}")
+
+    return parse
+
+
 def check_flags(parser: argparse.ArgumentParser, command: str, words: Iterable[str]) -> None:
     """Names a misspelt flag, where argparse would only say that a required one is missing."""
     listed = _LISTED_FLAGS.findall(parser.format_help())

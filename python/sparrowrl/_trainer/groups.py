@@ -2,12 +2,12 @@
 
 import ctypes
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sparrowrl._binding import abi
 from sparrowrl._binding.library import from_text
-from sparrowrl._payloads import rollouts_from_bytes
+from sparrowrl._payloads import rollouts_from_bytes, with_advice
 from sparrowrl._result_checks import check_result
 from sparrowrl._rollouts import Job, Prompt, Rollout, Span, amended
 
@@ -18,6 +18,7 @@ class Group:
 
     `index` is the prompt's position among those given to batches(), and `fields` the rest of its
     row. If the actor activated versions in flight, `version` and `digest` are of the oldest.
+    `scores` has each reward's unweighted value for each rollout, or None where the actor gave one.
     """
 
     index: int
@@ -27,6 +28,7 @@ class Group:
     version: int
     digest: str
     actor: str
+    scores: Mapping[str, Sequence[float | None]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +45,15 @@ class Batch:
     """Iterating gives the groups to train on, which may be none.
 
     Each prompt is in one batch: in `groups`, in `rejected` if keep() said no, or in `dropped`.
+    `reward_seconds` is how long the caller waited for rewards after the last rollout had come, and
+    `reward_failures` counts the calls that failed at every try.
     """
 
     groups: Sequence[Group]
     rejected: Sequence[Group] = ()
     dropped: Sequence[Dropped] = ()
+    reward_seconds: float = field(default=0.0, compare=False)
+    reward_failures: int = 0
 
     def __iter__(self) -> Iterator[Group]:
         return iter(self.groups)
@@ -61,7 +67,9 @@ def read_result(
 ) -> Group | Dropped:
     """Raises ValueError for a result that cannot be trained on."""
     if result.dropped is not None:
-        return Dropped(index=index, prompt=job.prompt, reason=from_text(result.dropped))
+        return Dropped(
+            index=index, prompt=job.prompt, reason=with_advice(from_text(result.dropped))
+        )
     used = {each.number: bytes(each.digest) for each in result.versions[: result.version_count]}
     rollouts = rollouts_from_bytes(ctypes.string_at(result.payload.data, result.payload.size))
     check_result(rollouts, job, vocabulary)
@@ -93,7 +101,7 @@ def batch_to_json(batch: Batch) -> dict[str, Any]:
     def plain(group: Group) -> dict[str, Any]:
         return vars(group) | {"rollouts": [vars(each) for each in group.rollouts]}
 
-    return {
+    return vars(batch) | {
         "groups": [plain(each) for each in batch.groups],
         "rejected": [plain(each) for each in batch.rejected],
         "dropped": [vars(each) for each in batch.dropped],
@@ -113,4 +121,6 @@ def batch_from_json(plain: Mapping[str, Any]) -> Batch:
         groups=tuple(map(group, plain["groups"])),
         rejected=tuple(map(group, plain["rejected"])),
         dropped=tuple(Dropped(**with_prompt(each)) for each in plain["dropped"]),
+        reward_seconds=plain["reward_seconds"],
+        reward_failures=plain["reward_failures"],
     )

@@ -3,14 +3,15 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
 
 from sparrowrl._binding.library import logger
-from sparrowrl._errors import CancelledError, InvalidError
-from sparrowrl._rollouts import Rollout, amended
+from sparrowrl._errors import CancelledError
+from sparrowrl._trainer.gathering import Gathering
 from sparrowrl._trainer.groups import Batch, Dropped, Group
 from sparrowrl._trainer.prompt_feed import Feed
+from sparrowrl._trainer.scoring import Scorer
 from sparrowrl._trainer.submissions import Submission, Submissions
 
 # A batch stops replacing rejected groups once it has used this many times its size in prompts.
@@ -23,7 +24,7 @@ class Pipeline:
     feed: Feed
     size: int
     max_lag: int
-    reward: Callable[[Group, Rollout], float] | None
+    scorer: Scorer
     keep: Callable[[Group], bool] | None
     stop: threading.Event
     newest_version: Callable[[], int]
@@ -39,6 +40,7 @@ class Pipeline:
     def run(self) -> Generator[Batch, None, None]:
         pending: deque[Submission] = deque()
         versions_per_batch = 1
+        self.scorer.look_ahead(lambda: self._sure_to_be_judged(tuple(pending)))
         try:
             while True:
                 self._check_stop()
@@ -61,10 +63,19 @@ class Pipeline:
                     yield batch
                 while self._held:
                     self.submissions.release(self._held.pop())
+                self.scorer.forget_all_but(lambda: self._sure_to_be_judged(tuple(pending)))
                 versions_per_batch = max(self.position_of(self.newest_version()) - position, 1)
         finally:
+            self.scorer.close()
             for submission in (*self._held, *pending):
                 self.submissions.release(submission)
+
+    def _sure_to_be_judged(self, submissions: Sequence[Submission]) -> list[Group | Dropped]:
+        found: list[Group | Dropped] = []
+        for each in submissions:
+            arrived = self.submissions.arrivals(each)
+            found += [arrived[index] for index in list(each.jobs)[: self.size] if index in arrived]
+        return found
 
     def _check_stop(self) -> None:
         if self.stop.is_set():
@@ -81,82 +92,62 @@ class Pipeline:
         return min(math.ceil(likely), _MOST_PROMPTS_PER_PLACE * self.size)
 
     def _fill(self, submission: Submission, *, oldest: int) -> Batch:
-        groups: list[Group] = []
-        rejected: list[Group] = []
-        dropped: list[Dropped] = []
-        share_before = self._share_kept
-        while submission.awaited:
-            jobs = submission.awaited
-            for index, outcome in self._collect(submission, oldest).items():
-                # Surplus prompts go back unjudged, so that the choice of groups stays unbiased.
-                if len(groups) == self.size:
-                    self.feed.put_back({index: jobs[index]})
-                else:
-                    self._sort(outcome, groups, rejected, dropped)
+        gathering = self._begin()
+        share_before, jobs = self._share_kept, dict(submission.jobs)
+        while jobs:
+            surplus = self._gather(gathering, submission, list(jobs), oldest)
+            self.feed.put_back({index: jobs[index] for index in surplus})
             if self.keep is None:
                 break
-            seen = len(groups) + len(rejected) + len(dropped)
-            self._share_kept = (share_before + len(groups) / seen) / 2
+            kept, seen = len(gathering.groups), gathering.count()
+            self._share_kept = (share_before + kept / seen) / 2
             allowed = _MOST_PROMPTS_PER_PLACE * self.size - seen
-            if len(groups) < self.size and allowed <= 0:
-                logger.warning("only %d of %d groups were kept: a short batch", len(groups), seen)
-            if more := self.feed.take(min(self._enough_for(self.size - len(groups)), allowed)):
-                self.submissions.add(submission, more)
-        return Batch(groups=tuple(groups), rejected=tuple(rejected), dropped=tuple(dropped))
+            if kept < self.size and allowed <= 0:
+                logger.warning("only %d of %d groups were kept: a short batch", kept, seen)
+            if jobs := self.feed.take(min(self._enough_for(self.size - kept), allowed)):
+                self.submissions.add(submission, jobs)
+        return gathering.batch()
 
     def _replace_refused(self, batch: Batch, *, oldest: int) -> Batch:
-        groups = [each for each in batch if each.index not in self.refusals]
-        rejected, dropped = list(batch.rejected), list(batch.dropped)
-        for group in batch:
-            if (found := self.refusals.pop(group.index, None)) is not None:
-                maker = next(each for each in reversed(self._held) if group.index in each.jobs)
-                self.submissions.refuse(maker, group.index, group.actor, found)
-        for submission in [each for each in self._held if each.awaited]:
-            for outcome in self._collect(submission, oldest).values():
-                self._sort(outcome, groups, rejected, dropped)
-        groups.sort(key=lambda each: each.index)
-        return Batch(groups=tuple(groups), rejected=tuple(rejected), dropped=tuple(dropped))
+        gathering = self._begin()
+        gathering.groups += [each for each in batch if each.index not in self.refusals]
+        gathering.rejected += batch.rejected
+        gathering.dropped += batch.dropped
+        makers = {index: each for each in self._held for index in each.jobs}
+        refused = [each for each in batch if each.index in self.refusals]
+        for group in refused:
+            found = self.refusals.pop(group.index)
+            self.submissions.refuse(makers[group.index], group.index, group.actor, found)
+        for submission in list(self._held):
+            if indices := [each.index for each in refused if makers[each.index] is submission]:
+                self._gather(gathering, submission, indices, oldest)
+        return gathering.batch()
 
-    def _sort(
-        self,
-        outcome: Group | Dropped,
-        groups: list[Group],
-        rejected: list[Group],
-        dropped: list[Dropped],
-    ) -> None:
-        if isinstance(outcome, Dropped):
-            logger.warning("dropped prompt %d: %s", outcome.index, outcome.reason)
-            dropped.append(outcome)
-        else:
-            group = self._rewarded(outcome)
-            (groups if self.keep is None or self.keep(group) else rejected).append(group)
+    def _begin(self) -> Gathering:
+        return Gathering(
+            submissions=self.submissions,
+            scorer=self.scorer,
+            keep=self.keep,
+            meanwhile=self._meanwhile,
+        )
 
-    def _collect(self, submission: Submission, oldest: int) -> dict[int, Group | Dropped]:
-        jobs = submission.awaited
-        outcomes = self.submissions.collect(submission, self._meanwhile)
-        if stale := {
-            index: jobs[index]
-            for index, each in outcomes.items()
-            if isinstance(each, Group) and self.position_of(each.version) < oldest
-        }:
+    def _gather(
+        self, gathering: Gathering, submission: Submission, indices: list[int], oldest: int
+    ) -> list[int]:
+        """Returns the surplus."""
+        stale, surplus = gathering.gather(
+            submission,
+            indices,
+            room=self.size - len(gathering.groups),
+            is_usable=lambda group: self.position_of(group.version) >= oldest,
+        )
+        if stale:
             logger.warning(
                 "generating %d groups again: several versions were published for one batch, "
                 "which put them beyond max_lag",
                 len(stale),
             )
-            self._held.append(self.submissions.submit(stale, self.newest_version()))
-            outcomes |= self.submissions.collect(self._held[-1], self._meanwhile)
-        return outcomes
-
-    def _rewarded(self, group: Group) -> Group:
-        def rewarded(rollout: Rollout) -> Rollout:
-            if self.reward is None or rollout.reward is not None:
-                return rollout
-            value = self.reward(group, rollout)
-            if not hasattr(value, "__float__") or not math.isfinite(value):
-                raise InvalidError(
-                    f"the reward for prompt {group.index} is {value!r}, not a finite number"
-                )
-            return amended(rollout, reward=float(value))
-
-        return replace(group, rollouts=tuple(map(rewarded, group.rollouts)))
+            jobs = {index: submission.jobs[index] for index in stale}
+            self._held.append(self.submissions.submit(jobs, self.newest_version()))
+            gathering.gather(self._held[-1], stale, room=len(stale))
+        return surplus

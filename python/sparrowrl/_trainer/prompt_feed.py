@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sparrowrl._errors import InvalidError
-from sparrowrl._rollouts import Job, Prompt
+from sparrowrl._rollouts import Job, Prompt, are_tools, is_chat
 
 Row = Prompt | Mapping[str, Any]
 
@@ -23,9 +23,15 @@ class Position:
 
 
 class Feed:
-    """Makes jobs from `template`, whose seed is the run's. Jobs are keyed by prompt position."""
+    """Makes jobs from `template`, whose seed is the run's, or with `has_own_seed` this pass's.
 
-    def __init__(self, rows: Iterable[Row], template: Job, start: Position) -> None:
+    Jobs are keyed by prompt position.
+    """
+
+    def __init__(
+        self, rows: Iterable[Row], template: Job, start: Position, *, has_own_seed: bool = False
+    ) -> None:
+        self._seed_text = f"{template.seed} {'own' if has_own_seed else start.pass_number}"
         self._rows, self._template, self._pass_number = iter(rows), template, start.pass_number
         self._read = 0
         self._hash = hashlib.blake2b(digest_size=16)
@@ -66,12 +72,8 @@ class Feed:
             row = next(self._rows)
         except StopIteration:
             return None
-        fields = dict(row) if isinstance(row, Mapping) else {"prompt": row}
         try:
-            if "prompt" not in fields:
-                raise ValueError(f'it has no "prompt", only {", ".join(map(repr, fields))}')
-            prompt = fields.pop("prompt")
-            job = replace(self._template, prompt=prompt, fields=fields, seed=self._job_seed())
+            job = job_of(row, self._template, self._job_seed())
         except ValueError as error:
             raise InvalidError(f"cannot make a job of prompt {self._read}: {error}") from None
         self._hash.update(json.dumps(job.prompt, sort_keys=True).encode())
@@ -79,5 +81,28 @@ class Feed:
         return job
 
     def _job_seed(self) -> int:
-        text = f"{self._template.seed} {self._pass_number} {self._read}"
+        text = f"{self._seed_text} {self._read}"
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
+
+
+def job_of(row: Row, template: Job, seed: int) -> Job:
+    """Raises ValueError. A chat's row may have its own tools and template arguments."""
+    fields: dict[str, Any] = dict(row) if isinstance(row, Mapping) else {"prompt": row}
+    if "prompt" not in fields:
+        raise ValueError(f'it has no "prompt", only {", ".join(map(repr, fields))}')
+    prompt = fields.pop("prompt")
+    tools, arguments = template.tools, template.chat_template_kwargs
+    if is_chat(prompt):
+        # A field of another shape is the user's own, and only has the same name.
+        if fields.get("tools") and are_tools(fields["tools"]):
+            tools = fields["tools"]
+        if isinstance(fields.get("chat_template_kwargs"), Mapping):
+            arguments = {**arguments, **fields["chat_template_kwargs"]}
+    return replace(
+        template,
+        prompt=prompt,
+        fields=fields,
+        seed=seed,
+        tools=tools,
+        chat_template_kwargs=arguments,
+    )

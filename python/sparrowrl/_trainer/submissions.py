@@ -3,8 +3,9 @@
 import ctypes
 import itertools
 import logging
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -12,11 +13,11 @@ from sparrowrl._binding import abi
 from sparrowrl._binding.handle import Handle
 from sparrowrl._binding.library import (
     DEFAULT_TIMEOUT,
+    SLICE_MS,
     address_of,
     from_text,
     logger,
     sized,
-    wait_in_slices,
 )
 from sparrowrl._errors import InvalidError, WaitTimeoutError
 from sparrowrl._payloads import job_to_bytes
@@ -37,10 +38,20 @@ class Submission:
     jobs: dict[int, Job] = field(default_factory=dict)
     # Each job's position in the hub's batch.
     places: dict[int, int] = field(default_factory=dict)
-    # The jobs that were added or refused since it was last collected.
-    awaited: dict[int, Job] = field(default_factory=dict)
+    # A job that is refused loses its outcome, and gets another.
+    outcomes: dict[int, Group | Dropped] = field(default_factory=dict)
     # Each actor gets one warning for a batch.
     offenders: set[str] = field(default_factory=set)
+    is_released: bool = False
+
+
+class Wait:
+    """When one wait for a batch began, and when it is next worth a line in the log."""
+
+    def __init__(self) -> None:
+        self.began = time.monotonic()
+        self.notice_due = self.began + _FIRST_NOTICE_SECONDS
+        self.reminder_due = self.began + _REMINDER_EVERY_SECONDS
 
 
 class Submissions:
@@ -52,6 +63,8 @@ class Submissions:
             timeout = DEFAULT_TIMEOUT + state.max_attempts * state.job_deadline_ms / 1000
         self._timeout = timeout
         self._numbers = itertools.count()
+        # arrivals() is also called from the background, and reads results that refusing frees.
+        self._lock = threading.RLock()
 
     def submit(self, jobs: Mapping[int, Job], min_version: int) -> Submission:
         submission = Submission(next(self._numbers), min_version)
@@ -63,10 +76,12 @@ class Submissions:
         table = (abi.spw_bytes * len(payloads))(
             *(abi.spw_bytes(address_of(each), len(each)) for each in payloads)
         )
-        self._handle.call("submit", submission.number, submission.min_version, table, len(table))
-        submission.places |= zip(jobs, itertools.count(len(submission.places)), strict=False)
-        submission.jobs |= jobs
-        submission.awaited |= jobs
+        with self._lock:
+            self._handle.call(
+                "submit", submission.number, submission.min_version, table, len(table)
+            )
+            submission.places |= zip(jobs, itertools.count(len(submission.places)), strict=False)
+            submission.jobs |= jobs
 
     def refuse(self, submission: Submission, index: int, actor: str, found: str) -> None:
         """The job runs again, or is dropped if that was its last attempt."""
@@ -74,58 +89,60 @@ class Submissions:
         logger.log(level, "refused prompt %d: actor %r sent %s", index, actor, found)
         submission.offenders.add(actor)
         why = f"actor {actor!r} sent {found}".encode(errors="replace")
-        self._handle.call("refuse", submission.number, submission.places[index], why)
-        submission.awaited[index] = submission.jobs[index]
+        with self._lock:
+            self._handle.call("refuse", submission.number, submission.places[index], why)
+            submission.outcomes.pop(index, None)
 
-    def collect(
-        self, submission: Submission, meanwhile: Callable[[], None]
-    ) -> dict[int, Group | Dropped]:
-        """Waits until each awaited job has a sound result or is dropped, and keeps their order."""
-        order = list(submission.awaited)
-        outcomes: dict[int, Group | Dropped] = {}
-        while submission.awaited:
-            faults = {}
-            with self._handle.borrow():
-                results = self._await_results(submission, meanwhile)
-                jobs, submission.awaited = submission.awaited, {}
-                for index, job in jobs.items():
-                    result = results[submission.places[index]]
-                    try:
-                        outcomes[index] = read_result(index, job, result, self._vocabulary)
-                    except ValueError as error:
-                        faults[index] = from_text(result.actor), str(error)
-            for index, (actor, found) in faults.items():
-                self.refuse(submission, index, actor, found)
-        return {index: outcomes[index] for index in order}
+    def arrivals(self, submission: Submission) -> dict[int, Group | Dropped]:
+        """The jobs that have a sound result or are dropped, in their order. It does not wait."""
+        with self._lock, self._handle.borrow():
+            if awaited := submission.jobs.keys() - submission.outcomes.keys():
+                results = (abi.spw_result * len(submission.places))()
+                self._handle.call("peek", submission.number, results, len(results))
+                for index in sorted(awaited):
+                    if (result := results[submission.places[index]]).actor is not None:
+                        self._read(submission, index, result)
+            return {n: submission.outcomes[n] for n in submission.jobs if n in submission.outcomes}
 
-    def _await_results(
-        self, submission: Submission, meanwhile: Callable[[], None]
-    ) -> list[abi.spw_result]:
+    def _read(self, submission: Submission, index: int, result: abi.spw_result) -> None:
+        try:
+            outcome = read_result(index, submission.jobs[index], result, self._vocabulary)
+        except ValueError as error:
+            self.refuse(submission, index, from_text(result.actor), str(error))
+        else:
+            submission.outcomes[index] = outcome
+
+    def wait_briefly(self, submission: Submission, wait: Wait, *, is_idle: bool) -> None:
+        """Returns after a moment, or once every job has an outcome. Raises when `wait` is over."""
+        if submission.is_released:
+            return
         results, count = ctypes.POINTER(abi.spw_result)(), ctypes.c_size_t()
-        notice_due = time.monotonic() + _FIRST_NOTICE_SECONDS
-        reminder_due = time.monotonic() + _REMINDER_EVERY_SECONDS
+        try:
+            self._handle.call(
+                "collect", submission.number, SLICE_MS if is_idle else 1, results, count
+            )
+        except WaitTimeoutError as waiting:
+            now, stalled = time.monotonic(), not self._state().ready_actors
+            self.require_time_left(wait, str(waiting))
+            if stalled and now >= wait.notice_due:
+                logger.warning("%s", waiting)
+                wait.notice_due = now + _NOTICE_EVERY_SECONDS
+            elif not stalled and now >= wait.reminder_due:
+                logger.info("%s; sparrow status tells why", waiting)
+                wait.reminder_due = now + _REMINDER_EVERY_SECONDS
 
-        def attempt(milliseconds: int) -> None:
-            nonlocal notice_due, reminder_due
-            try:
-                self._handle.call("collect", submission.number, milliseconds, results, count)
-            except WaitTimeoutError as waiting:
-                meanwhile()
-                now, stalled = time.monotonic(), not self._state().ready_actors
-                if stalled and now >= notice_due:
-                    logger.warning("%s", waiting)
-                    notice_due = now + _NOTICE_EVERY_SECONDS
-                elif not stalled and now >= reminder_due:
-                    logger.info("%s; sparrow status tells why", waiting)
-                    reminder_due = now + _REMINDER_EVERY_SECONDS
-                raise
+    def require_time_left(self, wait: Wait, what: str) -> None:
+        if time.monotonic() >= wait.began + self._timeout:
+            raise WaitTimeoutError(f"{what} (gave up after {self._timeout:g} seconds)") from None
 
-        wait_in_slices(attempt, self._timeout)
-        return results[: count.value]
+    def set_scoring(self, scoring: bool) -> None:
+        with suppress(InvalidError):
+            self._handle.call("set_scoring", scoring)
 
     def release(self, submission: Submission) -> None:
         # An unfinished generator may be collected long after the trainer is closed.
-        with suppress(InvalidError):
+        with suppress(InvalidError), self._lock:
+            submission.is_released = True
             self._handle.call("release", submission.number)
 
     def _state(self) -> abi.spw_job_state:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from sparrowrl._binding import abi
 from sparrowrl._binding.library import (
     DEFAULT_TIMEOUT,
     StrPath,
@@ -16,18 +18,21 @@ from sparrowrl._binding.library import (
     to_text,
     to_unsigned,
 )
-from sparrowrl._errors import InvalidError, RefusedError, WaitTimeoutError
+from sparrowrl._errors import CancelledError, InvalidError, RefusedError, WaitTimeoutError
 from sparrowrl._result_checks import vocabulary_of
-from sparrowrl._rollouts import Job, Rollout
+from sparrowrl._rollouts import Job
 from sparrowrl._trainer import broadcast
 from sparrowrl._trainer.base_model import base_options
+from sparrowrl._trainer.evaluation import MOST_EVALUATED, Evaluation, EvaluationJobs
 from sparrowrl._trainer.groups import Batch, Group
 from sparrowrl._trainer.logprob_gaps import GapJudge, Gaps
 from sparrowrl._trainer.pipeline import Pipeline
 from sparrowrl._trainer.prompt_feed import Feed, Position, Row
 from sparrowrl._trainer.publisher import PublisherBase
 from sparrowrl._trainer.ranks import group_of
+from sparrowrl._trainer.rewards import Rewards, as_rewards
 from sparrowrl._trainer.saved_state import Progress, progress_from_dict
+from sparrowrl._trainer.scoring import Background, Scorer
 from sparrowrl._trainer.submissions import Submissions
 
 if TYPE_CHECKING:
@@ -105,6 +110,9 @@ class Trainer(PublisherBase):
         self._in_a_pass = False
         self._passes: list[_Pass] = []
         self._judge = GapJudge()
+        self._background = Background()
+        # Those that need the newest version to stay the newest. Other ranks than 0 have None.
+        self._evaluating: list[EvaluationJobs | None] = []
         super().__init__(
             hub,
             encoding=encoding,
@@ -136,6 +144,9 @@ class Trainer(PublisherBase):
         """
         if self.has_refused:
             raise InvalidError("groups were refused: take their batch again before publishing")
+        if self._evaluating:
+            self._together(self._await_evaluations)
+            self._evaluating = []
         self._model = self._model if weights is None else weights
         step = self._progress.step + 1 if step is None else step
         try:
@@ -156,48 +167,60 @@ class Trainer(PublisherBase):
         max_lag: int = 1,
         max_new_tokens: int = 256,
         temperature: float = 1.0,
-        reward: Callable[[Group, Rollout], float] | None = None,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        stop_strings: Sequence[str] = (),
+        stop_tokens: Sequence[int] = (),
+        tools: Sequence[Mapping[str, Any]] = (),
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        reward: Rewards = None,
         keep: Callable[[Group], bool] | None = None,
         stop: threading.Event | None = None,
     ) -> Generator[Batch, None, None]:
         """Yields a batch for each `size` prompts, in order, with `group` samples of each.
 
         A prompt may be a mapping with a "prompt" and other JSON fields, which go with its job.
-        `max_new_tokens` bounds each turn of a rollout.
+        `max_new_tokens` bounds each turn of a rollout, and the options after it are as for Job.
+        A row's "tools" replace these, and its "chat_template_kwargs" are added to these. With a
+        `seed`, the samples depend neither on the Trainer's seed nor on earlier calls.
 
         No group is more than `max_lag` versions older than the newest one published when its batch
         is yielded. Up to that many later batches are generated while the caller trains.
 
-        `reward` is called for each rollout that came without one. If `keep` then rejects a group,
-        later prompts replace it, until the batch is full or has used 16 times its size.
+        `reward` is a function, a Reward or a list of them. It is called for each rollout that came
+        without one, as groups arrive. If `keep` then rejects a group, later prompts replace it,
+        until the batch is full or has used 16 times its size.
 
         Once `stop` is set, as by a signal handler, asking for a batch raises CancelledError.
         In a distributed trainer, only rank 0's prompts, `reward`, `keep` and `stop` count.
         """
-        if isinstance(prompts, str | Mapping):
-            raise InvalidError("prompts must be an iterable of prompts, not one of them")
-        for name, value, least in (("size", size, 1), ("group", group, 1), ("max_lag", max_lag, 0)):
-            if not isinstance(value, int) or value < least:
-                raise InvalidError(f"{name} is an integer from {least} on, not {value!r}")
-        try:
-            template = Job(
-                prompt="",
-                samples=group,
-                max_new_tokens=max_new_tokens,
-                temperature=temperature,
-                seed=0,
-            )
-        except ValueError as error:
-            raise InvalidError(str(error)) from None
+        for name, value, least in (("size", size, 1), ("max_lag", max_lag, 0)):
+            _require_integer(name, value, least)
+        rewards = as_rewards(reward)
+        template = _template_for(
+            prompts,
+            group,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            stop_strings=stop_strings,
+            stop_tokens=stop_tokens,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs or {},
+            seed=0 if seed is None else seed,
+        )
 
         def steps(start: Position, refusals: dict[int, str]) -> broadcast.Steps:
-            feed = Feed(prompts, replace(template, seed=self._progress.seed), start)
+            seeded = replace(template, seed=self._progress.seed) if seed is None else template
+            feed = Feed(prompts, seeded, start, has_own_seed=seed is not None)
             pipeline = Pipeline(
                 submissions=self._submissions,
                 feed=feed,
                 size=size,
                 max_lag=max_lag,
-                reward=reward,
+                scorer=Scorer(rewards, self._background),
                 keep=keep,
                 stop=stop or threading.Event(),
                 newest_version=lambda: self._number,
@@ -210,6 +233,57 @@ class Trainer(PublisherBase):
                     yield batch, feed.position()
 
         return self._run_pass(steps)
+
+    def evaluate(
+        self,
+        prompts: Iterable[Row],
+        *,
+        group: int = 1,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        seed: int = 0,
+        reward: Rewards = None,
+        stop: threading.Event | None = None,
+        **sampling: Any,  # noqa: ANN401
+    ) -> Evaluation:
+        """Has the actors sample all of `prompts` on the newest version, while the caller goes on.
+
+        It returns once the hub holds that version. The next publish() waits for any rollouts that
+        are still missing, but not for their rewards. The arguments are as for batches(), and by
+        default sampling is greedy. It changes neither state_dict() nor the training's samples.
+        """
+        rewards = as_rewards(reward)
+        sampling |= {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+        template = _template_for(prompts, group, **sampling)
+        if self._must_publish:
+            self.publish(step=self._progress.step)
+
+        def meanwhile() -> None:
+            if stop is not None and stop.is_set():
+                raise CancelledError("stopped before the evaluation had ended")
+            self._while_waiting()
+
+        own = None
+        with self._ranks.together():
+            version = self.wait()
+            assert version is not None
+            if self._ranks.rank == 0:
+                feed = Feed(prompts, template, Position(pass_number=0), has_own_seed=True)
+                if not 0 < len(jobs := feed.take(MOST_EVALUATED + 1)) <= MOST_EVALUATED:
+                    raise InvalidError(f"an evaluation takes from 1 to {MOST_EVALUATED:,} prompts")
+                scorer = Scorer(rewards, self._background)
+                own = EvaluationJobs(self._submissions, jobs, version, scorer, meanwhile)
+        self._evaluating.append(own)
+        return Evaluation(version, own, self._together)
+
+    def plot(
+        self, step: int, *, reward: float | None = None, evaluation: float | None = None
+    ) -> None:
+        """Adds to the status page's curves. batches() adds each batch's mean reward by itself."""
+        step = to_unsigned("step", step, bits=63, least=0)
+        for curve, value in (("reward", reward), ("evaluation", evaluation)):
+            if value is not None and self._ranks.rank == 0:
+                self._handle.call("plot", abi.CURVES[curve], step, float(value))
 
     def refuse(self, group: Group, found: str) -> None:
         """Refuses a group of the last batch, for what was `found` in it, such as "no reward".
@@ -232,8 +306,8 @@ class Trainer(PublisherBase):
     def logprob_gaps(self, scored: Iterable[Scored], *, refuse: bool = False) -> dict[str, float]:
         """Returns each actor's mean absolute gap to the trainer, and warns if one stands out.
 
-        `scored` has (group, rollout, logprobs): the trainer's own for each completion token, at
-        the job's temperature. In a distributed trainer, each rank gives those that it computed.
+        `scored` has (group, rollout, logprobs): the trainer's own for each completion token, as
+        token_logprobs() gives them. Each rank of a trainer gives those that it computed.
 
         With `refuse`, it calls refuse() for the groups of each actor whose gap shows other weights.
         """
@@ -289,6 +363,7 @@ class Trainer(PublisherBase):
                     if outermost:
                         current.position_before = progress.position
                         progress.position, self._must_resume = position, False
+                        self.plot(min(progress.step + 1, 2**63 - 1), reward=_mean_reward(batch))
                     yield batch
                     if self._progress is not progress:
                         raise InvalidError("another state was loaded: call batches() again")
@@ -303,6 +378,21 @@ class Trainer(PublisherBase):
         if self._ranks.rank > 0:
             return broadcast.follow(self._ranks, self._publish_again)
         return steps if self._ranks.size == 1 else broadcast.lead(steps, self._ranks)
+
+    def _together(self, work: Callable[[], Batch | None]) -> Batch | None:
+        def steps() -> broadcast.Steps:
+            if (batch := work()) is not None:
+                yield batch, Position(pass_number=0)
+
+        return next(iter([batch for batch, _ in self._shared(steps())]), None)
+
+    def _await_evaluations(self) -> None:
+        for each in filter(None, self._evaluating):
+            each.await_rollouts()
+
+    def _disconnect(self) -> None:
+        self._background.close()
+        super()._disconnect()
 
     def _while_waiting(self) -> None:
         broadcast.tell_to_keep_waiting(self._ranks)
@@ -337,6 +427,27 @@ class Trainer(PublisherBase):
         with suppress(RefusedError):
             self.wait()
         self._publish_model(self._progress.step)
+
+
+def _require_integer(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or value < least:
+        raise InvalidError(f"{name} is an integer from {least} on, not {value!r}")
+
+
+def _template_for(prompts: Iterable[Row], group: int, **sampling: Any) -> Job:  # noqa: ANN401
+    if isinstance(prompts, str | Mapping):
+        raise InvalidError("prompts must be an iterable of prompts, not one of them")
+    _require_integer("group", group, 1)
+    try:
+        return Job(prompt="", samples=group, **sampling)
+    except ValueError as error:
+        raise InvalidError(str(error)) from None
+
+
+def _mean_reward(batch: Batch) -> float | None:
+    rollouts = (each for group in (*batch, *batch.rejected) for each in group.rollouts)
+    rewards = [each.reward for each in rollouts if each.reward is not None]
+    return statistics.mean(rewards) if rewards else None
 
 
 def _engine_files(

@@ -3,7 +3,7 @@
 import inspect
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -11,16 +11,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.initialization import no_init_weights
 
 from sparrowrl._actor.follower import Patch, Update
+from sparrowrl._architectures import auto_class, is_passed_over
 from sparrowrl._attention import without_cudnn_attention
+from sparrowrl._distribution import cut_off
 from sparrowrl._errors import EngineLostError
-from sparrowrl._rollouts import Job, Rollout, Span
+from sparrowrl._rollouts import ALL_OPTIONS, Job, Rollout, Span
 from sparrowrl._weights.reader import list_names
 from sparrowrl._weights.slots import Slot, Slots
 from sparrowrl.engines._prompts import room_after, tokenize
+from sparrowrl.engines._stops import Stops
 
 
 class TransformersEngine:
@@ -33,6 +36,7 @@ class TransformersEngine:
 
     capacity = 1
     in_flight = True
+    job_options: Collection[str] = ALL_OPTIONS
 
     def __init__(self, folder: str | os.PathLike[str], *, device: str | None = None) -> None:
         folder = Path(folder)
@@ -46,7 +50,7 @@ class TransformersEngine:
 
         # Not the meta device: buffers that are never sent, such as RoPE's, must be computed.
         with no_init_weights(), self._device:
-            self._model: Any = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            self._model: Any = auto_class(config).from_config(
                 config,
                 dtype=torch.float32 if self._widens else config.dtype,
                 trust_remote_code=False,
@@ -65,7 +69,9 @@ class TransformersEngine:
         self._all_written = False
         self._version: int | None = None
         self._in_use, self._next_in_line = threading.Lock(), threading.Lock()
-        self._context_length: int | None = getattr(config, "max_position_embeddings", None)
+        self._context_length: int | None = getattr(
+            config.get_text_config(), "max_position_embeddings", None
+        )
         self._vocabulary: int = self._model.get_input_embeddings().weight.shape[0]
         # transformers renamed it partway through version 5.
         arguments = inspect.signature(self._model.forward).parameters
@@ -101,13 +107,14 @@ class TransformersEngine:
         self._staged = [
             self._stage_patch(name, patch)
             for name, patch in update.patches.items()
-            if len(patch.indices) or len(patch.values)
+            if (len(patch.indices) or len(patch.values)) and self._has_use_for(name)
         ]
 
     def activate(self, update: Update) -> None:
         with self._exclusive():
             for name, tensor in update.tensors.items():
-                self._write_tensor(name, tensor)
+                if self._has_use_for(name):
+                    self._write_tensor(name, tensor)
             for slot, indices, values in self._staged:
                 slot.view().put_(indices, values)
             self._staged = []
@@ -153,6 +160,9 @@ class TransformersEngine:
         indices = patch.indices.to(self._device, torch.int64, copy=True)
         return slot, indices, patch.values.to(weight, copy=True)
 
+    def _has_use_for(self, name: str) -> bool:
+        return self._slots.find(name) is not None or not is_passed_over(self._model, name)
+
     def _slot(self, name: str) -> Slot:
         if (slot := self._slots.find(name)) is None:
             # Listing the expected names beside this one reveals a wrapper's prefix.
@@ -172,7 +182,8 @@ class TransformersEngine:
     @torch.inference_mode()
     @without_cudnn_attention()
     def _sample_group(self, job: Job) -> list[Rollout]:
-        prompt = tokenize(self._tokenizer, job.prompt, self._vocabulary)
+        prompt = tokenize(self._tokenizer, job, self._vocabulary)
+        stops = Stops(self._tokenizer, job, self._stop_tokens)
         generator = torch.Generator().manual_seed(job.seed)
         completions: list[list[int]] = [[] for _ in range(job.samples)]
         logprobs: list[list[float]] = [[] for _ in range(job.samples)]
@@ -193,15 +204,16 @@ class TransformersEngine:
                     logits_to_keep=1,
                     **{self._cache_name: cache},
                 )
-            distributions = (output.logits[:, -1].float() / job.temperature).log_softmax(-1)
+            distributions = _distributions(output.logits[:, -1], job)
             uniforms = torch.rand(job.samples, generator=generator, dtype=torch.float64)
-            drawn = _draw(distributions[list(row_of.values())], uniforms[list(row_of)])
+            rows = distributions[list(row_of.values())]
+            drawn = _draw(rows, uniforms[list(row_of)] if job.temperature else None)
 
             next_rows: dict[tuple[int, int], int] = {}
             for (sample, row), (token, logprob) in zip(list(row_of.items()), drawn, strict=True):
                 completions[sample].append(token)
                 logprobs[sample].append(logprob)
-                if token in self._stop_tokens or step == steps:
+                if step == steps or stops.has_ended(completions[sample]):
                     del row_of[sample]
                 else:
                     row_of[sample] = next_rows.setdefault((row, token), len(next_rows))
@@ -214,26 +226,32 @@ class TransformersEngine:
             inputs = [[token] for _, token in next_rows]
 
         samples = zip(completions, logprobs, strict=True)
-        return [self._rollout(prompt, *each, versions) for each in samples]
+        return [_rollout(prompt, *each, versions, stops) for each in samples]
 
-    def _rollout(
-        self,
-        prompt: list[int],
-        completion: list[int],
-        logprobs: list[float],
-        versions: list[int | None],
-    ) -> Rollout:
-        stopped = completion[-1] in self._stop_tokens
-        return Rollout(
-            prompt_tokens=prompt,
-            completion_tokens=completion,
-            logprobs=logprobs,
-            text=self._tokenizer.decode(
-                completion[:-1] if stopped else completion, skip_special_tokens=True
-            ),
-            finish_reason="stop" if stopped else "length",
-            spans=_spans(versions[: len(completion)]),
-        )
+
+def _rollout(
+    prompt: list[int],
+    completion: list[int],
+    logprobs: list[float],
+    versions: list[int | None],
+    stops: Stops,
+) -> Rollout:
+    text, stopped = stops.text(completion)
+    return Rollout(
+        prompt_tokens=prompt,
+        completion_tokens=completion,
+        logprobs=logprobs,
+        text=text,
+        finish_reason="stop" if stopped else "length",
+        spans=_spans(versions[: len(completion)]),
+    )
+
+
+def _distributions(logits: Tensor, job: Job) -> Tensor:
+    scaled = logits.float() / (job.temperature or 1)
+    if job.temperature and (job.top_p < 1 or job.top_k):
+        scaled = scaled.masked_fill(cut_off(scaled, job.top_p, job.top_k), -torch.inf)
+    return scaled.log_softmax(-1)
 
 
 def _spans(versions: list[int | None]) -> list[Span]:
@@ -247,13 +265,16 @@ def _spans(versions: list[int | None]) -> list[Span]:
     return spans
 
 
-def _draw(logprobs: Tensor, uniforms: Tensor) -> list[tuple[int, float]]:
-    """Samples by inverting each row's CDF. multinomial would draw a number for every token."""
+def _draw(logprobs: Tensor, uniforms: Tensor | None) -> list[tuple[int, float]]:
+    """Inverts each row's CDF, where multinomial would draw for every token. None is greedy."""
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
     totals = cumulative[:, -1:]
     if not totals.isfinite().all():
         raise ValueError("the model's logits are not finite")
-    tokens = torch.searchsorted(cumulative, uniforms.to(totals)[:, None] * totals, right=True)
+    if uniforms is None:
+        tokens = logprobs.argmax(-1, keepdim=True)
+    else:
+        tokens = torch.searchsorted(cumulative, uniforms.to(totals)[:, None] * totals, right=True)
     return list(zip(tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True))
 
 

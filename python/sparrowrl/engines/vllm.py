@@ -18,8 +18,9 @@ from sparrowrl._actor.engine import MAX_CAPACITY, Engine
 from sparrowrl._actor.follower import Update
 from sparrowrl._binding.library import logger
 from sparrowrl._errors import EngineLostError, SparrowError
-from sparrowrl._rollouts import Job, Rollout, Span
+from sparrowrl._rollouts import ALL_OPTIONS, Job, Rollout, Span
 from sparrowrl.engines._prompts import room_after, tokenize
+from sparrowrl.engines._stops import Stops
 from sparrowrl.engines._vllm.options import check_options, make_config
 from sparrowrl.engines._vllm.orphans import own_later_processes
 from sparrowrl.engines._vllm.updater import Updater
@@ -40,6 +41,7 @@ class VllmEngine(Engine):
     """
 
     in_flight = True
+    job_options = ALL_OPTIONS
 
     def __init__(
         self,
@@ -93,22 +95,30 @@ class VllmEngine(Engine):
         self._outage = None
 
     def generate(self, job: Job) -> Sequence[Rollout]:
-        if job.temperature < _MIN_TEMPERATURE:
+        if 0 < job.temperature < _MIN_TEMPERATURE:
             raise ValueError(f"vLLM cannot sample at a temperature below {_MIN_TEMPERATURE}")
         config = self._client.model_config
         with self._lock:
             if self._outage:
                 raise EngineLostError(self._outage)
-            prompt = tokenize(self._tokenizer, job.prompt, config.get_vocab_size())
+            prompt = tokenize(self._tokenizer, job, config.get_vocab_size())
+            stops = Stops(self._tokenizer, job)
             wanted = room_after(prompt, job.max_new_tokens, self._context)
+            if len(prompt) >= config.max_model_len:
+                raise _outgrown(config.max_model_len)
             sampling = SamplingParams(
-                n=job.samples,
+                # vLLM refuses to make several greedy samples, which would all be the same.
+                n=job.samples if job.temperature else 1,
                 temperature=job.temperature,
-                max_tokens=room_after(prompt, wanted, config.max_model_len),
+                top_p=job.top_p,
+                top_k=job.top_k,
+                stop=list(job.stop_strings),
+                stop_token_ids=sorted(stops.tokens),
+                max_tokens=min(wanted, config.max_model_len - len(prompt)),
                 # vLLM adds each sample's index, so jobs with close seeds would share samples.
                 seed=random.Random(job.seed).getrandbits(62),
                 logprobs=0,
-                detokenize=False,
+                detokenize=bool(job.stop_strings),
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
             future = asyncio.run_coroutine_threadsafe(self._sample(prompt, sampling), self._loop)
@@ -124,12 +134,10 @@ class VllmEngine(Engine):
                 self._running.discard(future)
         # A sample cut short by GPU memory must not be trained on as if it had run too long.
         if sampling.max_tokens < wanted and any(o.finish_reason == "length" for o in outputs):
-            raise SparrowError(
-                f"a sample outgrew the {config.max_model_len} tokens that this GPU has room for: "
-                "use a larger one, or set max_model_len to end samples there"
-            )
+            raise _outgrown(config.max_model_len)
         with self._lock:
-            return [self._rollout(prompt, output) for output in outputs]
+            rollouts = [_rollout(prompt, output, stops) for output in outputs]
+        return rollouts if job.temperature else rollouts * job.samples
 
     def close(self) -> None:
         if self._loop.is_closed():
@@ -155,23 +163,37 @@ class VllmEngine(Engine):
         outputs = [output async for result in results for output in result.outputs]
         return sorted(outputs, key=lambda output: output.index)
 
-    def _rollout(self, prompt: list[int], output: CompletionOutput) -> Rollout:
-        if output.finish_reason not in ("stop", "length"):
-            raise SparrowError(f"vLLM ended a sample with {output.finish_reason!r}")
-        tokens = list(output.token_ids)
-        spoken = tokens[:-1] if output.finish_reason == "stop" else tokens
-        return Rollout(
-            prompt_tokens=prompt,
-            completion_tokens=tokens,
-            logprobs=[
-                each[token].logprob for token, each in zip(tokens, output.logprobs, strict=True)
-            ],
-            text=self._tokenizer.decode(spoken, skip_special_tokens=True),
-            finish_reason=output.finish_reason,
-            spans=[
-                Span(int(each.version), each.start, each.end) for each in output.weight_versions
-            ],
-        )
+
+def _rollout(prompt: list[int], output: CompletionOutput, stops: Stops) -> Rollout:
+    if output.finish_reason not in ("stop", "length"):
+        raise SparrowError(f"vLLM ended a sample with {output.finish_reason!r}")
+    count = stops.length_to_string(output.token_ids)
+    tokens = list(output.token_ids[:count])
+    # Only vLLM knows which tokens its config ends a sample at.
+    if output.finish_reason == "stop" and not isinstance(output.stop_reason, str):
+        stops.tokens.add(output.token_ids[-1])
+    text, stopped = stops.text(tokens)
+    return Rollout(
+        prompt_tokens=prompt,
+        completion_tokens=tokens,
+        logprobs=[
+            each[token].logprob for token, each in zip(tokens, output.logprobs[:count], strict=True)
+        ],
+        text=text,
+        finish_reason="stop" if stopped else output.finish_reason,
+        spans=[
+            Span(int(each.version), each.start, min(each.end, count))
+            for each in output.weight_versions
+            if each.start < count
+        ],
+    )
+
+
+def _outgrown(room: int) -> SparrowError:
+    return SparrowError(
+        f"a sample outgrew the {room} tokens that this GPU has room for: "
+        "use a larger one, or set max_model_len to end samples there"
+    )
 
 
 async def _end_tasks() -> None:

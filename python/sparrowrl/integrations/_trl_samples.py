@@ -97,7 +97,7 @@ def _token_arrays(rollout: Rollout) -> dict[str, object]:
         "sampler_ids": np.zeros((length, 0), np.int64),
         "sampler_log_probs": np.zeros((length, 0), np.float32),
     }
-    # Sampling was from the whole vocabulary, which TRL's releases spell in two ways.
+    # No candidate sets come with a rollout, which TRL's releases spell in two ways.
     if any(each.name == "sampling_mask_counts" for each in dataclasses.fields(RolloutSample)):
         counts = np.zeros(length, np.int64)
         return arrays | {"sampling_mask": np.zeros(0, np.int64), "sampling_mask_counts": counts}

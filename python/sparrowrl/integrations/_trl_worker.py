@@ -146,6 +146,8 @@ class RemoteActors(AsyncRolloutWorker):  # type: ignore[misc]
             max_lag=max(args.max_staleness - 1, 0),  # one more step may pass in the buffer
             max_new_tokens=args.max_completion_length,
             temperature=args.temperature,
+            top_p=args.top_p,
+            top_k=args.top_k,
         ):
             # A bare number tells TRL that the prompt is consumed, with nothing to train on.
             for dropped in batch.dropped:

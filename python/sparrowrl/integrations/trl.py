@@ -8,17 +8,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from sparrowrl._errors import InvalidError
+from sparrowrl.integrations._trl_candidates import supply_candidates
 from sparrowrl.integrations._trl_names import AsyncGRPOTrainer
 from sparrowrl.integrations._trl_waiting import waiting_together
 from sparrowrl.integrations._trl_worker import RemoteActors
 
 __all__ = ["RemoteGRPOTrainer"]
 
-# Jobs have no sampling option but temperature, and rollouts only the sampled tokens' logprobs.
+# Jobs lack these options, and rollouts have only the sampled tokens' logprobs.
 _REQUIRED_SETTINGS = {
     "score_centering": (False,),
-    "top_p": (1.0,),
-    "top_k": (0,),
     "min_p": (None, 0.0),
     "repetition_penalty": (1.0,),
 }
@@ -50,6 +49,8 @@ class RemoteGRPOTrainer(AsyncGRPOTrainer):  # type: ignore[misc]
         else:
             with _standing_in(remote, "AsyncRolloutWorker", "WeightTransferClient"):
                 super().__init__(**given)
+        if self.args.top_k:
+            supply_candidates(self.model, self.args.temperature, self.args.top_p, self.args.top_k)
         if self.args.token_budget is None:  # else TRL asks a vLLM server
             self.args.token_budget = self.model.config.get_text_config().max_position_embeddings
 

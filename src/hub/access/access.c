@@ -230,7 +230,7 @@ static bool admit(void *owner, stranger *s) {
         add_peer(a, s->conn, &hello, r, invited);
     } else if (hello.purpose == FOR_STATUS) {
         conn_welcome(s->conn, 0, NULL, NULL);
-        a->events->on_status_request(a->owner, s->conn);
+        a->events->on_status_request(a->owner, s->conn, r == ROLE_TRAINER);
         conn_close_once_read(s->conn);
     } else if (r != ROLE_TRAINER) {
         conn_deny(s->conn, SPW_DENIED, "an actor's token cannot publish: use trainer.url");

@@ -13,7 +13,7 @@ typedef struct {
     void (*on_join)(void *owner, peer *p);
     void (*on_leave)(void *owner, peer *p); /* it is off the roster already */
     spw_status (*on_message)(void *owner, peer *p, const message *m, spw_error *err);
-    void (*on_status_request)(void *owner, conn *c);
+    void (*on_status_request)(void *owner, conn *c, bool may_publish);
     void (*on_revoked)(void *owner, peer *p); /* it is about to leave, and cannot return */
 } peer_events;
 

@@ -63,6 +63,12 @@ static actor_link link_to(job_service *j, const peer *p) {
     return (actor_link){&j->driver, p, serve_client(j->serving, p), j->max_stored_bytes};
 }
 
+static void keep_curve(reported_curve *kept, const msg_curve *sent) {
+    kept->latest = sent->latest;
+    for (kept->count = 0; kept->count < sent->count; kept->count++)
+        kept->points[kept->count] = sent->points[kept->count];
+}
+
 spw_status jobs_on_message(job_service *j, const peer *p, const message *m, spw_error *err) {
     if (!peer_publishes(p)) {
         const actor_link actor = link_to(j, p);
@@ -74,6 +80,10 @@ spw_status jobs_on_message(job_service *j, const peer *p, const message *m, spw_
         trainer_keep(&j->driver, &m->keep);
     else if (m->type == MSG_REFUSE)
         trainer_refuse(&j->driver, &m->refuse);
+    else if (m->type == MSG_SCORING)
+        j->scoring = m->scoring;
+    else if (m->type == MSG_CURVE)
+        keep_curve(&j->curves[m->curve.kind], &m->curve);
     else
         j->awaited = m->await + 1;
     return SPW_OK;
@@ -86,6 +96,7 @@ void jobs_on_leave(job_service *j, const peer *p) {
     } else if (p->hello.part == 0) { /* Only part 0 handles jobs. */
         driver_forget_outcomes(&j->driver);
         j->awaited = 0;
+        j->scoring = false;
     }
 }
 

@@ -6,6 +6,11 @@
 #include "hub/serve/serve.h"
 
 typedef struct {
+    curve_point points[MAX_CURVE_POINTS], latest;
+    size_t count;
+} reported_curve;
+
+typedef struct {
     const serving *serving;
     const catalog *catalog;
     uint64_t max_stored_bytes;
@@ -16,6 +21,8 @@ typedef struct {
     uint64_t told_connection; /* the number of the peer that it went to */
     uint64_t awaited;         /* the batch that the trainer last waited for, plus one */
     int64_t transfers_noted_at;
+    bool scoring;                       /* once that batch is finished, it waits for rewards */
+    reported_curve curves[CURVE_KINDS]; /* they outlast the trainer, until another sends its own */
 } job_service;
 
 /* Call jobs_close() even if this fails, once the loop has stopped. */
@@ -36,6 +43,14 @@ static inline const ledger *jobs_ledger(const job_service *j) {
 
 static inline const fault_log *jobs_faults(const job_service *j) {
     return &j->driver.faults;
+}
+
+static inline const reported_curve *jobs_curve(const job_service *j, spw_curve kind) {
+    return &j->curves[kind];
+}
+
+static inline bool jobs_trainer_is_scoring(const job_service *j) {
+    return j->scoring;
 }
 
 /* All zeros for a follower that takes no jobs. */

@@ -7,8 +7,8 @@
 #define SHORTEST_GAP_MS 50
 
 const char *phase_name(phase p) {
-    static const char *const names[PHASE_COUNT] = {"training",   "upload",    "transfer",
-                                                   "generation", "no-actors", "no-trainer"};
+    static const char *const names[PHASE_COUNT] = {
+        "training", "upload", "transfer", "generation", "rewards", "no-actors", "no-trainer"};
     return names[p];
 }
 
@@ -112,7 +112,9 @@ static phase present_phase(const activity *a, const fleet_summary *fleet) {
     if (!roster_find_trainer(a->hub.roster))
         return PHASE_NO_TRAINER;
     if (!jobs_awaited_batch(a->hub.jobs, &batch))
-        return upload_under_way(a->hub.upload) ? PHASE_UPLOAD : PHASE_TRAINING;
+        return jobs_trainer_is_scoring(a->hub.jobs) ? PHASE_REWARDS
+               : upload_under_way(a->hub.upload)    ? PHASE_UPLOAD
+                                                    : PHASE_TRAINING;
     const int64_t needed = (int64_t)batch.row.min_version;
     if (fleet->any_running || fleet->newest_active >= needed)
         return PHASE_GENERATION;

@@ -197,6 +197,9 @@ static json_t *explain(const activity *a, phase p) {
         return explain_transfers(a);
     case PHASE_GENERATION:
         return explain_generation(a);
+    case PHASE_REWARDS:
+        return json_string("the rollouts have come, and the trainer waits for their rewards: run "
+                           "more of those at once");
     case PHASE_NO_ACTORS:
         return json_string(a->phase == p ? "jobs wait, and no actor is there to take them"
                                          : "jobs waited with no actor there to take them");

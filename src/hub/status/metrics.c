@@ -38,6 +38,10 @@ static const metric of_version[] = {
     {"version_age_seconds", "age_seconds", NULL, "Time since the newest version was committed."},
 };
 
+static const metric of_reward = {"reward", "value", NULL, "The last batch's mean reward."};
+static const metric of_evaluation = {"evaluation", "value", NULL,
+                                     "The last evaluation's mean reward."};
+
 static const metric of_bucket[] = {
     {"bucket_version", "version", NULL, "The newest version that a new hub could resume from."},
     {"bucket_stored_bytes", "stored_bytes", NULL, "What the run's files take in the bucket."},
@@ -183,6 +187,8 @@ void metrics_write(const json_t *status, buffer *out) {
                json_is_true(json_object_get(status, "mixed_tasks")));
     put_metrics(out, of_run, COUNT_OF(of_run), status);
     put_metrics(out, of_version, COUNT_OF(of_version), json_object_get(status, "version"));
+    put_metrics(out, &of_reward, 1, json_object_get(status, "reward"));
+    put_metrics(out, &of_evaluation, 1, json_object_get(status, "evaluation"));
     put_bucket(out, json_object_get(status, "bucket"));
     put_jobs(out, json_object_get(status, "batches"));
     put_followers(out, json_object_get(status, "followers"));

@@ -10,6 +10,7 @@ const PHASES = {
   upload: "uploading",
   transfer: "waiting for transfer",
   generation: "waiting for generation",
+  rewards: "waiting for rewards",
   "no-actors": "no actors",
   "no-trainer": "no trainer",
 };
@@ -144,6 +145,37 @@ function drawBytes(versions) {
   fill("bytes", [...rules, ...columns]);
 }
 
+function drawCurves(status, timeline) {
+  const all = [...timeline.reward, ...timeline.evaluation];
+  document.getElementById("learning").hidden = !all.length;
+  if (!all.length) return;
+  const range = (axis) => [Math.min, Math.max].map((end) => end(...all.map((point) => point[axis])));
+  const [[first, last], [least, most]] = [range(0), range(1)];
+  const across = (step) => (step - first) / (last - first || 1);
+  const up = (value) => (most > least ? (value - least) / (most - least) : 0.5);
+  const short = (value) => `${Number(value.toPrecision(3))}`;
+  const svg = (tag, attributes) => {
+    const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+    for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+    return element;
+  };
+  const line = (points, kind) => svg("polyline", { class: kind, points: points.map(([step, value]) => `${across(step)},${1 - up(value)}`).join(" ") });
+  const dot = (kind) => ([step, value]) =>
+    make("span", `dot ${kind}`, [], { left: percent(across(step)), bottom: percent(up(value)) }, `step ${step}: ${short(value)}`);
+  const rule = (value) => make("div", "rule", make("span", "dim", short(value)), { bottom: percent(up(value)) });
+  const plot = svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none" });
+  plot.append(line(timeline.reward, "rewards"), line(timeline.evaluation, "evaluation"));
+  fill("curves", [
+    ...[...new Set([least, (least + most) / 2, most])].map(rule),
+    plot,
+    ...timeline.reward.slice(-1).map(dot("rewards")),
+    ...timeline.evaluation.map(dot("evaluation")),
+    make("div", "steps", [first, last].map((step) => make("span", "dim", `step ${step}`))),
+  ]);
+  const latest = ["reward", "evaluation"].filter((key) => status[key]);
+  fill("curves-note", latest.map((key) => `${key} ${short(status[key].value)} at step ${status[key].step}`).join(", "));
+}
+
 function drawBatches(batches) {
   const shown = batches.slice(0, MOST_BATCHES).flatMap((batch) => {
     const parts = ["done", "dropped", "leased", "waiting"].map((state) => [state, batch[state]]);
@@ -199,6 +231,7 @@ function draw(status, timeline) {
   drawBottleneck(status);
   drawTiles(status);
   drawTimeline(status, timeline);
+  drawCurves(status, timeline);
   drawBytes(timeline.versions);
   drawBatches(status.batches);
   drawFleet(status.followers);

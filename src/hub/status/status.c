@@ -130,6 +130,13 @@ static json_t *describe_follower(const activity *a, const peer *p) {
     return out;
 }
 
+static json_t *describe_latest(const activity *a, spw_curve kind) {
+    const reported_curve *c = jobs_curve(a->hub.jobs, kind);
+    return c->count ? json_pack("{s:I,s:f}", "step", (json_int_t)c->latest.step, "value",
+                                c->latest.value)
+                    : json_null();
+}
+
 static json_t *describe_batch(const ledger_batch_view *b) {
     return json_pack("{s:I,s:I,s:I,s:I,s:I,s:I}", "number", (json_int_t)b->row.number,
                      "min_version", (json_int_t)b->row.min_version, "waiting",
@@ -178,6 +185,8 @@ json_t *status_describe(const activity *a, const char *page) {
                         text_or_null(ledger_run(jobs_ledger(a->hub.jobs))->options.task));
     json_object_set_new(status, "mixed_tasks",
                         json_boolean(jobs_faults(a->hub.jobs)->has_mixed_tasks));
+    json_object_set_new(status, "reward", describe_latest(a, SPW_CURVE_REWARD));
+    json_object_set_new(status, "evaluation", describe_latest(a, SPW_CURVE_EVALUATION));
     json_t *followers = json_array();
     for (size_t i = 0; i < a->hub.roster->count; i++)
         if (!peer_publishes(a->hub.roster->peers[i]))
@@ -186,8 +195,9 @@ json_t *status_describe(const activity *a, const char *page) {
     return status;
 }
 
-void status_send(const activity *a, const char *page, conn *to) {
+void status_send(const activity *a, const char *page, bool may_publish, conn *to) {
     json_t *status = status_describe(a, page);
+    json_object_set_new(status, "may_publish", json_boolean(may_publish));
     buffer text = {0};
     json_append(&text, status, JSON_COMPACT);
     if (!text.failed)

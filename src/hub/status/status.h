@@ -8,4 +8,4 @@
 
 /* `page` is the status page's URL, or is empty. NULL if memory runs out. */
 json_t *status_describe(const activity *a, const char *page);
-void status_send(const activity *a, const char *page, conn *to);
+void status_send(const activity *a, const char *page, bool may_publish, conn *to);

@@ -36,15 +36,24 @@ static json_t *describe_versions(const catalog *s) {
     return versions;
 }
 
+static json_t *describe_curve(const activity *a, spw_curve kind) {
+    const reported_curve *c = jobs_curve(a->hub.jobs, kind);
+    json_t *points = json_array();
+    for (const curve_point *p = c->points; p < c->points + c->count; p++)
+        json_array_append_new(points, json_pack("[I,f]", (json_int_t)p->step, p->value));
+    return points;
+}
+
 json_t *timeline_describe(const activity *a) {
     const int64_t from = activity_recent_start(a)->at;
     const size_t shown = min_u64(a->track_count, SHOWN_FOLLOWERS);
     json_t *tracks = json_array();
     for (size_t i = 0; i < shown; i++)
         json_array_append_new(tracks, describe_track(a, a->tracks[i], from));
-    return json_pack("{s:I,s:o,s:o,s:o,s:I,s:o}", "length", (json_int_t)(a->latest.at - from),
-                     "phases", describe_lane(&a->phases, from, true), "uploads",
-                     describe_lane(&a->uploads, from, false), "followers", tracks, "not_shown",
-                     (json_int_t)(a->track_count - shown), "versions",
-                     describe_versions(a->hub.catalog));
+    return json_pack(
+        "{s:I,s:o,s:o,s:o,s:I,s:o,s:o,s:o}", "length", (json_int_t)(a->latest.at - from), "phases",
+        describe_lane(&a->phases, from, true), "uploads", describe_lane(&a->uploads, from, false),
+        "followers", tracks, "not_shown", (json_int_t)(a->track_count - shown), "versions",
+        describe_versions(a->hub.catalog), "reward", describe_curve(a, SPW_CURVE_REWARD),
+        "evaluation", describe_curve(a, SPW_CURVE_EVALUATION));
 }

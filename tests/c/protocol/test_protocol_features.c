@@ -38,6 +38,16 @@ static void check_meaning(const message *m) {
     }
 }
 
+static void check_meaning_for_curves(const message *m) {
+    if (m->type == MSG_SCORING) {
+        assert_true(m->scoring);
+        return;
+    }
+    assert_true(m->curve.kind == SPW_CURVE_EVALUATION && m->curve.count == 2);
+    assert_true(m->curve.latest.step == 3 && m->curve.latest.value == 0.5);
+    assert_true(m->curve.points[0].step == 1 && m->curve.points[0].value == 0.25);
+}
+
 static void check_meaning_for_joins(const message *m) {
     if (m->type == MSG_HELLO && m->hello.purpose == FOR_PUBLISHER) {
         assert_string_equal(m->hello.origin.repository, "my/model");
@@ -119,6 +129,8 @@ static void golden_frames_are_read_and_written_as_they_were(void **state) {
         check_frames(GOLDEN_FOLDER "/frames-joins-1/frames.txt", check_meaning_for_joins), 8);
     assert_int_equal(
         check_frames(GOLDEN_FOLDER "/frames-bucket-1/frames.txt", check_meaning_for_buckets), 6);
+    assert_int_equal(
+        check_frames(GOLDEN_FOLDER "/frames-curves-1/frames.txt", check_meaning_for_curves), 2);
 }
 
 static void a_hub_cannot_name_a_path_as_a_base_model(void **state) {
@@ -154,6 +166,8 @@ static void each_needs_its_sender_and_its_feature(void **state) {
                  {MSG_WANT_LINKS, FROM_FOLLOWER, FEATURE_BUCKET},
                  {MSG_LINK, FROM_HUB, FEATURE_BUCKET},
                  {MSG_BUCKET_FAILED, FROM_FOLLOWER, FEATURE_BUCKET},
+                 {MSG_SCORING, FROM_TRAINER, FEATURE_CURVES},
+                 {MSG_CURVE, FROM_TRAINER, FEATURE_CURVES},
                  {MSG_OUTDATED, FROM_HUB, FEATURE_OUTDATED},
                  {MSG_FRAGMENT, FROM_HUB | FROM_FOLLOWER | FROM_TRAINER, FEATURE_FRAGMENTS},
                  {MSG_NOTICE, FROM_HUB, FEATURE_REFUSAL},

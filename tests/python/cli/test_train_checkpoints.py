@@ -52,7 +52,7 @@ def test_a_resumed_policy_goes_on_bit_for_bit(tmp_path, model, bf16):
     first, second = train(make_policy(model, bf16=bf16), 2), make_policy(model, bf16=bf16)
     assert load(tmp_path, second) is None
     save(tmp_path, first, 2)
-    assert load(tmp_path, second) == (2, "p", {"at": 2})
+    assert load(tmp_path, second) == checkpoints.Progress(2, "p", {"at": 2})
     assert_same(train(first, 2), train(second, 2))
 
 

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import tiny
 from sparrowrl import Rollout
-from sparrowrl._commands.train import head, losses, world
+from sparrowrl._commands.train import head, losses, passes, world
 from sparrowrl._commands.train.policy import Policy
 
 VOCABULARY = 257
@@ -152,9 +152,10 @@ def run_as_one_of_two(folder):
 def test_a_short_batch_is_not_computed_twice(monkeypatch):
     monkeypatch.undo()
     model, rows = tiny.make_model(), []
+    passes.plan(model, GROUP, 1)  # The first call tries whether the model can be packed.
     model.lm_head.register_forward_hook(lambda *call: rows.append(call[2][..., 0].numel()))
     in_pieces(model, 4096)
-    assert rows == [len(GROUP), sum(len(each.logprobs) for each in GROUP)]
+    assert rows == [1, sum(len(each.logprobs) for each in GROUP)]
 
 
 def peak_bytes(model, length):

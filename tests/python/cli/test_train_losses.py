@@ -6,7 +6,7 @@ import torch
 import tiny
 from sparrowrl import Rollout
 from sparrowrl._attention import without_cudnn_attention
-from sparrowrl._commands.train import losses
+from sparrowrl._commands.train import losses, passes
 from sparrowrl._commands.train.policy import Policy
 
 ALGORITHMS = ["grpo", "rloo", "opo"]
@@ -103,8 +103,9 @@ def test_loss_and_gradient_equal_a_token_by_token_calculation(family, algorithm)
     gradients = torch.autograd.grad(expected, list(model.parameters()))
 
     sizes = []
-    model.get_input_embeddings().register_forward_hook(lambda *call: sizes.append(len(call[2])))
-    for tokens, expected_sizes in ((1, [1] * 5), (16, [2, 2, 1]), (4096, [5])):
+    passes.plan(model, GROUPS[0], 1)  # The first call tries whether the model can be packed.
+    model.get_input_embeddings().register_forward_hook(lambda *call: sizes.append(call[2].shape[1]))
+    for tokens, expected_sizes in ((1, [7, 5, 4, 3, 2]), (12, [12, 9]), (4096, [21])):
         model.zero_grad()
         sizes.clear()
         report = losses.accumulate_gradients(
@@ -133,7 +134,8 @@ def test_cudnn_attention_is_off_in_both_passes_and_then_as_it_was(tmp_path, monk
     policy = Policy(tiny.make_folder(tmp_path), learning_rate=1e-3, recompute=True, device="cpu")
     assert enabled()
     losses.accumulate_gradients(policy.model, GROUPS, REWARDS)
-    assert seen == [False] * 4  # two layers, each computed twice
+    # Two layers, each computed twice for five rollouts, and once for the four that try packing.
+    assert seen == [False] * 2 * (2 * 5 + 4)
     assert enabled()
 
 

@@ -1,4 +1,4 @@
-"""Prompt files as people save them, and the check of maths answers."""
+"""Prompt files as people save them."""
 
 import csv
 import datetime
@@ -12,14 +12,14 @@ import pandas
 import pytest
 
 from sparrowrl import InvalidError
-from sparrowrl._commands.train.maths import is_right
-from sparrowrl._commands.train.prompts import Prompts
+from sparrowrl._commands.train.prompts import ANSWER_COLUMNS, Prompts
 
 ROWS = [
     {"prompt": 'Café, "au lait";\nhow much?', "answer": "007"},
     {"prompt": "2024-01-01", "answer": "NA"},
 ]
 CHAT = [{"role": "user", "content": "What's 2 + 2?"}]
+REPLY = {"role": "assistant", "content": "4"}
 
 
 def as_csv(delimiter=",", header=("prompt", "answer")):
@@ -130,11 +130,29 @@ def test_parquet_types_become_json(tmp_path):
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists"),
         ("a.csv", "prompt,answer\n1, 2,3\n", "line 2: 3 cells, but the header has 2"),
         ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: unexpected end of data"),
-        ("a.csv", "2+2,4\n", "no column prompt or question or problem: add a header"),
+        ("a.csv", "2+2,4\n", "no column prompt or question or problem or messages: add a header"),
         ("a.csv", "prompt,answer,answer\na,1,2\n", "repeats a name"),
         ("a.csv", "prompt,answer\n1 + 1 будет два или три?,два\n".encode("cp1251"), "as UTF-8"),
         ("a.csv", "prompt,answer\n二加二等于几,4\n求方程的根,5\n".encode("gbk"), "as UTF-8"),
         ("a.csv", "prompt,answer\na,1\n".encode("utf-16-le"), "NUL bytes"),
+        ("a.csv", "text,kind\nWhat is 2+2?,question\n", r"columns seem to be \['text', 'kind'\]"),
+        (
+            "a.csv",
+            "prompt,answer\nWhat is 2 + 2?,4\n3 + 3 будет шесть или пять?,6\n".encode("cp1251"),
+            "as UTF-8",
+        ),
+        ("a.jsonl", '{"prompt": "a", "answer": [1, 2]}', "--answer-column answer.0"),
+        (
+            "a.jsonl",
+            '{"prompt": "a", "gold": {"n": 1}}',
+            r"\['gold', 'gold.n'\] with --answer-column",
+        ),
+        ("a.jsonl", as_lines([{"messages": [*CHAT, REPLY]}]), "--reply-is-answer"),
+        (
+            "a.jsonl",
+            as_lines([{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}]),
+            "as text",
+        ),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
         ("a.parquet", FILES["set [1].parquet"][:-9], "cannot read"),
         ("a.jsonl.gz", FILES["packed.jsonl.gz"][:-9], "ended before"),
@@ -193,21 +211,39 @@ def test_text_becomes_a_users_message_where_the_model_chats(tmp_path):
         first(has_chat_template=False, system="Be brief.")
 
 
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.csv"])
 @pytest.mark.parametrize(
-    ("answer", "right", "wrong"),
+    ("row", "options"),
     [
-        ("3 * 6 = <<3*6=18>>18 eggs.\n#### 18", r"3 * 6 makes \boxed{18}.", r"18 / 3 = \boxed{6}"),
-        ("#### 1,250", "The answer is 1250", "The answer is 250"),
-        (r"Half of $1$ is $\boxed{\frac{1}{2}}$.", r"\boxed{0.5}", r"\boxed{1}"),
-        (r"\sqrt{8}", r"$2\sqrt{2}$", r"\boxed{8}"),
-        ("$18.50", "It costs $18.5", "It costs $18"),
-        ("1.25E+03", r"\boxed{1250}", r"\boxed{1.25}"),
-        ("\N{MINUS SIGN}1\xa0250.0", r"\boxed{-1250}", r"\boxed{1250}"),
-        ("\N{FULLWIDTH DIGIT SEVEN}", "7", "8"),
-        (-3, r"\boxed{-3}", r"\boxed{3}"),
-        (2e-05, r"\boxed{0.00002}", ""),
-        ("7", r"<think>\boxed{6}?</think> It is 7", r"<think>so it is \boxed{7}"),
+        ({"prompt": CHAT, "reward_model": {"style": "rule", "ground_truth": "4"}}, {}),
+        ({"question": CHAT, "final_answer": ["4"]}, {}),
+        ({"prompt": CHAT, "more": {"sums": [3, "4"][1:]}}, {"answer_column": "more.sums.0"}),
+        ({"more": {"chat": CHAT}, "answer": "4"}, {"column": "more.chat"}),
+        ({"messages": [*CHAT, REPLY]}, {"reply_is_answer": True}),
     ],
 )
-def test_maths_answers(answer, right, wrong):
-    assert (is_right(right, answer), is_right(wrong, answer)) == (True, False)
+def test_other_trainers_layouts(tmp_path, name, row, options):
+    frame = pandas.DataFrame([row])
+    saved = {"a.parquet": frame.to_parquet(), "a.jsonl": as_lines([row]), "a.csv": frame.to_csv()}
+    prompts = load(tmp_path, name, saved[name], **{"answer_column": ANSWER_COLUMNS} | options)
+    assert (prompts.rows[0]["prompt"], prompts.answer_of(prompts.rows[0])) == (CHAT, "4")
+
+
+def test_tools_lose_the_keys_that_parquet_added_and_may_be_text(tmp_path):
+    tools = [[{"name": "add", "parameters": {"a": 1}}], [{"name": "sub", "parameters": {"b": 2}}]]
+    frame = pandas.DataFrame({"prompt": ["a", "b"], "tools": tools})
+    for name, contents in (("a.parquet", frame.to_parquet()), ("a.csv", frame.to_csv())):
+        assert [row["tools"] for row in load(tmp_path, name, contents).rows] == tools
+
+
+@pytest.mark.parametrize(
+    ("contents", "warning"),
+    [
+        ("prompt;answer\na;1\xa0250,5\nb;12.000\nc;1.250,5\nd;0.125\ne;12.5\n", "(3 like it)"),
+        ("prompt,answer\na,1\nTotal,1\n", "line 3: 'Total' looks like a spreadsheet's summary"),
+        ("prompt,answer,tools\na,1,calculator\n", "line 2: its tools is not what"),
+    ],
+)
+def test_what_may_be_a_mistake_gets_a_warning(tmp_path, caplog, contents, warning):
+    load(tmp_path, "a.csv", contents, answer_column="answer")
+    assert [warning in each for each in caplog.messages] == [True]

@@ -1,6 +1,7 @@
 """Room for checkpoints, on a real small file system in a mount namespace of its own."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -74,7 +75,7 @@ def succeeds(call, *arguments, **options):
 
 def compare_with_real_saves():
     policy, run = Policy("model", learning_rate=1e-3, device="cpu"), Path("disk/run")
-    size = 12 * policy.model.num_parameters()
+    size = 12 * policy.model.num_parameters() + sum(map(len, policy.files.values()))
 
     def save(steps, keep):
         for step in steps:
@@ -108,7 +109,9 @@ def test_every_rank_says_so_before_anything_is_published(on_tmpfs, hub, tmp_path
     ranks = f"""export WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()}
         for rank in 0 1; do (RANK=$rank LOCAL_RANK=$rank "$@"; echo "status $?" >&2) & done; wait"""
     _, errors = on_tmpfs("sh", "-c", ranks, "-", SPARROW, "train", *flags.split())
-    size = 12 * tiny.make_model().num_parameters()
+    size = int(re.search(r"at ([\d,]+) bytes each", errors)[1].replace(",", ""))
+    # The rest is the config and the tokenizer.
+    assert 0 < size - 12 * tiny.make_model().num_parameters() < 10_000
     message = (
         f"need another {3 * size:,} bytes, at {size:,} bytes each, but {2**21:,} bytes are free: "
         f"give a --dir with more room, or --keep-checkpoints 1, which needs {2 * size:,} bytes, "

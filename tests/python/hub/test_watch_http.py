@@ -85,7 +85,7 @@ def test_metrics_pass_promtool_and_the_manual_has_every_name(lab, small):
     assert names == {name for name in documented if name.startswith("sparrow_")}
     parts = [status["version"], status["bottleneck"], status["total_seconds"], *status["batches"]]
     assert set().union(status, idle, idle["behind"], *parts) <= documented
-    assert status.keys() == hub.status().keys()
+    assert {*status, "may_publish"} == hub.status().keys()
 
 
 def test_on_loopback_it_needs_no_token_but_a_loopback_name(hub):
@@ -226,6 +226,16 @@ def test_the_page_shows_a_run_live_in_chromium(lab, small):
     wait_for(lambda: len(browser.each("#bytes .column")) > 1, "a delta")
     dense, delta = browser.each("#bytes .column:last-child :not(.dim)", "offsetHeight")
     assert dense > delta > 0
+    assert browser.each("#learning", "hidden") == [True]
+    # A long run's curve is thinned by averaging, and a resumed one replaces the steps it repeats.
+    for step in (*range(1, 1501), *range(601, 1001)):
+        trainer.call("plot", 0, step, step % 2)
+    trainer.call("plot", 1, 500, 0.25)
+    note = "reward 0 at step 1000, evaluation 0.25 at step 500"
+    wait_for(lambda: browser.each("#curves-note") == [note], "the curves")
+    points = browser.each("#curves .rewards", "getAttribute('points')")[0].split()
+    assert (len(points), len({each.split(",")[1][:5] for each in points})) == (125, 1)
+    assert browser.each("#curves .dot.evaluation", "title") == ["step 500: 0.25"]
     actors[1].handle.close()
     wait_for(lambda: browser.each("#timeline .left") == ["spot"], "the actor to have left")
 

@@ -82,7 +82,7 @@ def test_it_follows_the_trainer_through_each_phase(lab, large):
     actor.update()
     actor.finish(actor.take())
     status = wait_for_status(hub, phase="training", accepted=2, accepted_tokens=2 * TOKENS_A_JOB)
-    assert all(seconds > 0 for seconds in status["total_seconds"].values())
+    assert [name for name, seconds in status["total_seconds"].items() if not seconds] == ["rewards"]
     assert abs(sum(status["total_seconds"].values()) - status["uptime_seconds"]) < 5
     idle = wait_for_follower(hub, "a", state="idle", active=1, behind=None, accepted=2, leases=0)
     assert idle["tokens_per_second"] > 0 and idle["bytes_per_second"] > 0

@@ -170,7 +170,7 @@ def test_a_malformed_result_is_refused(data, message):
     [
         (b"", "not JSON"),
         (b"[]", "no format number"),
-        (b'{"format":2,"job":{}}', "format 2, but this release"),
+        (b'{"format":3,"job":{}}', "format 3, but this release"),
         (b'{"format":1}', "must be an object"),
         (b'{"format":1,"job":{"prompt":"a"}}', "missing samples"),
     ],
@@ -222,7 +222,7 @@ def test_a_bad_rollout_field_is_named(field, value, message):
         ("samples", 0),
         ("max_new_tokens", "8"),
         ("seed", -1),
-        ("temperature", 0),
+        ("temperature", -0.1),
         ("temperature", math.inf),
     ],
 )

@@ -114,7 +114,7 @@ def test_by_default_a_batch_is_awaited_until_a_job_that_hangs_is_dropped(
     with sparrowrl.Trainer(hub.trainer_url, clock, files={}, **options) as run:
         run.wait()
         hurried = SimpleNamespace(monotonic=itertools.count(step=3600).__next__)
-        monkeypatch.setattr("sparrowrl._binding.library.time", hurried)
+        monkeypatch.setattr("sparrowrl._trainer.submissions.time", hurried)
         with pytest.raises(sparrowrl.WaitTimeoutError, match=f"after {seconds} seconds"):
             next(run.batches(prompts(1), size=1, group=1))
 

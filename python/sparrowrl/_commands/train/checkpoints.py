@@ -8,32 +8,45 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparrowrl import FileError, FormatError, MismatchError, SparrowError, digest
 from sparrowrl._commands.train import world
+from sparrowrl._commands.train.options import SAVED_AS
 from sparrowrl._commands.train.policy import Policy
 
 _FORMAT = 1
 # A checkpoint has this name while it is written or deleted, so a partial one is never seen.
 UNFINISHED = ".checkpoint.unfinished"
+MODEL_FILES, LAYOUT, UNTRAINED = "model", "layout.json", "untrained.safetensors"
+_EVALUATION = "evaluation.json"
 
 
 class Progress(NamedTuple):
     step: int
     prompts: str  # a hash of the prompts and their order
     trainer: dict[str, Any]
+    prompts_since: int = 0  # the step after which these prompts were taken up
+    digest: str | None = None  # of the version that these weights were published as
 
 
-def save(run: Path, policy: Policy, progress: Progress, *, keep: int) -> Path:
-    unfinished, final = run / UNFINISHED, run / f"checkpoint-{progress.step:06}"
+def path_of(run: Path, step: int) -> Path:
+    return run / f"checkpoint-{step:06}"
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.partition("-")[2])
+
+
+def save(run: Path, policy: Policy, progress: Progress, *, keep: int, options: str = "") -> Path:
+    unfinished, final = run / UNFINISHED, path_of(run, progress.step)
     try:
         if world.rank() == 0:
             shutil.rmtree(unfinished, ignore_errors=True)
@@ -43,21 +56,83 @@ def save(run: Path, policy: Policy, progress: Progress, *, keep: int) -> Path:
         world.barrier()
         if world.rank() == 0:
             about = {"format": _FORMAT, "ranks": world.size(), "shapes": _shapes(policy)}
+            about |= {"updates": policy.updates, "lora": policy.lora, "base": policy.base}
+            about["model"] = (
+                str(Path(policy.source).resolve())
+                if Path(policy.source).is_dir()
+                else policy.source
+            )
+            _write_model_files(unfinished, policy, options)
             _write_json(unfinished / "state.json", about | progress._asdict())
-            _flush(unfinished)
+            flush(unfinished)
             unfinished.rename(final)
-            _flush(run)
-            for old in existing(run)[:-keep]:
-                old.rename(unfinished)
-                shutil.rmtree(unfinished)
+            flush(run)
+            prune(run, keep)
     except (OSError, SafetensorError) as error:
         shutil.rmtree(unfinished, ignore_errors=True)
         raise FileError(f"cannot save {final}: {error}") from error
     return final
 
 
-def load(run: Path, policy: Policy, *, prompts: str) -> Progress | None:
-    """Puts the newest checkpoint into the policy, if there is one."""
+def prune(run: Path, keep: int) -> None:
+    """Keeps the newest, and the best by each set of held-out prompts."""
+    best = {kind: each for each, kind in _evaluated(run)}.values()
+    for old in existing(run)[:-keep]:
+        if old not in best:
+            old.rename(run / UNFINISHED)
+            shutil.rmtree(run / UNFINISHED)
+
+
+def note_evaluation(folder: Path, kind: str, reward: float | None) -> None:
+    """Only evaluations of one `kind` are compared. With no reward, it cannot be the best."""
+    _write_json(
+        draft := folder / f".{_EVALUATION}", {"format": _FORMAT, "kind": kind, "reward": reward}
+    )
+    draft.rename(folder / _EVALUATION)
+
+
+def evaluation_of(folder: Path) -> tuple[str, float | None] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        found = json.loads((folder / _EVALUATION).read_bytes())
+        return str(found["kind"]), None if found["reward"] is None else float(found["reward"])
+    return None
+
+
+def best(run: Path) -> Path | None:
+    """By the held-out prompts that were used last. Of equals, it is the newest."""
+    ranked = _evaluated(run)
+    newest_kind = max(ranked, key=lambda each: step_of(each[0]))[1] if ranked else None
+    return next((each for each, kind in reversed(ranked) if kind == newest_kind), None)
+
+
+def _evaluated(run: Path) -> list[tuple[Path, str]]:
+    """Checkpoints with the kinds of their evaluations, the worst first."""
+    found = [(each, *result) for each in existing(run) if (result := evaluation_of(each))]
+    scored = [
+        (reward, step_of(each), each, kind) for each, kind, reward in found if reward is not None
+    ]
+    return [(each, kind) for _, _, each, kind in sorted(scored)]
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    about: dict[str, Any] = json.loads((folder / "state.json").read_bytes())
+    if about["format"] != _FORMAT:
+        raise MismatchError(f"{folder} has format {about['format']}; this release reads 1")
+    return about
+
+
+def require_prompts(run: Path, prompts: str) -> None:
+    for folder in existing(run)[-1:] if run.is_dir() else ():
+        with _reporting_damage(folder):
+            if read_state(folder)["prompts"] != prompts:
+                raise MismatchError(
+                    f"{folder} was trained on other prompts, or with another --seed: give a new "
+                    "--dir, or --new-prompts to go on with these"
+                )
+
+
+def load(run: Path, policy: Policy, *, prompts: str | None) -> Progress | None:
+    """Puts the newest checkpoint into the policy, if there is one. None takes any prompts."""
     found = existing(run)
     if world.add_up(torch.tensor(len(found))) != len(found) * world.size():
         raise FileError(f"the ranks see different checkpoints: {run} must be shared by all")
@@ -65,60 +140,99 @@ def load(run: Path, policy: Policy, *, prompts: str) -> Progress | None:
         return None
     folder = found[-1]
     with _reporting_damage(folder):
-        about = json.loads((folder / "state.json").read_bytes())
-        if about["format"] != _FORMAT:
-            raise MismatchError(f"{folder} has format {about['format']}; this release reads 1")
-        if about["shapes"] != _shapes(policy):
-            raise MismatchError(f"{folder} is of another model: give a new --dir")
-        if about["prompts"] != prompts:
+        about = read_state(folder)
+        if about.get("lora") != json.loads(json.dumps(policy.lora)):
             raise MismatchError(
-                f"{folder} was trained on other prompts, or with another --seed: give a new --dir"
+                f"{folder} has other --lora options: see its {SAVED_AS}, or give a new --dir"
             )
-        progress = Progress(*(about[name] for name in Progress._fields))
+        if (stored := stored_names(policy.model, about["shapes"])) is None:
+            raise MismatchError(f"{folder} is of another model: give a new --dir")
+        if prompts is not None:
+            require_prompts(run, prompts)
+        progress = Progress(
+            **{
+                name: about[name]
+                for name in Progress._fields
+                if name in about or name not in Progress._field_defaults
+            }
+        )
         ranks = range(about["ranks"])
         for rank in ranks[world.rank() :: world.size()]:
-            _verify(folder, rank)
+            verify(folder, rank)
         world.barrier()
-        policy.start_optimizer(steps=progress.step)
+        policy.start_optimizer(steps=about.get("updates", progress.step))
         for kind, tensors in policy.state().items():
-            _read_into(tensors, [_tensor_file(folder, kind, rank) for rank in ranks])
+            renamed = {stored[name]: each for name, each in tensors.items()}
+            _read_into(renamed, [tensor_file(folder, kind, rank) for rank in ranks])
     policy.write_model()
     return progress
+
+
+def stored_names(model: nn.Module, shapes: Mapping[str, list[int]]) -> dict[str, str] | None:
+    """Each trained parameter's name in a checkpoint, or None if that is of another model.
+
+    The first release trained either all of a model that sees images, or its language model alone.
+    """
+    parameters = dict(model.named_parameters())
+    names = {
+        name: name if name in shapes else re.sub(r"\blanguage_model\.", "", name)
+        for name, each in parameters.items()
+        if each.requires_grad
+    }
+    fits = all(shapes.get(stored) == list(parameters[name].shape) for name, stored in names.items())
+    return names if fits and shapes.keys() <= {*names.values(), *parameters} else None
 
 
 def existing(run: Path) -> list[Path]:
     """The run's checkpoints, oldest first."""
     found = [each for each in run.iterdir() if re.fullmatch(r"checkpoint-[0-9]+", each.name)]
-    return sorted(found, key=lambda each: int(each.name.partition("-")[2]))
+    return sorted(found, key=step_of)
 
 
-def tensor_bytes(policy: Policy) -> int:
-    """The size of one checkpoint's tensors over all ranks. Headers and JSON add little."""
+def size_of(policy: Policy) -> int:
+    """The size of one checkpoint over all ranks. Headers and JSON add little."""
     own = sum(each.nbytes for kind in policy.state().values() for each in kind.values())
-    return int(world.add_up(torch.tensor(own)))
+    untrained = policy.layout.untrained.values() if policy.layout else ()
+    once = sum(each.nbytes for each in untrained) + sum(map(len, policy.files.values()))
+    return int(world.add_up(torch.tensor(own))) + once
 
 
 def _shapes(policy: Policy) -> dict[str, list[int]]:
-    return {name: list(each.shape) for name, each in policy.model.named_parameters()}
+    parameters = policy.model.named_parameters()
+    return {name: list(each.shape) for name, each in parameters if each.requires_grad}
 
 
-def _tensor_file(folder: Path, kind: str, rank: int) -> Path:
+def _write_model_files(folder: Path, policy: Policy, options: str) -> None:
+    """With these, an export needs neither the hub nor the model that the run began from."""
+    files = {f"{MODEL_FILES}/{name}": contents for name, contents in policy.files.items()}
+    for name, contents in (files | {SAVED_AS: options.encode(errors="replace")}).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(contents)
+    if policy.layout:
+        _write_json(folder / LAYOUT, policy.layout.masters)
+        if policy.layout.untrained:
+            save_file(policy.layout.untrained, folder / UNTRAINED)
+    for path in folder.rglob("*"):
+        flush(path)
+
+
+def tensor_file(folder: Path, kind: str, rank: int) -> Path:
     return folder / f"{kind}-{rank}.safetensors"
 
 
 def _write_own_files(folder: Path, policy: Policy) -> None:
     digests = {}
     for kind, tensors in policy.state().items():
-        path = _tensor_file(folder, kind, world.rank())
+        path = tensor_file(folder, kind, world.rank())
         save_file(tensors, path)
-        _flush(path)
+        flush(path)
         digests[kind] = digest(path)
     _write_json(folder / f"digests-{world.rank()}.json", digests)
 
 
-def _verify(folder: Path, rank: int) -> None:
+def verify(folder: Path, rank: int, only: str | None = None) -> None:
     for kind, expected in json.loads((folder / f"digests-{rank}.json").read_bytes()).items():
-        if digest(path := _tensor_file(folder, kind, rank)) != expected:
+        if only in (None, kind) and digest(path := tensor_file(folder, kind, rank)) != expected:
             raise FormatError(f"{path.name} has changed since it was written")
 
 
@@ -154,10 +268,10 @@ def _reporting_damage(folder: Path) -> Iterator[None]:
 
 def _write_json(path: Path, data: object) -> None:
     path.write_text(json.dumps(data) + "\n")
-    _flush(path)
+    flush(path)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

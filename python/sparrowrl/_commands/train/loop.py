@@ -4,26 +4,23 @@ import logging
 import math
 import shlex
 import signal
-import statistics
 import threading
 import time
-import traceback
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from sparrowrl import Batch, Group, InvalidError, Rollout, SparrowError, Trainer, Version
-from sparrowrl._commands.train import checkpoints, losses, world
+from sparrowrl import Batch, Group, InvalidError, SparrowError, Trainer, Version
+from sparrowrl._commands.train import checkpoints, evaluations, models, options, world
+from sparrowrl._commands.train.learning import learn, rate_at, rewards_of
 from sparrowrl._commands.train.policy import Policy
-from sparrowrl._commands.train.prompts import Prompts
+from sparrowrl._commands.train.reports import Reports, describe_batch
 from sparrowrl._commands.train.room import require_room
-from sparrowrl._commands.train.step_log import open_log
-
-Reward = Callable[[Group, Rollout], float]
+from sparrowrl._commands.train.task import Task
 
 _MAX_EMPTY_BATCHES_IN_A_ROW = 3
 _LAST_LINE_SECONDS = 5.0
@@ -31,68 +28,136 @@ _LAST_LINE_SECONDS = 5.0
 logger = logging.getLogger("sparrowrl.train")
 
 
-def train(flags: Namespace, prompts: Prompts, reward: Reward | None) -> None:
-    flags.dir.mkdir(parents=True, exist_ok=True)
+def train(flags: Namespace, task: Task) -> None:
     logger.disabled = world.rank() > 0
-    with open_log(flags.dir) if world.rank() == 0 else nullcontext(lambda _: None) as log:
-        logger.info("loading %s, for %d prompts", flags.model, len(prompts))
-        policy = Policy(
-            flags.model,
-            learning_rate=flags.lr,
-            bf16=flags.precision == "bf16" if flags.precision else _gpu_has_bf16(),
-            recompute=flags.recompute,
-        )
-        rows = prompts.stream(has_chat_template=bool(policy.tokenizer.chat_template))
-        saved = checkpoints.load(flags.dir, policy, prompts=prompts.fingerprint)
-        step = saved.step if saved else 0
-        last_step = flags.steps or math.ceil(len(prompts) / flags.batch_size)
+    _check_without_weights(flags, task)
+    flags.dir.mkdir(parents=True, exist_ok=True)
+    with Reports(flags) as reports:
+        reports.open()
+        logger.info("loading %s, for %d prompts", flags.model, len(task.prompts))
+        policy = _load_policy(flags)
+        saved = checkpoints.load(flags.dir, policy, prompts=None)
+        start = _starting_point(saved, task.prompts.fingerprint, flags.seed)
+        last = flags.steps or start.prompts_since + math.ceil(len(task.prompts) / flags.batch_size)
         require_room(
             flags.dir,
             policy,
-            done=step,
-            last=last_step,
+            done=start.step,
+            last=last,
             save_every=flags.save_every,
             keep=flags.keep_checkpoints,
+            eval_every=evaluations.every(flags, task),
         )
         with Trainer(
             flags.hub,
             policy.model,
-            tokenizer=policy.tokenizer,
-            step=step,
+            files=policy.files,
+            step=start.step,
             seed=flags.seed,
+            max_attempts=flags.max_attempts,
+            job_deadline=flags.job_deadline,
             in_flight=flags.in_flight,
             task=flags.task,
             encoding=flags.encoding,
             timeout=flags.timeout,
         ) as run:
             # A finished run is published too: its hub may be new, or have missed the last step.
-            if step >= last_step:
-                logger.info("%s is already at step %d: raise --steps to go on", flags.dir, step)
+            if start.step >= last:
+                _say_it_is_over(flags, start.step, last)
             elif saved:
-                run.load_state_dict(saved.trainer)
-                logger.info("resuming after step %d", step)
+                run.load_state_dict(start.trainer)
+                logger.info("resuming after step %d", start.step)
             else:
                 logger.info("starting at step 1, as %s has no checkpoint", flags.dir)
+            reports.begin(run, start.step, last)
             stop = threading.Event()
             batches = run.batches(
-                rows,
+                task.prompts.stream(has_chat_template=task.has_chat_template),
                 size=flags.batch_size,
                 group=flags.group,
                 max_lag=flags.max_lag,
-                max_new_tokens=flags.max_new_tokens,
                 temperature=flags.temperature,
-                reward=reward and _naming_failures(reward),
+                reward=task.rewards(task.prompts),
                 keep=_rewards_differ if flags.skip_uniform else None,
                 stop=stop,
+                **task.sampling,
             )
-            steps = _Steps(flags, prompts, policy, run, log, done=step, saved=step)
+            held_out = evaluations.Evaluations(flags, task, run, reports, last=last, stop=stop)
+            steps = _Steps(flags, policy, run, reports, held_out, start, done=start.step)
             with _stopping_on_sigterm(stop):
-                steps.take(_trainable(batches), last_step, stop)
+                steps.take(_trainable(batches), last, stop)
             # A hub that resumed from its bucket may have lost the last version.
             if world.add_up(torch.tensor(int(_newest(run).step != steps.done))):
                 run.publish(step=steps.done)
             newest = _newest(run).number
-        logger.info("done; to save the model: %s", _export_command(newest, flags.hub))
+    logger.info("done; to save the model: %s", _export_command(newest, flags.hub))
+    if best := checkpoints.best(flags.dir):
+        command = f"sparrow export best --dir {shlex.quote(str(flags.dir))} -o FOLDER"
+        logger.info("the best evaluation was of step %d: %s", checkpoints.step_of(best), command)
+
+
+def _check_without_weights(flags: Namespace, task: Task) -> None:
+    if not flags.new_prompts:
+        checkpoints.require_prompts(flags.dir, task.prompts.fingerprint)
+    tokenizer, config = models.load_description(flags.model)
+    task.fit_to(tokenizer, config)
+    if lora := _lora_of(flags):
+        models.try_adapters(config, lora)
+    if switch := models.rope_switch(config):
+        logger.warning(
+            "this model's LongRoPE changes its frequencies beyond %d tokens, and engines differ in "
+            "when: expect a logprob gap on longer rollouts, and with vLLM on all unless its "
+            "max_model_len is %d",
+            *(switch, switch),
+        )
+
+
+def _lora_of(flags: Namespace) -> models.Lora | None:
+    if not flags.lora_rank:
+        return None
+    return models.Lora(
+        flags.lora_rank, flags.lora_alpha or 2.0 * flags.lora_rank, flags.lora_targets or ()
+    )
+
+
+def _load_policy(flags: Namespace) -> Policy:
+    return Policy(
+        flags.model,
+        learning_rate=flags.lr or (1e-5 if flags.lora_rank else 1e-6),
+        weight_decay=flags.weight_decay,
+        lora=_lora_of(flags),
+        seed=flags.seed,
+        keeps_start=flags.kl > 0,
+        bf16=flags.precision == "bf16" if flags.precision else _gpu_has_bf16(),
+        recompute=flags.recompute,
+    )
+
+
+def _starting_point(
+    saved: checkpoints.Progress | None, prompts: str, seed: int
+) -> checkpoints.Progress:
+    if saved is None or saved.prompts == prompts:
+        return saved or checkpoints.Progress(0, prompts, {})
+    logger.info("the prompts have changed: beginning at their first, with the optimizer as it was")
+    afresh = {
+        "pass_number": saved.trainer["passes"],
+        "read": 0,
+        "unconsumed": [],
+        "fingerprint": "",
+        "seed": seed,
+    }
+    return saved._replace(prompts=prompts, trainer=saved.trainer | afresh, prompts_since=saved.step)
+
+
+def _say_it_is_over(flags: Namespace, step: int, last: int) -> None:
+    logger.info("%s is already at step %d: raise --steps to go on", flags.dir, step)
+    if step > last:
+        kept = ", ".join(str(checkpoints.step_of(each)) for each in checkpoints.existing(flags.dir))
+        logger.warning(
+            "the model that is published is that of step %d, not %d. For one of steps %s, run: "
+            "sparrow export STEP --dir %s -o FOLDER. For any other, train with a new --dir",
+            *(step, last, kept, shlex.quote(str(flags.dir))),
+        )
 
 
 def _export_command(version: int, hub: str | None) -> str:
@@ -106,45 +171,81 @@ def _export_command(version: int, hub: str | None) -> str:
 @dataclass
 class _Steps:
     flags: Namespace
-    prompts: Prompts
     policy: Policy
     run: Trainer
-    log: Callable[[Mapping[str, object]], None]
+    reports: Reports
+    held_out: evaluations.Evaluations
+    saved: checkpoints.Progress
     done: int
-    saved: int
     # A step's log line needs its version's size, so it is kept while training goes on.
     unlogged: dict[str, Any] | None = None
+    logged: dict[str, Any] | None = None
 
     def take(
         self, batches: Iterator[tuple[Batch, float]], last: int, stop: threading.Event
     ) -> None:
+        flags, first, peak = self.flags, self.done, self.policy.learning_rate
         # The time spent on a batch before some of its groups were refused counts as waiting.
-        first, lost = self.done, 0.0
+        lost, step_began = 0.0, time.monotonic()
         while self.done < last:
             began = time.monotonic()
             with self._saving_on_failure():
+                self._evaluate_ahead()
                 batch, waited = next(batches)
                 _refuse_unrewarded(self.run, batch, is_first=self.done == first and not lost)
-            if (learned := _learn(self.run, self.policy, batch, self.flags)) is None:
+            # With no lag, actors idle while the trainer learns, so that is when they evaluate.
+            self.held_out.begin(self.done)
+            self.policy.learning_rate = rate_at(
+                self.done + 1, last, peak=peak, warmup=flags.warmup_steps, decay=flags.lr_decay
+            )
+            if (learned := learn(self.run, self.policy, batch, flags)) is None:
                 lost += time.monotonic() - began
                 continue
-            line = {"wait_seconds": lost + waited} | learned
-            self.done, lost = self.done + 1, 0.0
+            self.done += 1
+            line = (
+                {"step": self.done, "wait_seconds": lost + waited} | learned | describe_batch(batch)
+            )
+            due = (
+                self.done == last
+                or self.done % flags.save_every == 0
+                or self.held_out.is_due(self.done)
+            )
             with self._saving_on_failure():
-                self._write_line()
-                began = time.monotonic()
-                version = self.run.publish()
-                line |= {"publish_seconds": time.monotonic() - began, "time": time.time()}
-                self.unlogged = {"step": self.done} | line
-                self.unlogged |= _describe_batch(batch, sampled_before=version)
-                logger.info(_PROGRESS, self.unlogged)
-                if due := self.done == last or self.done % self.flags.save_every == 0:
+                self._publish(line, batch, step_began)
+                lost, step_began = 0.0, time.monotonic()
+                # A save removes old checkpoints, so it must be known by then which is the best.
+                self.held_out.conclude(wait=due)
+                if due:
                     self._write_line()
+                    self._evaluate_ahead()
             if due:
                 self._save()
             # The signal may have reached only one rank.
             if world.add_up(torch.tensor(int(stop.is_set()))):
                 stop.set()
+        self.held_out.begin(self.done)
+        self.held_out.conclude(wait=True)
+        if world.rank() == 0 and self.done > first:
+            checkpoints.prune(flags.dir, flags.keep_checkpoints)
+
+    def _evaluate_ahead(self) -> None:
+        """Ahead of the batch that is submitted next, which keeps actors busy while it ends."""
+        if self.flags.max_lag:
+            self.held_out.begin(self.done)
+
+    def _publish(self, line: dict[str, Any], batch: Batch, step_began: float) -> None:
+        self._write_line()
+        began = time.monotonic()
+        version = self.run.publish()
+        self.unlogged = line | {
+            "lag": version - 1 - min(group.version for group in batch),
+            "publish_seconds": time.monotonic() - began,
+            "tokens_per_second": line["tokens"] / (time.monotonic() - step_began),
+            "train_tokens_per_second": line["tokens"] / line["train_seconds"],
+            "time": time.time(),
+        }
+        self.reports.show_step(self.unlogged)
+        self.reports.write_samples(self.done, batch)
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
@@ -152,7 +253,7 @@ class _Steps:
         try:
             yield
         except SparrowError:
-            if self.done > self.saved:
+            if self.done > self.saved.step:
                 self._save()
             with suppress(SparrowError):
                 self._write_line(timeout=_LAST_LINE_SECONDS)
@@ -161,14 +262,22 @@ class _Steps:
     def _write_line(self, timeout: float | None = None) -> None:
         line, self.unlogged = self.unlogged, None
         if line:
-            self.log(line | _describe_version(_newest(self.run, timeout), line["step"]))
+            self.logged = line | _describe_version(_newest(self.run, timeout), line["step"])
+            self.reports.write_step(self.logged)
 
     def _save(self) -> None:
+        digest = self.logged["digest"] if self.logged and self.logged["step"] == self.done else None
         state = self.run.state_dict() | {"step": self.done}
-        progress = checkpoints.Progress(self.done, self.prompts.fingerprint, state)
-        keep = self.flags.keep_checkpoints
-        logger.info("saved %s", checkpoints.save(self.flags.dir, self.policy, progress, keep=keep))
-        self.saved = self.done
+        progress = self.saved._replace(step=self.done, trainer=state, digest=digest)
+        folder = checkpoints.save(
+            self.flags.dir,
+            self.policy,
+            progress,
+            keep=self.flags.keep_checkpoints,
+            options=options.as_toml(self.flags),
+        )
+        logger.info("saved %s", folder)
+        self.saved = progress
         world.barrier()  # torchrun ends every rank once one has exited
 
 
@@ -187,34 +296,6 @@ def _stopping_on_sigterm(stop: threading.Event) -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-_PROGRESS = (
-    "step %(step)d: reward %(reward).3f, %(tokens)d tokens, trained in %(train_seconds).1f s"
-)
-
-
-def _learn(run: Trainer, policy: Policy, batch: Batch, flags: Namespace) -> dict[str, Any] | None:
-    """None if groups were refused. The weights are then as they were, and the batch comes again."""
-    if run.has_refused:
-        return None
-    began = time.monotonic()
-    loss, logprobs = losses.accumulate_gradients(
-        policy.model,
-        [group.rollouts for group in batch],
-        [_rewards(group) for group in batch],
-        algorithm=flags.algorithm,
-        temperature=flags.temperature,
-        micro_batch_tokens=flags.micro_batch_tokens,
-    )
-    scored = ((batch.groups[g], batch.groups[g].rollouts[r], p) for (g, r), p in logprobs.items())
-    gaps = run.logprob_gaps(scored, refuse=True)
-    if run.has_refused:
-        policy.discard_gradients()
-        return None
-    norm = policy.step()
-    seconds = time.monotonic() - began
-    return {"loss": loss, "gradient_norm": norm, "logprob_gaps": gaps, "train_seconds": seconds}
-
-
 def _trainable(batches: Iterable[Batch]) -> Iterator[tuple[Batch, float]]:
     """The batches that have groups, each with the seconds spent waiting for it."""
     empty, began = 0, time.monotonic()
@@ -225,20 +306,6 @@ def _trainable(batches: Iterable[Batch]) -> Iterator[tuple[Batch, float]]:
         elif (empty := empty + 1) == _MAX_EMPTY_BATCHES_IN_A_ROW:
             why = "every group's rewards were equal" if batch.rejected else batch.dropped[0].reason
             raise SparrowError(f"{empty} batches in a row had nothing to train on: {why}")
-
-
-def _describe_batch(batch: Batch, *, sampled_before: int) -> dict[str, Any]:
-    rollouts = [each for group in batch for each in group.rollouts]
-    return {
-        # Rejected groups count, or --skip-uniform would hide how well the model does.
-        "reward": statistics.fmean(r for g in (*batch, *batch.rejected) for r in _rewards(g)),
-        "groups": len(batch),
-        "rejected": len(batch.rejected),
-        "dropped": len(batch.dropped),
-        "tokens": sum(sum(each.loss_mask) for each in rollouts),
-        "share_truncated": statistics.fmean(each.finish_reason == "length" for each in rollouts),
-        "lag": sampled_before - 1 - min(group.version for group in batch),
-    }
 
 
 def _newest(run: Trainer, timeout: float | None = None) -> Version:
@@ -258,33 +325,13 @@ def _describe_version(version: Version, step: int) -> dict[str, Any]:
     return described if version.step == step else dict.fromkeys(described)
 
 
-def _rewards(group: Group) -> list[float]:
-    return [each.reward for each in group.rollouts if each.reward is not None]
-
-
 def _is_rewarded(group: Group) -> bool:
-    return len(_rewards(group)) == len(group.rollouts)
+    return len(rewards_of(group)) == len(group.rollouts)
 
 
 def _rewards_differ(group: Group) -> bool:
     # A group that lacks rewards is kept, so that it can be refused.
-    return len(set(_rewards(group))) > 1 or not _is_rewarded(group)
-
-
-def _naming_failures(reward: Reward) -> Reward:
-    def checked(group: Group, rollout: Rollout) -> float:
-        try:
-            return reward(group, rollout)
-        except SparrowError:
-            raise
-        except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            raise InvalidError(
-                f"the reward raised {error!r} at {place.filename}:{place.lineno}, for the prompt "
-                f"{group.prompt!r:.200} and the completion {rollout.text!r:.200}"
-            ) from error
-
-    return checked
+    return len(set(rewards_of(group))) > 1 or not _is_rewarded(group)
 
 
 def _refuse_unrewarded(run: Trainer, batch: Batch, *, is_first: bool) -> None:

@@ -1,35 +1,58 @@
 """GRPO, RLOO and OPO. They differ in their advantages, and share one clipped loss."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from sparrowrl import InvalidError, Rollout
 from sparrowrl._attention import without_cudnn_attention
-from sparrowrl._commands.train import head, world
+from sparrowrl._commands.train import head, passes, world
+from sparrowrl._weights.wrappers import reshard
 
 # Keeps rewards that barely differ from being blown up into full-size advantages.
 _MIN_DEVIATION = 1e-4
-_CLIP = 0.2
 # Beyond this, one token could make the gradient's norm overflow.
 _MOST_LOG_RATIO = 20.0
+# Of a group that is not trained on, this many tokens are still scored, to check its actor.
+_WATCHED_TOKENS = 64
+
+
+class Objective(NamedTuple):
+    """The first three are those that the jobs asked for."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    algorithm: str = "grpo"
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    kl: float = 0.0
+    average: str = "token"
+    max_new_tokens: int = 1  # the length that the average "constant" divides by
 
 
 class LossReport(NamedTuple):
     loss: float
     # For the rollouts that this rank ran, keyed by (group index, rollout index).
     logprobs: dict[tuple[int, int], Tensor]
+    # Means over the tokens that were scored; the last two, over those of the backward pass.
+    entropy: float
+    kl: float
+    share_clipped: float
+    backward_tokens: int
 
 
 class _Sample(NamedTuple):
     place: tuple[int, int]
     rollout: Rollout
-    advantage: float
+    advantage: float = 0.0
+    weight: float = 0.0  # of each of its tokens in the loss
 
 
 def _grpo(rewards: Sequence[float], lengths: Sequence[int]) -> list[float]:
@@ -66,10 +89,18 @@ def advantages(algorithm: str, rewards: Sequence[float], lengths: Sequence[int])
     return _ADVANTAGES[algorithm](rewards, lengths)
 
 
-def clipped_loss(logprobs: Tensor, actor_logprobs: Tensor, advantage: Tensor) -> Tensor:
+def length_penalty(rollout: Rollout, *, longest: int, last_tokens: int) -> float:
+    """DAPO's: from 0 at `last_tokens` before the limit, to 1 at it. The longest turn counts."""
+    turns = (len(list(run)) for made, run in itertools.groupby(_mask(rollout)) if made)
+    return min(max(max(turns, default=0) - (longest - last_tokens), 0) / last_tokens, 1.0)
+
+
+def clipped_loss(
+    logprobs: Tensor, actor_logprobs: Tensor, advantage: Tensor, low: float = 0.2, high: float = 0.2
+) -> Tensor:
     """The loss of each token. The ratio corrects for actors that sampled from older weights."""
-    ratio = (logprobs - actor_logprobs).clamp(max=_MOST_LOG_RATIO).exp()
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - _CLIP, 1 + _CLIP) * advantage)
+    ratio = _ratio(logprobs, actor_logprobs)
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
 
 
 # This covers the backward passes too, since they may recompute a layer.
@@ -79,102 +110,128 @@ def accumulate_gradients(
     groups: Sequence[Sequence[Rollout]],
     rewards: Sequence[Sequence[float]],
     *,
-    algorithm: str = "grpo",
-    temperature: float = 1.0,
     micro_batch_tokens: int = 4096,
+    trained: range | None = None,
+    watches: bool = True,
+    at_the_start: Callable[[], AbstractContextManager[nn.Module]] | None = None,
+    **settings: Any,  # noqa: ANN401
 ) -> LossReport:
-    """Adds the gradient of the mean loss over the tokens that the model made.
+    """Adds the gradient of the loss over the `trained` groups. `settings` make an Objective.
 
-    `rewards` has the shape of `groups`, and `temperature` is the one that the jobs asked for.
-    Every rank is given the whole batch, and runs its share.
+    `rewards` has the shape of `groups`. With `watches`, some of each group is scored even if it
+    adds nothing to the gradient. `at_the_start` gives the model for the KL. Every rank is given
+    the whole batch, and runs its share.
     """
-    samples = []
-    for g, (group, earned) in enumerate(zip(groups, rewards, strict=True)):
-        found = advantages(algorithm, earned, [sum(_mask(each)) for each in group])
-        samples += [_Sample((g, r), each, found[r]) for r, each in enumerate(group)]
-    token_count = max(sum(sum(_mask(each.rollout)) for each in samples), 1)
-
-    total = torch.zeros(1)
+    objective = Objective(**settings)
+    sampling = head.Sampling(*objective[:3])
+    learned = _weigh(groups, rewards, range(len(groups)) if trained is None else trained, objective)
+    watched = _watch(groups, learned) if watches else []
+    sums = torch.zeros(6, dtype=torch.float64)
     scored: dict[tuple[int, int], Tensor] = {}
-    for batch in _micro_batches(samples, micro_batch_tokens):
-        # FSDP2 needs as many passes on every rank, so one with no work runs a dummy sample.
-        running = batch or [samples[0]._replace(advantage=0.0)]
-        rollouts = [each.rollout for each in running]
-        logprobs = completion_logprobs(model, rollouts, temperature=temperature)
-        made = logprobs.new_tensor([m for each in rollouts for m in _mask(each)]).bool()
-        theirs = logprobs.new_tensor([p for each in rollouts for p in each.logprobs])
-        advantage = logprobs.new_tensor([a for _, each, a in running for _ in each.logprobs])
-        loss = clipped_loss(logprobs[made], theirs[made], advantage[made]).sum() / token_count
-        # FSDP2 takes the mean over the ranks, where the sum is wanted.
-        torch.autograd.backward(loss * world.size())
-        total += loss.item()
-        ours = torch.split(logprobs.detach().cpu(), [len(each.logprobs) for each in rollouts])
-        scored.update(zip((each.place for each in batch), ours, strict=False))
-    return LossReport(world.add_up(total).item(), scored)
+    for samples, goes_backward in ((watched, False), (learned, True)):
+        for places in passes.plan(model, [each.rollout for each in samples], micro_batch_tokens):
+            # FSDP2 needs as many passes on every rank, so one with no work runs a dummy sample.
+            shortest = min(samples, key=lambda each: len(each.rollout.logprobs))
+            running = [samples[n] for n in places] or [shortest._replace(weight=0.0)]
+            rollouts, start = [each.rollout for each in running], None
+            if goes_backward and objective.kl:
+                assert at_the_start is not None
+                with (
+                    torch.no_grad(),
+                    at_the_start() as first,
+                    passes.scoring(first, rollouts, head.Sampling(objective.temperature)) as scores,
+                ):
+                    start = scores.whole
+            with (
+                torch.set_grad_enabled(goes_backward),
+                passes.scoring(model, rollouts, sampling) as scores,
+            ):
+                loss, found = _loss_of(running, scores, start, objective)
+                if goes_backward:
+                    # FSDP2 takes the mean over the ranks, where the sum is wanted.
+                    torch.autograd.backward(loss * world.size())
+            sums += found * bool(places)
+            ours = torch.split(
+                scores.sampled.detach().cpu(), [len(each.logprobs) for each in rollouts]
+            )
+            scored.update(zip((samples[n].place for n in places), ours, strict=False))
+    reshard(model)
+    total, entropy, tokens, kl, clipped, backward = world.add_up(sums).tolist()
+    means = entropy / max(tokens, 1), kl / max(backward, 1), clipped / max(backward, 1)
+    return LossReport(total, scored, *means, round(backward))
 
 
-def completion_logprobs(
-    model: nn.Module, rollouts: Sequence[Rollout], *, temperature: float = 1.0
-) -> Tensor:
+def completion_logprobs(model: nn.Module, rollouts: Sequence[Rollout], **sampling: Any) -> Tensor:  # noqa: ANN401
     """The model's logprob of every completion token, flat, one rollout after another."""
-    _require_known_tokens(model, rollouts)
-    device = next(model.parameters()).device
-    # Prompts are padded on the left, so that all completions start in one column.
-    prompts = _pad([rollout.prompt_tokens for rollout in rollouts], "left").to(device)
-    completions = _pad([rollout.completion_tokens for rollout in rollouts], "right").to(device)
-    tokens = torch.cat([prompts, completions[:, :-1]], dim=1)
-    mask = (tokens >= 0).long()
-    inputs = {
-        "input_ids": tokens.clamp(min=0),
-        "attention_mask": mask,
-        "position_ids": (mask.cumsum(1) - 1).clamp(min=0),
-    }
-    return head.logprobs_of(completions, model, inputs, temperature=temperature)
+    with passes.scoring(model, rollouts, head.Sampling(**sampling)) as scores:
+        return scores.sampled
+
+
+def _weigh(
+    groups: Sequence[Sequence[Rollout]],
+    rewards: Sequence[Sequence[float]],
+    trained: range,
+    objective: Objective,
+) -> list[_Sample]:
+    """The samples that add to the gradient. The others still count in the average."""
+    counts = {g: [sum(_mask(each)) for each in groups[g]] for g in trained}
+    sequences, tokens = sum(map(len, counts.values())), sum(map(sum, counts.values()))
+    samples = []
+    for g in trained:
+        found = advantages(objective.algorithm, rewards[g], counts[g])
+        for r, (rollout, advantage, count) in enumerate(
+            zip(groups[g], found, counts[g], strict=True)
+        ):
+            if count and (advantage or objective.kl):
+                divisor = {
+                    "token": tokens,
+                    "sequence": sequences * count,
+                    "constant": sequences * objective.max_new_tokens,
+                }
+                samples.append(_Sample((g, r), rollout, advantage, 1 / divisor[objective.average]))
+    return samples
+
+
+def _watch(groups: Sequence[Sequence[Rollout]], learned: Sequence[_Sample]) -> list[_Sample]:
+    watched = []
+    for g in sorted(set(range(len(groups))) - {each.place[0] for each in learned}):
+        tokens = 0
+        for r, rollout in enumerate(groups[g]):
+            if tokens < _WATCHED_TOKENS and (count := sum(_mask(rollout))):
+                watched.append(_Sample((g, r), rollout))
+                tokens += count
+    return watched
+
+
+def _loss_of(
+    samples: Sequence[_Sample], scores: head.Scores, start: Tensor | None, objective: Objective
+) -> tuple[Tensor, Tensor]:
+    """Also gives the sums that the report is made of."""
+    new = scores.sampled.new_tensor
+    made = new([m for each in samples for m in _mask(each.rollout)]).bool()
+    counts = new([len(each.rollout.logprobs) for each in samples]).long()
+    advantage, weight = new([each[2:] for each in samples]).repeat_interleave(counts, dim=0)[made].T
+    ours, theirs = (
+        scores.sampled[made],
+        new([p for each in samples for p in each.rollout.logprobs])[made],
+    )
+    losses = clipped_loss(ours, theirs, advantage, objective.clip_low, objective.clip_high)
+    ratio, kl = _ratio(ours, theirs), torch.zeros_like(ours)
+    if start is not None:
+        # Schulman's k3. Times the ratio, its gradient is the KL's, also for older samples.
+        gap = (start - scores.whole)[made].clamp(max=_MOST_LOG_RATIO)
+        kl = (gap.expm1() - gap) * ratio
+        losses = losses + objective.kl * kl
+    loss = (losses * weight).sum()
+    is_high, is_low = ratio > 1 + objective.clip_high, ratio < 1 - objective.clip_low
+    clipped = (is_high & (advantage > 0)) | (is_low & (advantage < 0))
+    sums = loss, scores.entropy[made], made, kl, clipped, weight > 0
+    return loss, torch.stack([each.detach().sum().double() for each in sums]).cpu()
+
+
+def _ratio(logprobs: Tensor, actor_logprobs: Tensor) -> Tensor:
+    return (logprobs - actor_logprobs).clamp(max=_MOST_LOG_RATIO).exp()
 
 
 def _mask(rollout: Rollout) -> Sequence[int]:
     return rollout.loss_mask or [1] * len(rollout.logprobs)
-
-
-def _micro_batches(samples: Sequence[_Sample], tokens: int) -> list[list[_Sample]]:
-    """This rank's micro-batches, padded with empty ones so that all ranks have as many."""
-    # Neighbours of like length need less padding.
-    ordered = sorted(samples, key=_lengths)
-    plans = [_pack(ordered[rank :: world.size()], tokens) for rank in range(world.size())]
-    own = plans[world.rank()]
-    return own + [[]] * (max(map(len, plans)) - len(own))
-
-
-def _pack(samples: Sequence[_Sample], tokens: int) -> list[list[_Sample]]:
-    """Packs batches of at most `tokens`, padding included. A longer sample goes alone."""
-    batches: list[list[_Sample]] = []
-    widths = (0, 0)
-    for sample in samples:
-        prompt, completion = _lengths(sample)
-        widths = max(widths[0], prompt), max(widths[1], completion)
-        if batches and (len(batches[-1]) + 1) * sum(widths) <= tokens:
-            batches[-1].append(sample)
-        else:
-            batches.append([sample])
-            widths = prompt, completion
-    return batches
-
-
-def _lengths(sample: _Sample) -> tuple[int, int]:
-    return len(sample.rollout.prompt_tokens), len(sample.rollout.completion_tokens)
-
-
-def _require_known_tokens(model: nn.Module, rollouts: Sequence[Rollout]) -> None:
-    """Tokens come from other machines, and on a GPU a bad index ends the process."""
-    vocabulary = max(
-        each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)
-    )
-    highest = max(max(*each.prompt_tokens, *each.completion_tokens) for each in rollouts)
-    if highest >= vocabulary:
-        raise InvalidError(f"a rollout has token {highest}, but the model has only {vocabulary}")
-
-
-def _pad(rows: Sequence[Sequence[int]], side: str) -> Tensor:
-    """Pads with -1, which is never a token."""
-    tensors = [torch.tensor(row) for row in rows]
-    return pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side=side)

@@ -1,5 +1,6 @@
 """Whether a run's checkpoints will fit in its folder."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,26 +13,37 @@ from sparrowrl._commands.train.policy import Policy
 
 
 def require_room(
-    run: Path, policy: Policy, *, done: int, last: int, save_every: int, keep: int
+    run: Path,
+    policy: Policy,
+    *,
+    done: int,
+    last: int,
+    save_every: int,
+    keep: int,
+    eval_every: int = 0,
 ) -> None:
     """Checks room for the saves after step `done`. Rank 0 measures, and all ranks raise."""
     if done >= last:
         return
     saves = (last - 1) // save_every - done // save_every + 1
-    size = checkpoints.tensor_bytes(policy)
+    if eval_every:
+        both = math.lcm(save_every, eval_every)
+        saves += (last - 1) // eval_every - done // eval_every - ((last - 1) // both - done // both)
+    size = checkpoints.size_of(policy)
+    best = int(eval_every > 0)
     found = torch.zeros(3, dtype=torch.int64)
     if world.rank() == 0 and (free := _free_bytes(run)) is not None:
         # The first save begins by removing what an interrupted one has left.
         free += _bytes_held(run / checkpoints.UNFINISHED)
-        held = [_bytes_held(each) for each in checkpoints.existing(run)]
-        found = torch.tensor([free, *(_peak(held, size, saves, each) for each in (keep, 1))])
+        held = [min(_bytes_held(each), size) for each in checkpoints.existing(run)]
+        found = torch.tensor([free, *(_peak(held, size, saves, each + best) for each in (keep, 1))])
     free, needed, needed_for_one = world.add_up(found).tolist()
     if needed <= free:
         return
     remedies = ["give a --dir with more room"]
     if needed_for_one < needed:
         remedies.append(f"--keep-checkpoints 1, which needs {_in_words(needed_for_one)}")
-    if size < needed:
+    if size < needed and not eval_every:
         remedies.append(f"--save-every {last}, which saves only at the end")
     raise FileError(
         f"the checkpoints in {run} need another {_in_words(needed)}, at {_in_words(size)} each, "
@@ -57,7 +69,7 @@ def _free_bytes(folder: Path) -> int | None:
 
 def _bytes_held(folder: Path) -> int:
     """The bytes that removing the folder frees. Files with another hard link do not count."""
-    files = [each.lstat() for each in folder.glob("*")]
+    files = [each.lstat() for each in folder.rglob("*") if each.is_file()]
     return sum(each.st_size for each in files if each.st_nlink == 1)
 
 

@@ -33,8 +33,11 @@ _FILE_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parque
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # By charset-normalizer's measure, arithmetic symbols reach 0.55, and Cyrillic or Chinese pass 1.
 _MOST_CHAOS = 0.75
+# No Western word has this many accents in a row, and most words of another alphabet do.
+_OTHER_SCRIPT = re.compile(r"[\xc0-\xd6\xd8-\xf6\xf8-\xff]{5}")
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
 _NO_DELIMITER = "\x1f"
+_COLUMN_NAME = re.compile(r"[^\W\d][\w .()#/-]{0,63}")
 
 logger = logging.getLogger("sparrowrl.train")
 
@@ -69,6 +72,18 @@ def read_table(
         raise InvalidError(f"cannot read {source}: {error}") from None
 
 
+def read_text(source: str, most_bytes: int) -> str:
+    try:
+        with Path(source).open("rb") as file:
+            if len(data := bytearray(file.read(most_bytes + 1))) > most_bytes:
+                raise ValueError(f"it is above {most_bytes >> 20} MiB")
+        return _decode(data, source)
+    except OSError as error:
+        raise InvalidError(f"cannot read {source}: {error.strerror or error}") from None
+    except ValueError as error:
+        raise InvalidError(f"cannot read {source}: {error}") from None
+
+
 def fold(name: str) -> str:
     return name.strip().casefold()
 
@@ -92,7 +107,10 @@ def _decode(data: bytearray, source: str) -> str:
     )
     # Valid Unicode is right however odd it looks, and rows of mathematics do look odd.
     found = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
-    if found is None or (found.encoding == "cp1252" and found.chaos > _MOST_CHAOS):
+    if found is None or (
+        found.encoding == "cp1252"
+        and (found.chaos > _MOST_CHAOS or _OTHER_SCRIPT.search(str(found)))
+    ):
         raise ValueError("it is neither Unicode nor Windows-1252: save it as UTF-8")
     if "\0" in (text := str(found)):
         raise ValueError("it has NUL bytes, and is not Parquet: save it as UTF-8")
@@ -186,12 +204,13 @@ def _read_csv(text: str, wanted: Sequence[str]) -> Table:
 def _find_header(lines: list[str], wanted: Sequence[str]) -> tuple[int, str, list[str]]:
     """The first line that names the prompts' column, or else the first with any text."""
     candidates = []
+    names = {fold(part) for each in wanted for part in (each, each.partition(".")[0])}
     for number, line in enumerate(lines[:_MAX_LINES_ABOVE_HEADER]):
         # With one column, a comma is part of the prompt.
         for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
             [cells] = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
             header = [cell.strip() for cell in cells]
-            found = any(fold(cell) in map(fold, wanted) for cell in header)
+            found = not names.isdisjoint(map(fold, header))
             candidates.append(((found, any(header), -number, len(header)), delimiter, header))
     if not candidates:
         return 0, ",", []
@@ -201,7 +220,18 @@ def _find_header(lines: list[str], wanted: Sequence[str]) -> tuple[int, str, lis
             f"it has no column {' or '.join(wanted)}: add a header, "
             f"or name one of {header[:20]} with --prompt-column"
         )
+    if len(wanted) > 1:
+        _require_no_header_above(lines[:-number] if number else [], delimiter, header)
     return -number, delimiter, header
+
+
+def _require_no_header_above(above: list[str], delimiter: str, header: list[str]) -> None:
+    """A row can have a cell such as "question". It is a header only below lines that are not."""
+    for line in above if len(header) > 1 and "answer" not in map(fold, header) else ():
+        [cells] = csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
+        names = [cell.strip() for cell in cells]
+        if len(names) == len(header) and all(map(_COLUMN_NAME.fullmatch, names)):
+            raise ValueError(f"its columns seem to be {names[:20]}: name one with --prompt-column")
 
 
 def _read_parquet(path: Path) -> Table:
