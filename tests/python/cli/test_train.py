@@ -134,6 +134,9 @@ def test_a_failure_or_sigterm_saves_the_steps_so_far(finish, model, hub, tmp_pat
     assert newest["digest"] == read_log(tmp_path / "run")[-1]["digest"]
     assert newest["number"] == read_log(tmp_path / "run")[-1]["version"] + 1
 
+    errors = finish(SPARROW, *flags, "rewards:broken", "--steps=3")
+    assert "that of step 4, not 3. For one of steps 2, 4, run: sparrow export STEP" in errors
+
 
 def test_the_gsm8k_recipe_on_a_data_set_of_the_same_shape(finish, model, tmp_path, monkeypatch):
     (tmp_path / "set/main").mkdir(parents=True)
