@@ -6,8 +6,8 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,10 @@ from sparrowrl._actor.sampler import Sampler
 from sparrowrl._binding.library import SLICE_MS, StrPath, logger
 from sparrowrl._errors import SparrowError, WaitTimeoutError
 from sparrowrl._rollouts import Job, Rollout
+from sparrowrl._signals import Signalled, raising_on
 
 _MAX_FAILURES_IN_A_ROW = 3
 _MAX_TASK_BYTES = 64
-
-
-class _Terminated(BaseException):
-    """Not an Exception, so that an engine's `except Exception` does not catch it."""
 
 
 class _NeedsEngine(Exception):
@@ -65,8 +62,9 @@ def run_actor(
     Three failures in a row raise SparrowError. The other arguments are as for Follower.
     """
     with (
-        suppress(_Terminated),
-        _raising_on_sigterm(),
+        suppress(Signalled),
+        # A flag would go unseen during a long load, and SIGKILL may follow.
+        raising_on(signal.SIGTERM),
         ActorFollower(
             hub,
             task=default_task(rollout) if task is None else task,
@@ -205,24 +203,6 @@ class _Actor:
                 self._follower.leave()
         finally:
             self._close_engine("the actor has left")
-
-
-@contextmanager
-def _raising_on_sigterm() -> Iterator[None]:
-    """Raises on SIGTERM. A flag would go unseen during a long load, and SIGKILL may follow."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def terminate(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise _Terminated
-
-    previous = signal.signal(signal.SIGTERM, terminate)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
 
 
 def _one_turn(job: Job, sampler: Sampler) -> Sequence[Rollout]:

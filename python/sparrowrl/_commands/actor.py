@@ -13,6 +13,7 @@ from typing import Any
 from sparrowrl._actor.by_name import run_named_actor
 from sparrowrl._binding.library import logger
 from sparrowrl._commands.console import positive_number, whole_number
+from sparrowrl._signals import Signalled, raising_on
 
 _FOLLOWER_FLAGS = (
     "task",
@@ -120,12 +121,11 @@ def _engine_option(text: str) -> tuple[str, Any]:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    # Loading an engine's code takes seconds, and comes before run_actor() has its own handler.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     options = {flag: getattr(arguments, flag) for flag in _FOLLOWER_FLAGS}
     status = 1
     try:
-        with suppress(KeyboardInterrupt):
+        # Loading an engine's code takes seconds, and comes before run_actor() has its own handler.
+        with suppress(KeyboardInterrupt, Signalled), raising_on(signal.SIGTERM):
             run_named_actor(
                 arguments.hub,
                 arguments.engine,

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from sparrowrl._commands.console import UsageError
 from sparrowrl._loading import require_packages
+from sparrowrl._signals import Signalled, raising_on
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -46,12 +47,13 @@ def _run(flags: argparse.Namespace) -> None:
     from sparrowrl._commands.train import exporting
 
     disable_progress_bar()  # type: ignore[no-untyped-call]
-    # Unwinding removes the unfinished folder.
-    for each in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(each, lambda number, _: sys.exit(128 + number))
-    step, digest = exporting.export(
-        exporting.choose(flags.dir, flags.which), flags.out, flags.model
-    )
+    try:
+        # Unwinding removes the unfinished folder.
+        with raising_on(signal.SIGINT, signal.SIGTERM):
+            chosen = exporting.choose(flags.dir, flags.which)
+            step, digest = exporting.export(chosen, flags.out, flags.model)
+    except Signalled as stopped:
+        sys.exit(128 + stopped.number)
     print(
         json.dumps({"step": step, "digest": digest})
         if flags.json

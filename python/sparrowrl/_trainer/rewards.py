@@ -10,13 +10,14 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from sparrowrl._binding.library import DEFAULT_TIMEOUT
 from sparrowrl._errors import InvalidError, WaitTimeoutError
 from sparrowrl._rollouts import Rollout
+from sparrowrl._signals import Signalled, raising_on
 from sparrowrl._trainer.groups import Group
 
 RewardFunction = Callable[[Group, Rollout], float | Awaitable[float]]
@@ -102,7 +103,9 @@ def call_here(reward: Reward, group: Group, rollout: Rollout) -> float | Excepti
         try:
             with _interrupting_after(reward.timeout):
                 return _checked(reward.function(group, rollout), group)
-        except _Interrupted:
+        except Signalled as signalled:
+            if signalled.number != signal.SIGRTMAX:
+                raise
             failure: Exception = _too_slow(reward, group)
         except Exception as error:
             failure = error
@@ -158,33 +161,20 @@ def _on_a_thread(function: RewardFunction, group: Group, rollout: Rollout) -> Fu
     return future
 
 
-class _Interrupted(BaseException):
-    """Not an Exception, so that the function's own handlers let it pass."""
-
-
 @contextmanager
 def _interrupting_after(seconds: float | None) -> Iterator[None]:
     """Not with SIGALRM, which math-verify and many checkers of code use themselves."""
     if seconds is None:
         yield
         return
-    is_running = True
-
-    def interrupt(*_: object) -> None:
-        if is_running:
-            raise _Interrupted
-
-    previous = signal.signal(signal.SIGRTMAX, interrupt)
     timer = threading.Timer(seconds, signal.pthread_kill, [threading.get_ident(), signal.SIGRTMAX])
-    timer.start()
-    try:
-        yield
-    finally:
-        is_running = False
-        timer.cancel()
-        timer.join()
-        with suppress(TypeError):
-            signal.signal(signal.SIGRTMAX, previous)
+    with raising_on(signal.SIGRTMAX):
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
 
 
 def _checked(value: Any, group: Group) -> float:  # noqa: ANN401

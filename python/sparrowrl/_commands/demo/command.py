@@ -11,15 +11,11 @@ from pathlib import Path
 
 from sparrowrl._commands.console import whole_number
 from sparrowrl._commands.demo.conductor import Conductor
-from sparrowrl._commands.demo.processes import STOP_SIGNALS, Children
+from sparrowrl._commands.demo.processes import Children
 from sparrowrl._commands.demo.settings import DEFAULT_MODEL, DEFAULT_STEPS, FALLBACK_MODEL
 from sparrowrl._errors import SparrowError
 from sparrowrl._loading import require_packages
-
-
-class _Stopped(BaseException):
-    def __init__(self, number: int) -> None:
-        self.number = number
+from sparrowrl._signals import Signalled, raising_on
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -61,30 +57,26 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 def _run(arguments: argparse.Namespace) -> None:
     require_packages("the demo", "torch", "transformers", "safetensors", extra="train")
-    for number in STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, _stop)
-    try:
-        folder = _make_run_folder(arguments.out)
-        with (
-            tempfile.TemporaryDirectory(prefix="scratch-", dir=folder) as scratch,
-            Children(logs=folder / "logs", scratch=Path(scratch)) as children,
-        ):
-            Conductor(children, folder, Path(scratch), arguments.steps).run(
-                arguments.model, arguments.listen
-            )
-    except _Stopped as stopped:
-        print("sparrow: the demo was interrupted", file=sys.stderr)
-        # Dying from the signal, rather than exiting, makes a calling shell stop its loop too.
-        signal.signal(stopped.number, signal.SIG_DFL)
-        signal.raise_signal(stopped.number)
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    with raising_on(signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
+        try:
+            _conduct(arguments)
+        except Signalled as stopped:
+            print("sparrow: the demo was interrupted", file=sys.stderr)
+            # Dying from the signal, rather than exiting, makes a calling shell stop its loop too.
+            signal.signal(stopped.number, signal.SIG_DFL)
+            signal.raise_signal(stopped.number)
 
 
-def _stop(number: int, _frame: object) -> None:
-    # A second Ctrl-C must not cut the clean-up short.
-    for each in STOP_SIGNALS:
-        signal.signal(each, signal.SIG_IGN)
-    raise _Stopped(number)
+def _conduct(arguments: argparse.Namespace) -> None:
+    folder = _make_run_folder(arguments.out)
+    with (
+        tempfile.TemporaryDirectory(prefix="scratch-", dir=folder) as scratch,
+        Children(logs=folder / "logs", scratch=Path(scratch)) as children,
+    ):
+        Conductor(children, folder, Path(scratch), arguments.steps).run(
+            arguments.model, arguments.listen
+        )
 
 
 def _make_run_folder(out: Path) -> Path:

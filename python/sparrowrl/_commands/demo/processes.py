@@ -19,8 +19,6 @@ from typing import Any, TypeVar
 from sparrowrl._binding.library import DEFAULT_TIMEOUT, StrPath, library_path
 from sparrowrl._errors import SparrowError
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.1
 _EXIT_PATIENCE = 5.0
