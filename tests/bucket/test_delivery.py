@@ -353,9 +353,9 @@ def test_a_gap_that_the_hub_has_deleted_is_closed_with_an_anchor(lab, tmp_path):
 
 
 def test_a_bucket_that_is_emptied_is_filled_again(lab, small):
-    hub = lab.hub("--bucket-grace", 1, steps=small[:3])
+    hub = lab.hub(steps=small[:3])
 
-    # MinIO lets a write that is under way replace a deleted index, which the hub then never misses.
+    # MinIO lets any write replace a deleted index, so only a hub with nothing to write misses it.
     def the_hub_misses_its_index():
         if "which is written again" in hub.log:
             return True
@@ -364,8 +364,8 @@ def test_a_bucket_that_is_emptied_is_filled_again(lab, small):
 
     for name in lab.store.sizes(f"{lab.prefix}/"):
         lab.store.delete(f"{lab.prefix}/{name}")
-    hub.wait_for_log("has lost parts of")
     wait_for(the_hub_misses_its_index, "a message about the index")
+    hub.wait_for_log("has lost parts of")
     wait_for(lambda: "run.json.zst" in lab.store.sizes(f"{lab.prefix}/"), "the index")
     wait_for(lambda: len(lab.parts()) == len(lab.index()["files"]) == 3, "the files")
     wait_for_bucket(hub, state="up", version=2)
