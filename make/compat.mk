@@ -8,7 +8,8 @@ test: test-compat
 
 ifeq ($(shell git cat-file -t $(RELEASE) 2>/dev/null),commit)
 test-compat: all $(RELEASE_FOLDER)/built $(VENV)/dev-installed
-	SPARROW_OLD_RELEASE=$(RELEASE_FOLDER) PYTHONPATH=tests/helpers $(PYTHON) -m pytest -q tests/compat
+	SPARROW_OLD_RELEASE=$(RELEASE_FOLDER) PYTHONPATH=tests/helpers \
+		$(PYTHON) -m pytest -q --numprocesses 2 tests/compat
 test-bucket test-stores: $(RELEASE_FOLDER)/built
 test-bucket test-stores: export SPARROW_OLD_RELEASE := $(abspath $(RELEASE_FOLDER))
 else

@@ -3,7 +3,6 @@
 THREADED_TESTS := $(basename $(notdir $(wildcard tests/c/client/*.c tests/c/hub/*.c)))
 
 .PHONY: test-threads
-test: test-threads
 
 # ThreadSanitizer cannot map its memory under the widest address randomisation of newer kernels.
 test-threads:
