@@ -59,6 +59,38 @@ def test_only_the_final_answer_counts(completion, right, wrong):
 
 
 @pytest.mark.parametrize(
+    ("answer", "undone", "done"),
+    [
+        (94, "Let's solve it: 36 + 58 =", "36 + 58 = 94"),
+        (94, "To find 36 + 58, we", "$36+58=94$"),
+        (94, r"\boxed{x = 100 - 6}", r"\boxed{x_1 = 94}"),
+        (94, r"\boxed{47 \times 2}", r"\boxed{94 \text{ cm}^2}"),
+        (94, "$a + b = 36 + 58 = 90 + 4$", "$a + b = 36 + 58 = 94$"),
+        (94, "188 / 2", "94%"),
+        ("94.0", "188 / 2", "94"),
+        (94, r"\boxed{\frac{188}{2}}", r"\boxed{94^\circ}"),
+        (4500, r"\boxed{45 \cdot 100}", r"So $4.5 \times 10^{3}$"),
+        (1024, r"\boxed{2^{10}}", "It is 1,024."),
+        (120, r"\boxed{5!}", r"\boxed{5! = 120}"),
+        (10, r"\boxed{\binom{5}{2}}", r"\boxed{\$10.00}"),
+        (-4, r"\boxed{-\sqrt{16}}", "-4"),
+        (0.75, r"\boxed{\frac12 + \frac14}", r"\boxed{\dfrac34}"),
+        (1.5, r"\boxed{1 + 0.5}", r"\boxed{1\frac{1}{2}}, or \boxed{\frac{3}{2}}"),
+        (r"\frac{3}{4}", "0.5 + 0.25", "3/4"),
+        (-2.5, r"\boxed{-2 - \frac{1}{2}}", r"\boxed{-2\frac{1}{2}}"),
+    ],
+)
+def test_repeating_the_question_earns_nothing(answer, undone, done):
+    assert (is_right(undone, answer), is_right(done, answer)) == (False, True)
+
+
+def test_an_answer_that_is_no_plain_number_may_be_given_in_any_form():
+    assert is_right(r"\boxed{2^{10} - 1}", "2^{10}-1")
+    assert is_right(r"\boxed{\frac{188}{2}}", r"\frac{188}{2}")
+    assert is_right(r"\boxed{\sqrt{2} + 1}", r"1 + \sqrt{2}")
+
+
+@pytest.mark.parametrize(
     ("prompt", "completion", "reward"),
     [
         ("Sum?<think>\n", "Maybe it is 84, but", 0),

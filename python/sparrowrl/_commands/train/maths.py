@@ -11,7 +11,7 @@ from typing import Any
 from math_verify import parse, verify
 
 from sparrowrl import Group, Rollout
-from sparrowrl._commands.train import final_answers
+from sparrowrl._commands.train import arithmetic, final_answers
 
 # A number as Python, a spreadsheet or a physicist writes it. LaTeX would read 1e3's e as Euler's.
 _NUMBER = re.compile(
@@ -59,7 +59,9 @@ def is_right(completion: str, answer: str | float, *, is_thinking: bool = False)
     marked = final_answers.marked_answer(stated)
     given = parse(_DIGIT_GROUPS.sub("", stated)) if marked is None else _parse_marked(marked)
     right = _parse_answer(answer)
-    return bool(verify(right, given)) and _agree_on_tiny_numbers(right[0], given[0])
+    if not verify(right, given) or arithmetic.is_left_undone(right, given):
+        return False
+    return _agree_on_tiny_numbers(right[0], given[0])
 
 
 @functools.lru_cache(maxsize=1024)
