@@ -46,7 +46,7 @@ class Gathering:
             self.submissions.wait_briefly(submission, wait, is_idle=False)
             # Whatever becomes of the others, these are needed.
             while needed := left[: most - len(self.groups) - len(unusable)]:
-                began, arrived = time.monotonic(), self.submissions.arrivals(submission)
+                arrived = self.submissions.arrivals(submission)
                 ready = [arrived[index] for index in needed if index in arrived]
                 stale = {g.index for g in ready if isinstance(g, Group) and not is_usable(g)}
                 taken = self.take([each for each in ready if each.index not in stale]) | stale
@@ -54,12 +54,10 @@ class Gathering:
                 left = [index for index in left if index not in taken]
                 if len(ready) < len(needed):
                     self.submissions.wait_briefly(submission, wait, is_idle=not taken)
-                else:
-                    if not taken:
-                        self.submissions.require_time_left(
-                            wait, f"{len(ready)} groups lack rewards"
-                        )
-                        time.sleep(_REWARD_POLL_SECONDS)
+                elif not taken:
+                    self.submissions.require_time_left(wait, f"{len(ready)} groups lack rewards")
+                    began = time.monotonic()
+                    time.sleep(_REWARD_POLL_SECONDS)
                     self._reward_seconds += time.monotonic() - began
                 if not taken:
                     self._now_and_then()
@@ -69,6 +67,7 @@ class Gathering:
 
     def take(self, outcomes: Sequence[Group | Dropped]) -> set[int]:
         """Sorts those whose rewards are known, and returns their indices."""
+        began = time.monotonic()
         for each in outcomes:
             self.scorer.start(each)
         taken = set()
@@ -82,6 +81,7 @@ class Gathering:
             else:
                 is_kept = self.keep is None or self.keep(outcome)
                 (self.groups if is_kept else self.rejected).append(outcome)
+        self._reward_seconds += time.monotonic() - began
         return taken
 
     def count(self) -> int:

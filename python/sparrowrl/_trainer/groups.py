@@ -45,8 +45,8 @@ class Batch:
     """Iterating gives the groups to train on, which may be none.
 
     Each prompt is in one batch: in `groups`, in `rejected` if keep() said no, or in `dropped`.
-    `reward_seconds` is how long the caller waited for rewards after the last rollout had come, and
-    `reward_failures` counts the calls that failed at every try.
+    `reward_seconds` is the caller's time in rewards, and its wait for those in the background after
+    the last rollout had come. `reward_failures` counts the calls that failed at every try.
     """
 
     groups: Sequence[Group]

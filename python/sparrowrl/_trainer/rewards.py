@@ -15,7 +15,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from sparrowrl._binding.library import DEFAULT_TIMEOUT
-from sparrowrl._errors import InvalidError, WaitTimeoutError
+from sparrowrl._errors import CancelledError, InvalidError, WaitTimeoutError
 from sparrowrl._rollouts import Rollout
 from sparrowrl._signals import Signalled, raising_on
 from sparrowrl._trainer.groups import Group
@@ -26,6 +26,7 @@ MOST_AT_ONCE = 4096
 MOST_RETRIES = 100
 _ASYNC_AT_ONCE = 128
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
+_STOP_GRACE_SECONDS, _WATCH_EVERY_SECONDS = 3.0, 0.1
 
 
 @dataclass(frozen=True)
@@ -96,16 +97,20 @@ def runs_on_the_caller(reward: Reward) -> bool:
     return not is_async(reward.function) and limit_of(reward) == 1 and can_be_timed
 
 
-def call_here(reward: Reward, group: Group, rollout: Rollout) -> float | Exception:
+def call_here(
+    reward: Reward, group: Group, rollout: Rollout, stop: threading.Event | None
+) -> float | Exception:
     """Returns the last failure, if every try failed."""
     for attempt in range(reward.retries + 1):
         time.sleep(_pause_before(attempt))
         try:
-            with _interrupting_after(reward.timeout):
+            with _interrupting(reward.timeout, stop):
                 return _checked(reward.function(group, rollout), group)
         except Signalled as signalled:
             if signalled.number != signal.SIGRTMAX:
                 raise
+            if stop is not None and stop.is_set():
+                raise CancelledError(f"stopped while the reward {reward.name} ran") from None
             failure: Exception = _too_slow(reward, group)
         except Exception as error:
             failure = error
@@ -162,19 +167,32 @@ def _on_a_thread(function: RewardFunction, group: Group, rollout: Rollout) -> Fu
 
 
 @contextmanager
-def _interrupting_after(seconds: float | None) -> Iterator[None]:
-    """Not with SIGALRM, which math-verify and many checkers of code use themselves."""
-    if seconds is None:
+def _interrupting(seconds: float | None, stop: threading.Event | None) -> Iterator[None]:
+    """After `seconds`, or soon after `stop`.
+
+    Not with SIGALRM, which math-verify and many checkers of code use themselves.
+    """
+    caller, ended = threading.current_thread(), threading.Event()
+    if (seconds is None and stop is None) or caller is not threading.main_thread():
         yield
         return
-    timer = threading.Timer(seconds, signal.pthread_kill, [threading.get_ident(), signal.SIGRTMAX])
+
+    def watch(deadline: float) -> None:
+        while (left := deadline - time.monotonic()) > 0:
+            if ended.wait(min(left, _WATCH_EVERY_SECONDS)):
+                return
+            if stop is not None and stop.is_set():
+                deadline = min(deadline, time.monotonic() + _STOP_GRACE_SECONDS)
+        signal.pthread_kill(caller.ident or 0, signal.SIGRTMAX)
+
+    watcher = threading.Thread(target=watch, args=[time.monotonic() + (seconds or math.inf)])
     with raising_on(signal.SIGRTMAX):
-        timer.start()
+        watcher.start()
         try:
             yield
         finally:
-            timer.cancel()
-            timer.join()
+            ended.set()
+            watcher.join()
 
 
 def _checked(value: Any, group: Group) -> float:  # noqa: ANN401

@@ -83,8 +83,10 @@ class _Calls:
 class Scorer:
     """One pass's rewards. Only start() may be called from the background."""
 
-    def __init__(self, rewards: Sequence[Reward], background: Background) -> None:
-        self._rewards, self._background = rewards, background
+    def __init__(
+        self, rewards: Sequence[Reward], background: Background, stop: threading.Event | None
+    ) -> None:
+        self._rewards, self._background, self._stop = rewards, background, stop
         self._here = [each for each in rewards if runs_on_the_caller(each)]
         self._elsewhere = [
             (each, background.turns_for(each)) for each in rewards if each not in self._here
@@ -132,7 +134,7 @@ class Scorer:
             for place in _unrewarded(outcome):
                 if (reward.name, place) not in futures:
                     check()
-                    value = call_here(reward, outcome, outcome.rollouts[place])
+                    value = call_here(reward, outcome, outcome.rollouts[place], self._stop)
                     if isinstance(value, Exception) and reward.on_failure == "raise":
                         raise value
                     futures[reward.name, place] = Future()

@@ -220,7 +220,7 @@ class Trainer(PublisherBase):
                 feed=feed,
                 size=size,
                 max_lag=max_lag,
-                scorer=Scorer(rewards, self._background),
+                scorer=Scorer(rewards, self._background, stop),
                 keep=keep,
                 stop=stop or threading.Event(),
                 newest_version=lambda: self._number,
@@ -271,7 +271,7 @@ class Trainer(PublisherBase):
                 feed = Feed(prompts, template, Position(pass_number=0), has_own_seed=True)
                 if not 0 < len(jobs := feed.take(MOST_EVALUATED + 1)) <= MOST_EVALUATED:
                     raise InvalidError(f"an evaluation takes from 1 to {MOST_EVALUATED:,} prompts")
-                scorer = Scorer(rewards, self._background)
+                scorer = Scorer(rewards, self._background, stop)
                 own = EvaluationJobs(self._submissions, jobs, version, scorer, meanwhile)
         self._evaluating.append(own)
         return Evaluation(version, own, self._together)

@@ -125,7 +125,9 @@ def test_a_failure_or_sigterm_saves_the_steps_so_far(finish, model, hub, tmp_pat
     assert saved() == (2, 4, [1, 2])
 
     torchrun = *TORCHRUN, "--nproc-per-node=2", "-m", "sparrowrl"
-    assert "stopped before the next" in finish(*torchrun, *flags, "rewards:preempted", status=1)
+    errors = finish(*torchrun, *flags, "rewards:preempted", status=1)
+    assert "stopped before the next" in errors
+    assert "ending on SIGTERM; the same command resumes" in errors
     assert saved() == (4, 8, [1, 2, 3, 4])
 
     errors = finish(SPARROW, *flags, "rewards:broken", "--steps=4", "--hub", hub.trainer_url)
@@ -136,6 +138,17 @@ def test_a_failure_or_sigterm_saves_the_steps_so_far(finish, model, hub, tmp_pat
 
     errors = finish(SPARROW, *flags, "rewards:broken", "--steps=3")
     assert "that of step 4, not 3. For one of steps 2, 4, run: sparrow export STEP" in errors
+
+
+def test_a_run_that_only_gets_worse_says_so(finish, model, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt\na\nb\n")
+    (tmp_path / "b.csv").write_text("prompt\nc\n")
+    (tmp_path / "rewards.py").write_text("def sink(group, rollout):\n    return -group.version")
+    flags = f"""train --model {model} --prompts a.csv --eval-prompts b.csv --dir run --raw
+        --reward rewards:sink --batch-size 2 --group 2 --max-new-tokens 2""".split()
+    errors = finish(SPARROW, *flags)
+    assert "the best checkpoint is of step 1" in errors
+    assert "the starting model did better: 0.000 to -1.000" in errors
 
 
 def test_the_gsm8k_recipe_on_a_data_set_of_the_same_shape(finish, model, tmp_path, monkeypatch):

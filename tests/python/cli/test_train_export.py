@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import sparrowrl
 import tiny
 from cli.test_train_losses import GROUPS, REWARDS
-from sparrowrl import FileError, FormatError, InvalidError, Job
+from sparrowrl import FileError, FormatError, InvalidError, Job, MismatchError
 from sparrowrl._commands.train import checkpoints, exporting, losses
 from sparrowrl._commands.train.models import Lora
 from sparrowrl._commands.train.policy import Policy
@@ -181,6 +181,25 @@ def test_the_best_checkpoint_outlasts_newer_ones(tmp_path):
     ] == [6, 8, 3]
     with pytest.raises(InvalidError, match="is of step 4; it has steps 3, 6, 8"):
         exporting.choose(run, "4")
+
+
+def test_adapters_are_never_put_on_another_model_of_the_same_shape(tmp_path):
+    run, lora = tmp_path / "run", Lora(4, 8)
+    _, checkpoint = trained(tiny.make_folder(tmp_path / "model"), run, lora=lora)
+    other = tiny.make_folder(tmp_path / "other", seed=1)
+    with pytest.raises(MismatchError, match="adapters do not fit"):
+        checkpoints.load(run, Policy(other, learning_rate=1, lora=lora), prompts=None)
+    with pytest.raises(MismatchError, match="adapters do not fit"):
+        exporting.export(checkpoint, tmp_path / "out", str(other))
+
+
+def test_another_starting_model_is_told_of_when_all_weights_are_resumed(tmp_path, caplog):
+    policy, _ = trained(tiny.make_folder(tmp_path / "model"), run := tmp_path / "run")
+    for name, seed in (("copy", 0), ("other", 1)):
+        resumed = Policy(tiny.make_folder(tmp_path / name, seed=seed), learning_rate=1)
+        checkpoints.load(run, resumed, prompts=None)
+        torch.testing.assert_close(served(resumed), served(policy), rtol=0, atol=0)
+        assert ("has other weights" in caplog.text) == (name == "other")
 
 
 def test_a_failed_export_leaves_nothing(tmp_path):

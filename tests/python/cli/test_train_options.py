@@ -9,7 +9,7 @@ import command
 import tiny
 from sparrowrl import InvalidError
 from sparrowrl._commands.console import Parser, UsageError
-from sparrowrl._commands.train import loop, options
+from sparrowrl._commands.train import loop, models, options
 from sparrowrl._commands.train.task import Task
 
 CONFIG = """
@@ -92,7 +92,7 @@ def weightless(tmp_path_factory):
     ("prompt", "flags", "complaint"),
     [
         ("x" * 200, [], "line 2: a prompt of 217 tokens leaves no room"),
-        ("Hi", ["--stop-tokens", 999], "token 999 is not among"),
+        ("Hi", ["--stop-tokens", 999], "--stop-tokens: token 999 is not among"),
         (
             "Hi",
             ["--lora-rank", 2, "--lora-targets", "query"],
@@ -116,6 +116,26 @@ def test_a_mistake_is_told_without_the_weights(weightless, tmp_path, prompt, fla
     with pytest.raises(InvalidError, match=complaint):
         loop.train(given, Task(given))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        (["--stop", r"\n"], "a backslash and an n"),
+        (["--reward", "trl_style.py:score"], "looks like one of TRL's"),
+        (["--tools", "tools.json"], "has no place for tools"),
+    ],
+)
+def test_a_likely_mistake_gets_a_warning(weightless, tmp_path, monkeypatch, caplog, flags, warning):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").write_text("prompt\nHi\n")
+    (tmp_path / "trl_style.py").write_text("def score(prompts, completions, **columns): ...")
+    (tmp_path / "tools.json").write_text('[{"type": "function", "function": {"name": "add"}}]')
+    tokenizer, config = models.load_description(weightless)
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    task = Task(resolve("--model", weightless, "--dir", "run", "--prompts", "a.csv", *flags))
+    task.fit_to(tokenizer, config)
+    assert [warning in each.message for each in caplog.records] == [True]
 
 
 def test_an_actors_url_is_told_before_the_model_loads(hub, start, tmp_path):

@@ -219,6 +219,26 @@ def test_stop_ends_a_wait_for_rewards(run, add_actor):
         next(run.batches(prompts(1), size=1, group=1, reward=score, stop=stop))
 
 
+def test_stop_interrupts_a_plain_reward_that_hangs(run, add_actor, monkeypatch):
+    monkeypatch.setattr("sparrowrl._trainer.rewards._STOP_GRACE_SECONDS", 0.1)
+    add_actor()
+    stop = threading.Event()
+
+    def hang(*_):
+        stop.set()
+        time.sleep(30)
+
+    reward = Reward(hang, on_failure=0.0)
+    with pytest.raises(CancelledError, match="while the reward hang ran"):
+        next(run.batches(prompts(1), size=1, group=1, reward=reward, stop=stop))
+
+
+def test_a_plain_rewards_time_counts_while_rollouts_are_still_coming(run, add_actor):
+    add_actor()
+    batch = next(run.batches(prompts(8), size=8, group=1, reward=lambda *_: time.sleep(0.05) or 1))
+    assert batch.reward_seconds >= 8 * 0.05
+
+
 def texts(batch):
     return [each.text for group in batch for each in group.rollouts]
 

@@ -4,6 +4,7 @@ Each rank writes its rows of every tensor, flattened. A tensor is those pieces i
 """
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -27,6 +28,8 @@ _FORMAT = 1
 UNFINISHED = ".checkpoint.unfinished"
 MODEL_FILES, LAYOUT, UNTRAINED = "model", "layout.json", "untrained.safetensors"
 _EVALUATION = "evaluation.json"
+
+logger = logging.getLogger("sparrowrl.train")
 
 
 class Progress(NamedTuple):
@@ -57,6 +60,7 @@ def save(run: Path, policy: Policy, progress: Progress, *, keep: int, options: s
         if world.rank() == 0:
             about = {"format": _FORMAT, "ranks": world.size(), "shapes": _shapes(policy)}
             about |= {"updates": policy.updates, "lora": policy.lora, "base": policy.base}
+            about["began_from"] = policy.began_from
             about["model"] = (
                 str(Path(policy.source).resolve())
                 if Path(policy.source).is_dir()
@@ -147,6 +151,7 @@ def load(run: Path, policy: Policy, *, prompts: str | None) -> Progress | None:
             )
         if (stored := stored_names(policy.model, about["shapes"])) is None:
             raise MismatchError(f"{folder} is of another model: give a new --dir")
+        check_start(folder, about, policy.began_from)
         if prompts is not None:
             require_prompts(run, prompts)
         progress = Progress(
@@ -166,6 +171,17 @@ def load(run: Path, policy: Policy, *, prompts: str | None) -> Progress | None:
             _read_into(renamed, [tensor_file(folder, kind, rank) for rank in ranks])
     policy.write_model()
     return progress
+
+
+def check_start(folder: Path, about: Mapping[str, Any], checksum: int) -> None:
+    """Adapters mean nothing on another model. Without them, the checkpoint has the weights."""
+    if about.get("began_from", checksum) == checksum:
+        return
+    base = f" (then {about['base']})" if about["base"] else ""
+    began = f"{folder} began from {about['model']}{base}, and this model has other weights"
+    if about["lora"]:
+        raise MismatchError(f"{began}, which its adapters do not fit: give that one as --model")
+    logger.warning("%s: the checkpoint's replace them, but --kl measures from them", began)
 
 
 def stored_names(model: nn.Module, shapes: Mapping[str, list[int]]) -> dict[str, str] | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import shlex
 import threading
 import time
 from argparse import Namespace
@@ -34,6 +35,7 @@ class Evaluations:
         self._every = every(flags, task)
         self._begun: int | None = None
         self._running: Evaluation | None = None
+        self._at_the_start: float | None = None
         if task.held_out:
             self._rows = task.held_out.in_order(has_chat_template=task.has_chat_template)
             self._how = task.sampling | {
@@ -80,8 +82,21 @@ class Evaluations:
             reward = None
         else:
             logger.info("evaluated step %d, version %d: reward %.3f", step, version.number, reward)
+        if step == 0:
+            self._at_the_start = reward
         if world.rank() == 0 and (folder := checkpoints.path_of(self._flags.dir, step)).is_dir():
             checkpoints.note_evaluation(folder, self._kind, reward)
+
+    def tell_the_best(self) -> None:
+        if not (best := checkpoints.best(self._flags.dir)):
+            return
+        command = f"sparrow export best --dir {shlex.quote(str(self._flags.dir))} -o FOLDER"
+        logger.info("the best checkpoint is of step %d: %s", checkpoints.step_of(best), command)
+        _, reward = checkpoints.evaluation_of(best) or ("", None)
+        if reward is not None and self._at_the_start is not None and reward < self._at_the_start:
+            logger.warning(
+                "the starting model did better: %.3f to %.3f", self._at_the_start, reward
+            )
 
 
 def every(flags: Namespace, task: Task) -> int:

@@ -114,6 +114,7 @@ def _from_model(
         if "model" in about
         else models.folder_files(model, models.load_description(source)[0], source)
     )
+    checkpoints.check_start(folder, about, models.checksum(model))
     dtypes = serving_dtypes(model)
     if about.get("lora"):
         # The trainer merges in fp32, onto the weights as they are served.
@@ -174,6 +175,6 @@ def _compare(found: str, about: Mapping[str, Any], folder: Path) -> None:
     if not about.get("lora"):
         raise FormatError(f"{folder} is damaged: its weights are not those that were published")
     logger.warning(
-        "the merged weights are not bit for bit those that were published: another device rounds "
-        "differently, or this is not the model that the run began from"
+        "the merged weights are not bit for bit those that were published: another device may "
+        "round differently"
     )

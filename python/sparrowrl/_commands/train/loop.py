@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from sparrowrl import Batch, Group, InvalidError, SparrowError, Trainer, Version
+from sparrowrl import Batch, CancelledError, Group, InvalidError, SparrowError, Trainer, Version
 from sparrowrl._commands.train import checkpoints, evaluations, models, options, world
 from sparrowrl._commands.train.learning import learn, rate_at, rewards_of
 from sparrowrl._commands.train.policy import Policy
@@ -91,9 +91,7 @@ def train(flags: Namespace, task: Task) -> None:
                 run.publish(step=steps.done)
             newest = _newest(run).number
     logger.info("done; to save the model: %s", _export_command(newest, flags.hub))
-    if best := checkpoints.best(flags.dir):
-        command = f"sparrow export best --dir {shlex.quote(str(flags.dir))} -o FOLDER"
-        logger.info("the best evaluation was of step %d: %s", checkpoints.step_of(best), command)
+    held_out.tell_the_best()
 
 
 def _check_without_weights(flags: Namespace, task: Task) -> None:
@@ -292,6 +290,9 @@ def _stopping_on_sigterm(stop: threading.Event) -> Iterator[None]:
     signal.signal(signal.SIGTERM, ask_to_stop)
     try:
         yield
+    except CancelledError:
+        logger.info("ending on SIGTERM; the same command resumes the run")
+        raise
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

@@ -23,6 +23,7 @@ _PROCESSOR_FILES = (
     "processor_config.json",
     "chat_template.json",
 )
+_CHUNK_ELEMENTS = 1 << 22
 
 
 class Lora(NamedTuple):
@@ -61,6 +62,16 @@ def load_model(source: str, revision: str | None = None) -> Any:  # noqa: ANN401
             part.requires_grad_(True)
     # Dropout stays off, or the importance ratio would measure its noise.
     return model.eval()
+
+
+def checksum(model: nn.Module) -> int:
+    """Tells apart models of one shape, such as a base and its tuned copy.
+
+    It is a sum of bf16 bits, so that it holds when transformers renames, fuses or turns tensors.
+    """
+    trained = (each.detach().flatten() for each in model.parameters() if each.requires_grad)
+    chunks = (chunk for each in trained for chunk in torch.split(each, _CHUNK_ELEMENTS))
+    return sum(int(each.bfloat16().view(torch.int16).sum()) for each in chunks)
 
 
 def folder_files(model: Any, tokenizer: Any, source: str) -> dict[str, bytes]:  # noqa: ANN401

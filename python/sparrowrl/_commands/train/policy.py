@@ -61,7 +61,7 @@ class Policy:
         self.source, self.lora = os.fspath(name_or_folder), lora
         self.tokenizer = models.load_description(self.source)[0]
         self.model = models.load_model(self.source)
-        self.base = base_of(self.model)
+        self.base, self.began_from = base_of(self.model), models.checksum(self.model)
         self.files = models.folder_files(self.model, self.tokenizer, self.source)
         self.layout = None if lora else Layout.of(self.model)
         if lora:

@@ -48,6 +48,8 @@ class Task:
             self._template = Job(prompt="", samples=1, seed=0, **self.sampling)
         except ValueError as error:
             raise UsageError(str(error)) from None
+        if any("\\n" in each for each in flags.stop or ()):
+            logger.warning("--stop has a backslash and an n: a line break is $'\\n' in bash")
         answer_column = flags.answer_column if flags.answer_column != "answer" else None
         read = functools.partial(
             Prompts,
@@ -72,6 +74,11 @@ class Task:
     def fit_to(self, tokenizer: Any, config: Any) -> None:  # noqa: ANN401
         """Checks what needs the model's tokenizer and config, but not its weights."""
         self._tokenizer, self.has_chat_template = tokenizer, bool(tokenizer.chat_template)
+        vocabulary = config.get_text_config().vocab_size
+        if (token := max(self._template.stop_tokens, default=0)) >= vocabulary:
+            raise InvalidError(
+                f"--stop-tokens: token {token} is not among the model's {vocabulary}"
+            )
         for prompts in filter(None, (self.prompts, self.held_out)):
             prompts.fit_to(tokenizer, config.get_text_config(), self._template)
 
@@ -131,7 +138,11 @@ def _check_held_out(held_out: Prompts, trained: Prompts) -> None:
 def _require_two_arguments(name: str, function: Callable[..., Any]) -> None:
     try:
         with suppress(ValueError):  # It has no signature to read.
-            inspect.signature(function, follow_wrapped=False).bind(None, None)
+            bound = inspect.signature(function, follow_wrapped=False).bind(None, None)
+            if "completions" in bound.arguments:
+                logger.warning(
+                    "the reward %s looks like one of TRL's, but gets a group and one rollout", name
+                )
     except TypeError:
         raise InvalidError(
             f"the reward {name} must take two arguments: a group and a rollout"
