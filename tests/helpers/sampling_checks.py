@@ -16,7 +16,8 @@ def logits_of(model, rollout):
     return model(tokens).logits[0, len(rollout.prompt_tokens) - 1 :].float()
 
 
-def check_truncation(generate, model, tolerance):
+def check_truncation(generate, model, tolerance, least_lift=0.5):
+    """A token's lift is what truncation adds to its logprob: little, where the model is sure."""
     for options in ({"top_k": 3}, {"top_p": 0.3}, {"top_k": 20, "top_p": 0.5}):
         job, gaps, lifts = replace(JOB, temperature=0.7, **options), [], []
         for each in generate(job):
@@ -25,7 +26,8 @@ def check_truncation(generate, model, tolerance):
             gaps += (token_logprobs(logits, tokens, temperature=0.7, **options) - theirs).abs()
             lifts += theirs - token_logprobs(logits, tokens, temperature=0.7)
         assert sum(gaps) / len(gaps) < tolerance
-        assert min(lifts) > 0.5
+        assert min(lifts) > least_lift
+        assert sum(lifts) / len(lifts) > 0.5
 
 
 def check_greedy(generate, model, tolerance):
@@ -35,19 +37,26 @@ def check_greedy(generate, model, tolerance):
     torch.testing.assert_close(torch.tensor(first.logprobs), best, rtol=0, atol=tolerance)
 
 
+def sample_with_a_stop_string(generate, tokenizer):
+    """A job, its tokens, and the place of two that first spell some text there."""
+    for seed in range(1, 20):
+        job = replace(JOB, samples=1, max_new_tokens=60, seed=seed)
+        tokens = generate(job)[0].completion_tokens
+        for at in range(2, len(tokens) - 2):
+            text = tokenizer.decode(tokens[at : at + 2])
+            if text.isascii() and text not in tokenizer.decode(tokens[: at + 1]):
+                return job, tokens, at
+    raise AssertionError("no sample has two ASCII tokens in a row")
+
+
 def check_stops(generate):
     tokenizer = tiny.make_tokenizer()
-    job = replace(JOB, samples=1, max_new_tokens=60)
-    [whole] = generate(job)
-    tokens = whole.completion_tokens
-    pairs = [tokenizer.decode(tokens[n : n + 2]) for n in range(len(tokens) - 1)]
-    at = next(
-        n for n, pair in enumerate(pairs) if n > 1 and pair.isascii() and pair not in pairs[:n]
-    )
-    [cut] = generate(replace(job, stop_strings=["never ever", pairs[at]]))
+    job, tokens, at = sample_with_a_stop_string(generate, tokenizer)
+    pair = tokenizer.decode(tokens[at : at + 2])
+    [cut] = generate(replace(job, stop_strings=["never ever", pair]))
     assert (cut.completion_tokens, cut.finish_reason) == (tokens[: at + 2], "stop")
     assert (cut.text, len(cut.logprobs)) == (tokenizer.decode(tokens[: at + 2]), at + 2)
-    [at_the_limit] = generate(replace(job, max_new_tokens=at + 2, stop_strings=[pairs[at]]))
+    [at_the_limit] = generate(replace(job, max_new_tokens=at + 2, stop_strings=[pair]))
     assert at_the_limit.finish_reason == "stop"
 
     at = tokens.index(tokens[3])

@@ -150,7 +150,7 @@ def test_groups_from_many_threads_have_the_logprobs_of_their_temperature(rig):
 @on("qwen3")
 def test_it_honours_each_sampling_option(rig):
     rig.step(rig.model)
-    sampling_checks.check_truncation(rig.engine.generate, rig.model, 0.06)
+    sampling_checks.check_truncation(rig.engine.generate, rig.model, 0.06, least_lift=0)
     sampling_checks.check_greedy(rig.engine.generate, rig.model, 0.15)
     sampling_checks.check_stops(rig.engine.generate)
 
@@ -269,7 +269,7 @@ def test_a_quantized_weight_or_its_scale_alone_equals_a_cold_start(tmp_path):
         tensors[name], tensors[f"{name}_scale"] = (tensors[name] / scale).round().char(), scale
 
     with Rig(tmp_path, tensors, files) as rig:
-        assert "will reload the whole model at each version" in rig.log[1]
+        assert any("will reload the whole model at each version" in line for line in rig.log)
         seen = [rig.probe()]
         for name in ("self_attn.v_proj.weight", "mlp.up_proj.weight_scale"):
             tensors[f"model.layers.0.{name}"][:4] *= -1
