@@ -291,7 +291,8 @@ def _stopping_on_sigterm(stop: threading.Event) -> Iterator[None]:
     try:
         yield
     except CancelledError:
-        logger.info("ending on SIGTERM; the same command resumes the run")
+        if stop.is_set():
+            logger.info("ending on SIGTERM; the same command resumes the run")
         raise
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
