@@ -22,6 +22,7 @@ import pieces
 import sparrowrl
 import tiny
 from sparrowrl._weights import Reader
+from sparrowrl._weights.held import HeldWeights
 
 RANKS = 4
 
@@ -108,6 +109,18 @@ REFUSED = {
 }
 
 
+# These are also held, and read after passes that gather and swap their parameters.
+HELD = ("fsdp", "hsdp", "not-resharded", "lora", "dora", "lora-apart")
+
+
+def read_after_passes(model):
+    held, tokens = HeldWeights(model, torch.bfloat16, 0), torch.arange(8)[None]
+    model(tokens, labels=tokens).loss.backward()
+    # With no backward pass, this leaves the outermost parameters gathered.
+    model(tokens)
+    return {f"{name} {offset}": values.clone() for name, offset, values in held.pieces()}
+
+
 def run_rank(rank, out, models):
     store = distributed.FileStore(str(out / "store"), RANKS)
     distributed.init_process_group(
@@ -124,6 +137,8 @@ def run_rank(rank, out, models):
             shapes = [(name, shape) for name, _, shape in table]
             report = {"shapes": shapes, "gathers": gathered.count}
         tensors = {f"{name} {offset}": values for name, offset, values in found}
+        if case in HELD:
+            pieces.assert_same(read_after_passes(weights), tensors)
         save_file(tensors, out / f"{case}.{rank}.safetensors")
         (out / f"{case}.{rank}.json").write_text(json.dumps(report))
     distributed.barrier()

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import sparrowrl
+from paused_reads import paused
 
 RANKS = 4
 HUB, OUT = sys.argv[1], Path(sys.argv[2])
@@ -86,6 +88,41 @@ def trainers_find_their_ranks():
             note_version(f"{case}-step", run, bare)
 
 
+def reads_go_on_behind_the_passes():
+    model = shard(make_model())
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-5, foreach=True)
+    with sparrowrl.Trainer(HUB, model, files={}, timeout=60) as run:
+        train(model)
+        expected = dict(gathered(model))
+        with paused(lambda: run.publish(behind=optimizer)):
+            model(torch.ones(200)).sum().backward()
+            # A collective of the trainer's own group.
+            run.logprob_gaps([])
+        optimizer.step()
+        note_version("behind", run, loaded(expected))
+
+        with paused(lambda: run.publish(behind=optimizer)):
+            if distributed.get_rank() == 1:
+                model[1].weight.detach().to_local().add_(1)
+        optimizer.step()
+        note_failure("changed", lambda: run.publish(behind=optimizer))
+        run.publish(behind=optimizer)
+        note_version("after-changed", run, model)
+
+        with paused(lambda: run.publish(behind=optimizer)):
+            if distributed.get_rank() == 1:
+                model[1].weight.detach().to_local().add_(1)
+        note_failure("awaited", lambda: next(run.batches(["p"], size=1, group=1)))
+        with suppress(sparrowrl.SparrowError):
+            run.wait()
+
+
+def loaded(state):
+    model = make_model()
+    model.load_state_dict(state)
+    return model
+
+
 def some_ranks_publish():
     pair, _ = distributed.new_subgroups(2)
     if distributed.get_rank() >= 2:
@@ -151,5 +188,6 @@ def failures_reach_every_rank():
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     trainers_find_their_ranks()
+    reads_go_on_behind_the_passes()
     some_ranks_publish()
     failures_reach_every_rank()

@@ -67,7 +67,7 @@ def main():
             model(tokens, labels=tokens).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            run.publish()
+            run.publish(behind=optimizer if len(batches) == 1 else False)
             versions.append(describe_version(run, model))
         dcp.save(get_model_state_dict(model), checkpoint_id=saved)
         if distributed.get_rank() == 0:

@@ -25,6 +25,7 @@ from sparrowrl._binding.library import (
 )
 from sparrowrl._binding.version import Version, read_version
 from sparrowrl._errors import InvalidError, RefusedError, SparrowError
+from sparrowrl._trainer.behind import Behind, cancel, put
 from sparrowrl._trainer.numbering import Numbering
 from sparrowrl._trainer.ranks import Ranks
 
@@ -62,6 +63,7 @@ class PublisherBase:
         self._numbering = Numbering()
         self._scratch = scratch
         self._reader: Reader | None = None
+        self._behind = Behind(self._ranks, timeout)
         with ExitStack() as on_failure:
             on_failure.callback(self._ranks.close)
             session = int.from_bytes(self._ranks.broadcast(os.urandom(8)), "little") | 1
@@ -91,15 +93,20 @@ class PublisherBase:
     def wait(self, *, timeout: float | None = None) -> Version | None:
         """Returns the newest version once the hub holds it durably, or None if there is none.
 
-        RefusedError means that the last publish() was not committed, and can be repeated.
+        RefusedError means that the last publish() was not committed, and can be repeated. So
+        does the error of a read behind training, which this waits for too.
         """
         newest = sized(abi.spw_version)
+
+        def attempt(milliseconds: int) -> None:
+            if (failure := self._behind.take_failure(milliseconds)) is not None:
+                self._sending, self._number = False, self._number - 1
+                raise failure
+            self._handle.call("wait", milliseconds, newest)
+
         with self._lock:
             try:
-                wait_in_slices(
-                    lambda milliseconds: self._handle.call("wait", milliseconds, newest),
-                    self._timeout if timeout is None else timeout,
-                )
+                wait_in_slices(attempt, self._timeout if timeout is None else timeout)
             except RefusedError:
                 if self._sending:
                     self._sending, self._number = False, self._number - 1
@@ -136,8 +143,13 @@ class PublisherBase:
             self._disconnect()
 
     def _disconnect(self) -> None:
-        self._handle.close()
-        self._ranks.close()
+        try:
+            # In a forked child it counts as closed, and has no reading thread to wait for.
+            if not self._handle.closed:
+                self._behind.close()
+        finally:
+            self._handle.close()
+            self._ranks.close()
 
     def _publish(
         self,
@@ -147,6 +159,7 @@ class PublisherBase:
         dtype: torch.dtype | None,
         files: Mapping[str, bytes] | None,
         allow_removal: bool,
+        behind: torch.optim.Optimizer | bool = False,
     ) -> int:
         def prepare() -> abi.spw_publish_options:
             is_first = self.wait() is None
@@ -155,7 +168,10 @@ class PublisherBase:
             return _publish_options(label, sent or {}, allow_removal=allow_removal)
 
         with self._lock:
-            if not isinstance(weights, str | os.PathLike):
+            if behind is not False:
+                self._reader = None
+                self._behind.start(self._handle, weights, dtype, prepare, behind)
+            elif not isinstance(weights, str | os.PathLike):
                 self._send_tensors(weights, dtype, prepare, may_differ=allow_removal)
             elif dtype is None and files is None:
                 path, options = to_text(weights), prepare()
@@ -189,13 +205,13 @@ class PublisherBase:
                 # Drain an iterator before reporting a failure: other ranks may be waiting in it.
                 with self._ranks.together(), reading.pop_all():
                     self._handle.call("begin", table, len(table), options)
-                    for name, offset, values in read.pieces():
-                        start, data = offset * values.itemsize, values.data_ptr()
-                        self._handle.call("put", to_text(name), start, data, values.nbytes)
+                    for piece in read.pieces():
+                        put(self._handle, piece)
             self._end_version()
         except BaseException:
-            with suppress(InvalidError):
-                self._handle.call("cancel")
+            # A failure before this version began may have left the last one still being read.
+            if not self._behind.is_reading:
+                cancel(self._handle)
             raise
         self._reader = reader
 
@@ -254,6 +270,7 @@ class Publisher(PublisherBase):
         dtype: torch.dtype | None = None,
         files: Mapping[str, bytes] | None = None,
         allow_removal: bool = False,
+        behind: torch.optim.Optimizer | bool = False,
     ) -> int:
         """Reads a module, named tensors or a checkpoint as the next version; returns its number.
 
@@ -264,9 +281,13 @@ class Publisher(PublisherBase):
         `files` are the config and tokenizer files, by name; by default the last ones are kept,
         and a run's first version gets a transformers model's config, but no tokenizer.
         A version may lack tensors of the one before only with `allow_removal`.
+
+        With an optimizer as `behind`, it returns before the weights are read, and that optimizer's
+        next step() waits until they are. With True, call wait() before changing them. Any other
+        change meanwhile cancels the version, and the next wait() or publish() raises InvalidError.
         """
         return self._publish(
-            weights, step=step, dtype=dtype, files=files, allow_removal=allow_removal
+            weights, step=step, dtype=dtype, files=files, allow_removal=allow_removal, behind=behind
         )
 
 

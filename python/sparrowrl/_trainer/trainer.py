@@ -136,11 +136,20 @@ class Trainer(PublisherBase):
             self._disconnect()
             raise
 
-    def publish(self, weights: Tensors | None = None, *, step: int | None = None) -> int:
+    def publish(
+        self,
+        weights: Tensors | None = None,
+        *,
+        step: int | None = None,
+        behind: torch.optim.Optimizer | bool = False,
+    ) -> int:
         """Publishes the model and returns the version's number. Sending goes on in the background.
 
         `step` is the version's label, by default one more than the last. `weights` replace the
         model from now on. An iterator can be read only once, so pass a new one each time.
+
+        With an optimizer as `behind`, the weights are read in the background too, and only its next
+        step() waits for that. See Publisher.publish().
         """
         if self.has_refused:
             raise InvalidError("groups were refused: take their batch again before publishing")
@@ -150,11 +159,11 @@ class Trainer(PublisherBase):
         self._model = self._model if weights is None else weights
         step = self._progress.step + 1 if step is None else step
         try:
-            number = self._publish_model(step)
+            number = self._publish_model(step, behind)
         except RefusedError:
             if isinstance(self._model, Iterator) or not self._hub_has_lost_versions(None):
                 raise
-            number = self._publish_model(step)
+            number = self._publish_model(step, behind)
         self._progress.step, self._must_publish = step, False
         return number
 
@@ -408,9 +417,14 @@ class Trainer(PublisherBase):
             broadcast.tell_to_publish_again(self._ranks)
             self._publish_again()
 
-    def _publish_model(self, step: int) -> int:
+    def _publish_model(self, step: int, behind: torch.optim.Optimizer | bool = False) -> int:
         return self._publish(
-            self._model, step=step, dtype=self._dtype, files=None, allow_removal=False
+            self._model,
+            step=step,
+            dtype=self._dtype,
+            files=None,
+            allow_removal=False,
+            behind=behind,
         )
 
     def _hub_has_lost_versions(self, timeout: float | None) -> bool:

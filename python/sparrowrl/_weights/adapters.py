@@ -5,7 +5,7 @@ some rows. A matrix product's rounding can depend on its shape, and sharding mus
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ class Merger:
         self._shards = shards
         self._layers: dict[Tensor, tuple[str, nn.Module]] = {}
         self._gathered: dict[Tensor, Tensor] = {}
+        self._held: dict[Tensor, Callable[[], Tensor]] = {}
         parameters = list(stripped.model.named_parameters(remove_duplicate=False))
         uses = Counter(tensor for _, tensor in parameters)
         for name, weight in parameters:
@@ -40,6 +41,22 @@ class Merger:
             for tensor in (*layer.parameters(), *layer.buffers()):
                 if is_distributed(tensor) and tensor not in shards and tensor not in self._gathered:
                     self._gathered[tensor] = _gather(tensor)
+
+    def hold(self, weight: Tensor, watch: Callable[[str, Tensor], Callable[[], Tensor]]) -> bool:
+        """Whether the weight has an adapter to merge. If so, merged() no longer needs the model.
+
+        `watch` is given each of the layer's tensors, and returns a call that copies it.
+        """
+        if weight not in self._layers:
+            return False
+        name, layer = self._layers[weight]
+        self._layers[weight] = name, _as_it_is(layer)
+        for tensor in (*layer.parameters(), *layer.buffers()):
+            if tensor not in self._held:
+                shard = self._shards.get(tensor)
+                values = shard.values if shard else self._gathered.get(tensor, tensor).detach()
+                self._held[tensor] = watch(name if shard else f"the adapter of {name}", values)
+        return True
 
     def merged(self, weight: Tensor) -> Tensor:
         """This rank's values of the weight, with any adapter merged in."""
@@ -76,11 +93,18 @@ class Merger:
     def _copy_weight(self, weight: Tensor) -> Tensor:
         shard = self._shards[weight]
         copy = shard.values.new_zeros(weight.shape)
-        crop(copy, shard.box).copy_(shard.values)
+        crop(copy, shard.box).copy_(self._held[weight]() if self._held else shard.values)
         return copy
 
     def _copy_adapter(self, tensor: Tensor) -> Tensor:
+        if self._held:
+            return self._held[tensor]()
         return self._gathered.get(tensor, tensor).detach().clone()
+
+
+def _as_it_is(module: nn.Module) -> nn.Module:
+    """Shares the tensors, but does not follow later swaps of them, or changes of scale."""
+    return stand_in(module, {name: _as_it_is(each) for name, each in children_of(module).items()})
 
 
 def _nested(layer: nn.Module) -> Iterator[Any]:

@@ -64,14 +64,20 @@ class ModelParts:
             for region in regions:
                 _require_consecutive(region, self._shards[tensor])
                 self.table.append(Entry(region.name, self._dtypes[tensor], region.shape))
-        self._merger = Merger(stripped, self._shards)
+        self.merger = Merger(stripped, self._shards)
 
     def __iter__(self) -> Iterator[Part]:
-        for tensor, shard in self._shards.items():
-            if shard.sends:
-                merged = shard._replace(values=self._merger.merged(tensor))
-                for region in self._regions[tensor]:
-                    yield from _overlap(region, merged, self._dtypes[tensor])
+        for tensor in self.sent():
+            yield from self.parts_of(tensor)
+
+    def sent(self) -> list[Tensor]:
+        """The parameters and buffers of which this rank sends something."""
+        return [tensor for tensor, shard in self._shards.items() if shard.sends]
+
+    def parts_of(self, tensor: Tensor) -> Iterator[Part]:
+        merged = self._shards[tensor]._replace(values=self.merger.merged(tensor))
+        for region in self._regions[tensor]:
+            yield from _overlap(region, merged, self._dtypes[tensor])
 
 
 def named_parts(

@@ -54,20 +54,20 @@ class Reader:
         """
         expected, self._streamed = None if may_differ else self._streamed, None
         if isinstance(weights, nn.Module):
-            _check_dtype(dtype)
+            check_dtype(dtype)
             parts = ModelParts(weights, dtype or torch.bfloat16, leader)
-            yield Weights(_checked(parts.table), lambda: stage(parts, CudaCopier()))
+            yield Weights(checked(parts.table), lambda: stage(parts, CudaCopier()))
             return
         pairs = weights.items() if isinstance(weights, Mapping) else weights
         if not isinstance(pairs, Iterable):
             raise InvalidError(f"weights must be a module or named tensors, not {type(pairs)}")
         if isinstance(pairs, Collection):
-            _check_dtype(dtype)
+            check_dtype(dtype)
             table = [named_parts(pair, dtype, leader)[0] for pair in pairs]
-            yield _following(_checked(table), (named_parts(pair, dtype, leader) for pair in pairs))
+            yield _following(checked(table), (named_parts(pair, dtype, leader) for pair in pairs))
             return
         with _drained(iter(pairs)) as stream, ExitStack() as stack:
-            _check_dtype(dtype)
+            check_dtype(dtype)
             named = (named_parts(pair, dtype, leader) for pair in stream)
             read = _following(expected, named) if expected else self._spool(named, stack)
             yield read
@@ -97,7 +97,7 @@ class Reader:
                     _transfer(file.readinto, values)
                 yield Piece(name, offset, values)
 
-        return Weights(_checked(table), pieces)
+        return Weights(checked(table), pieces)
 
     @contextmanager
     def _file_errors(self) -> Iterator[None]:
@@ -114,12 +114,12 @@ def list_names(names: Collection[str]) -> str:
     return f"{listed} and {unlisted} more" if unlisted > 0 else listed
 
 
-def _check_dtype(dtype: object) -> None:
+def check_dtype(dtype: object) -> None:
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise InvalidError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
 
 
-def _checked(table: list[Entry]) -> list[Entry]:
+def checked(table: list[Entry]) -> list[Entry]:
     if not table:
         raise InvalidError("there are no tensors to publish")
     return table

@@ -68,7 +68,7 @@ def stage(parts: Iterable[Part], copier: CudaCopier) -> Iterator[Piece]:
     copies: deque[_Copy] = deque()
     for (name, dtype, _), start, values in parts:
         remote = copier.synchronize_if_remote(values)
-        for offset, view in _split(values, start):
+        for offset, view in split(values, start):
             if not remote:
                 yield Piece(name, offset, _flatten(view, dtype).cpu())
                 continue
@@ -91,7 +91,7 @@ def _flatten(view: Tensor, dtype: torch.dtype) -> Tensor:
     return view.to(dtype).contiguous().resolve_conj().resolve_neg().view(-1)
 
 
-def _split(tensor: Tensor, offset: int) -> Iterator[tuple[int, Tensor]]:
+def split(tensor: Tensor, offset: int) -> Iterator[tuple[int, Tensor]]:
     """Small views that cover the tensor in row-major order, so that no cast is ever large."""
     if tensor.is_contiguous():
         flat, done = tensor.view(-1), 0
@@ -107,4 +107,4 @@ def _split(tensor: Tensor, offset: int) -> Iterator[tuple[int, Tensor]]:
             yield offset + first * row, tensor[first : first + rows]
     else:
         for index in range(len(tensor)):
-            yield from _split(tensor[index], offset + index * row)
+            yield from split(tensor[index], offset + index * row)

@@ -72,6 +72,19 @@ def test_a_trainer_finds_its_ranks_and_publishes_the_checkpoint(published, way):
     assert 0 < share_changed < 0.1
 
 
+def test_shards_are_read_while_fsdp2_gathers_them(published):
+    assert 0 < exact_version(published[0], "behind")[2] < 0.1
+
+
+def test_a_change_on_one_rank_during_the_read_reaches_all_and_commits_nothing(published):
+    out, _ = published
+    told = noted(out, "changed", FOUR)
+    assert told.pop(1).startswith("InvalidError: 1.weight changed while")
+    assert all(each.startswith("RefusedError") for each in told)
+    assert exact_version(out, "after-changed")[0] == exact_version(out, "behind")[0] + 1
+    assert all(each.startswith("RefusedError") for each in noted(out, "awaited", FOUR))
+
+
 def test_a_group_need_not_be_the_world(published):
     out, _ = published
     assert noted_alike(out, "pair", [2, 3]) == command.digest(out / "ddp-start.safetensors")
