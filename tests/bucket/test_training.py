@@ -125,3 +125,56 @@ def test_the_training_log_gives_no_version_for_a_step_that_was_lost(lab, monkeyp
     assert [(line["step"], line["version"]) for line in lines] == [(1, 1), (2, None), (3, 2000)]
     assert lines[2]["digest"] == hub.status()["version"]["digest"]
     assert "sparrow export 2000 " in trainer.log
+
+
+# Steps 2 to 4 wait for the test before they learn, once their version and next batch are there.
+PAUSING_STEPS = """
+import itertools, pathlib
+from cluster import wait_for
+from sparrowrl._commands.train import loop
+from sparrowrl._trainer.submissions import Submissions
+learn, submit, steps, submitted = loop.learn, Submissions.submit, itertools.count(1), []
+def note(submissions, *arguments):
+    submitted.append(submit(submissions, *arguments))
+    return submitted[-1]
+def learn_when_told(run, *arguments):
+    if (step := next(steps)) in (2, 3):
+        run.wait()
+        wait_for(lambda: len(run._submissions.arrivals(submitted[-1])) == 2, "the next batch")
+    if step in (2, 3, 4):
+        pathlib.Path(f"at-{step}").touch()
+        wait_for(pathlib.Path(f"after-{step}").exists, "the test")
+    return learn(run, *arguments)
+loop.learn, Submissions.submit = learn_when_told, note
+def score(group, rollout):
+    return rollout.completion_tokens[0]
+"""
+
+
+@pytest.mark.slow
+def test_training_goes_on_when_a_version_read_behind_it_has_lost_its_parent(lab, monkeypatch):
+    hub, stop, folder = lab.hub(), threading.Event(), lab.folder
+    pool = lab.enter_context(ThreadPoolExecutor(1))
+    lab.callback(stop.set)
+    pool.submit(sparrowrl.run_actor, hub.actor_url, stop=stop)
+    (folder / "rewards.py").write_text(PAUSING_STEPS)
+    (folder / "prompts.json").write_text(json.dumps(list("abcdefghij")))
+    flags = f"""train --model {tiny.make_folder(folder / "model")} --prompts prompts.json --raw
+        --reward rewards:score --batch-size 2 --group 2 --max-new-tokens 2 --lr 1e-3
+        --dir train --hub {hub.trainer_url}""".split()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/helpers"), prepend=os.pathsep)
+    trainer = lab.start("trainer", *flags)
+    acts = {
+        2: lambda: lab.front.spoil(lambda r: r.method == "PUT", error(503, "SlowDown")),
+        3: hub.kill,
+        4: lambda: (lab.front.heal(), lab.replace(hub)),
+    }
+    for step, act in acts.items():
+        wait_for((folder / f"at-{step}").exists, f"step {step}")
+        act()
+        (folder / f"after-{step}").touch()
+    assert trainer.wait() == 0, trainer.log
+    lines = [json.loads(line) for line in (folder / "train/log.jsonl").read_text().splitlines()]
+    assert [line["version"] for line in lines] == [1, 2, None, 2000, 2001]
+    assert lines[-1]["digest"] == hub.status()["version"]["digest"]

@@ -105,6 +105,9 @@ def preempted(group, rollout):
     if group.index == 6 and rollout is group.rollouts[0]:
         os.kill(os.getpid(), signal.SIGTERM)
     return rollout.completion_tokens[0]
+if not os.path.exists("run/checkpoint-000002"):
+    import paused_reads
+    paused_reads.delay_the_next_read(0.5)
 """
 
 
@@ -123,6 +126,7 @@ def test_a_failure_or_sigterm_saves_the_steps_so_far(finish, model, hub, tmp_pat
     assert "has no checkpoint" in errors
     assert re.search(r"ZeroDivisionError.* at .*rewards.py:4, for the prompt '[a-l]'", errors)
     assert saved() == (2, 4, [1, 2])
+    assert read_log(tmp_path / "run")[0]["publish_seconds"] >= 0.5
 
     torchrun = *TORCHRUN, "--nproc-per-node=2", "-m", "sparrowrl"
     errors = finish(*torchrun, *flags, "rewards:preempted", status=1)

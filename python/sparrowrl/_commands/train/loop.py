@@ -14,7 +14,16 @@ from typing import Any
 
 import torch
 
-from sparrowrl import Batch, CancelledError, Group, InvalidError, SparrowError, Trainer, Version
+from sparrowrl import (
+    Batch,
+    CancelledError,
+    Group,
+    InvalidError,
+    RefusedError,
+    SparrowError,
+    Trainer,
+    Version,
+)
 from sparrowrl._commands.train import checkpoints, evaluations, models, options, world
 from sparrowrl._commands.train.learning import learn, rate_at, rewards_of
 from sparrowrl._commands.train.policy import Policy
@@ -196,7 +205,7 @@ class _Steps:
             self.policy.learning_rate = rate_at(
                 self.done + 1, last, peak=peak, warmup=flags.warmup_steps, decay=flags.lr_decay
             )
-            if (learned := learn(self.run, self.policy, batch, flags)) is None:
+            if (learned := self._learn(batch)) is None:
                 lost += time.monotonic() - began
                 continue
             self.done += 1
@@ -209,7 +218,8 @@ class _Steps:
                 or self.held_out.is_due(self.done)
             )
             with self._saving_on_failure():
-                self._publish(line, batch, step_began)
+                # A save, an evaluation or a batch with no lag would wait for the version anyway.
+                self._publish(line, batch, step_began, behind=flags.max_lag > 0 and not due)
                 lost, step_began = 0.0, time.monotonic()
                 # A save removes old checkpoints, so it must be known by then which is the best.
                 self.held_out.conclude(wait=due)
@@ -231,10 +241,23 @@ class _Steps:
         if self.flags.max_lag:
             self.held_out.begin(self.done)
 
-    def _publish(self, line: dict[str, Any], batch: Batch, step_began: float) -> None:
-        self._write_line()
+    def _learn(self, batch: Batch) -> dict[str, Any] | None:
+        """The optimizer's wait for the last version to be read counts as publishing that one."""
+        reads = self.run._behind  # noqa: SLF001
+        before = reads.step_seconds
+        learned = learn(self.run, self.policy, batch, self.flags)
+        if learned and self.unlogged:
+            learned["train_seconds"] -= reads.step_seconds - before
+            self.unlogged["publish_seconds"] += reads.step_seconds - before
+        return learned
+
+    def _publish(
+        self, line: dict[str, Any], batch: Batch, step_began: float, *, behind: bool
+    ) -> None:
         began = time.monotonic()
-        version = self.run.publish()
+        self._await_last_version()
+        self._write_line()
+        version = self.run.publish(behind=self.policy.optimizer if behind else False)
         self.unlogged = line | {
             "lag": version - 1 - min(group.version for group in batch),
             "publish_seconds": time.monotonic() - began,
@@ -244,6 +267,14 @@ class _Steps:
         }
         self.reports.show_step(self.unlogged)
         self.reports.write_samples(self.done, batch)
+
+    def _await_last_version(self) -> None:
+        try:
+            self.run.wait()
+        except RefusedError:
+            # A replaced hub may lack that version's parent. The next version makes up for both.
+            if not self.run._hub_has_lost_versions(None):  # noqa: SLF001
+                raise
 
     @contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
