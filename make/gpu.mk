@@ -5,7 +5,7 @@
 
 GPU_KIT := build/gpu-kit
 GPU_KIT_FILES := $(wildcard tests/gpu/*.py) tests/gpu/requirements.txt \
-	$(addprefix tests/helpers/,cluster.py command.py pieces.py tiny.py)
+	$(addprefix tests/helpers/,cluster.py command.py pieces.py stalls.py tiny.py)
 GPU_VENV := .venv-gpu
 GPU_PYTHON := $(if $(filter command line,$(origin PYTHON)),$(PYTHON),$(SPARROW_PYTHON))
 

@@ -1,6 +1,6 @@
 # make bench-learn                  trains real models through a hub, and shows that they learn
 # make bench-learn ARGS=--help      how to pick parts
-# make bench-train                  the update against TRL's and the first release's, and slow rewards
+# make bench-train                  the update against TRL's and the first release's, slow rewards, the stall
 
 .PHONY: bench-learn bench-train
 
@@ -10,3 +10,4 @@ bench-learn: all $(VENV)/dev-installed
 bench-train: all $(FRAMEWORKS)/installed $(RELEASE_FOLDER)/built
 	@PYTHONPATH=python:tests/helpers $(FRAMEWORKS)/bin/python bench/train/update.py $(RELEASE_FOLDER) $(ARGS)
 	@PYTHONPATH=tests/helpers $(PYTHON) bench/train/rewards.py
+	@PYTHONPATH=python:tests/helpers $(FRAMEWORKS)/bin/python bench/train/stall.py

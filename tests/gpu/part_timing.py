@@ -1,7 +1,8 @@
 """Times publish() beside a diff made on the device, and an engine's pause beside a full reload.
 
 The baseline keeps the last bf16 weights on the device, compares, and copies int32 indices and new
-values to the CPU. It codes, hashes and sends nothing. Both get the same synthetic steps.
+values to the CPU. It codes, hashes and sends nothing. Both get the same synthetic steps. It also
+times the stall that is left when the weights are read behind real forward and backward passes.
 """
 
 import dataclasses
@@ -15,6 +16,7 @@ from parts import PATIENCE
 from report import note, table
 
 import sparrowrl
+import stalls
 import tiny
 from cluster import wait_for
 from sparrowrl.engines.transformers import TransformersEngine
@@ -23,6 +25,8 @@ from sparrowrl.engines.transformers import TransformersEngine
 STEP = 2.4e-7
 # After one that warms up.
 TIMED_STEPS = 3
+# The tokens in a pass, and the passes in a step. At full size these should outlast a read.
+PASSES = {"full": (1024, 5), "tiny": (16, 1)}
 
 
 class Trial(NamedTuple):
@@ -95,6 +99,30 @@ def time_publishing(model, publisher):
     )
 
 
+class SyntheticSteps(torch.optim.Optimizer):
+    def __init__(self, model):
+        super().__init__(model.parameters(), {})
+        self.model = model
+
+    def step(self):
+        take_a_step(self.model)
+
+
+def time_the_stall(model, publisher, size):
+    length, count = PASSES[size]
+    tokens = torch.arange(length, device=model.device)[None]
+
+    def passes():
+        # Only the input gets a gradient, since the weights' would not fit beside 8B masters.
+        for _ in range(count):
+            inputs = model.get_input_embeddings()(tokens).requires_grad_()
+            model(inputs_embeds=inputs, labels=tokens, use_cache=False).loss.backward()
+
+    steps = stalls.measure(publisher, model, SyntheticSteps(model), passes, rounds=TIMED_STEPS)
+    note(f"The loop's stall, with passes of {count} x {length} tokens a step, measured:")
+    note(table(*stalls.summarise(steps)))
+
+
 def newest_update(publisher, follower):
     """Waits until the hub and the follower are both at rest."""
     newest = publisher.wait().number
@@ -137,6 +165,7 @@ def test_publishing_and_pausing(hub, tmp_path, device, size):
         note(f"The hub held the first version after {time.monotonic() - began:.1f} s, measured.")
         # With no follower yet, whose decoding would take cores from the publisher.
         time_publishing(model, publisher)
+        time_the_stall(model, publisher, size)
 
         torch.cuda.empty_cache()
         began = time.monotonic()

@@ -1,5 +1,7 @@
 """Reading weights from the device. Each case is compared with the same weights read on the CPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import distributed
@@ -10,6 +12,7 @@ import sparrowrl
 import tiny
 from pieces import assemble, assert_same, read
 from sparrowrl._weights import Reader
+from sparrowrl._weights.held import HeldWeights
 from sparrowrl._weights.staging import BUFFERS, PIECE_ELEMENTS
 
 # More than the buffers hold together, and not a whole number of them.
@@ -18,6 +21,13 @@ LARGE = (2 * BUFFERS + 1) * PIECE_ELEMENTS + 2
 
 def served(weights, dtype=None, reader=None):
     return assemble(*read(reader or Reader(), weights, dtype))
+
+
+def served_behind(held):
+    """On a thread of its own, as the publisher reads it."""
+    with ThreadPoolExecutor(1) as thread:
+        reading = thread.submit(lambda: [(n, at, v.clone()) for n, at, v in held.pieces()])
+    return assemble(held.table, reading.result())
 
 
 def stall_the_stream():
@@ -38,7 +48,9 @@ def test_any_dtype_layout_and_device_is_read_exactly():
     devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     spread = {f"{name} {at}": each.to(at) for name, each in weights.items() for at in devices}
     expected = served(weights, torch.bfloat16)
-    assert_same(served(spread, torch.bfloat16), {key: expected[key.split()[0]] for key in spread})
+    expected = {key: expected[key.split()[0]] for key in spread}
+    assert_same(served(spread, torch.bfloat16), expected)
+    assert_same(served_behind(HeldWeights(spread, torch.bfloat16, None)), expected)
 
 
 def test_every_bf16_pattern_survives(device):
@@ -68,6 +80,41 @@ def test_it_waits_for_a_step_that_is_still_queued(same_stream):
         stall_the_stream()
         weight.fill_(1)
     assert served({"w": weight}, torch.bfloat16)["w"].eq(1).all()
+
+
+@pytest.mark.cuda
+def test_a_read_behind_follows_the_step_and_does_not_wait_for_the_next_passes():
+    weight = torch.zeros(LARGE, device="cuda")
+    # Pinning memory and loading a kernel wait for the GPU, so have that done.
+    served_behind(HeldWeights({"w": weight.fill_(0)}, torch.bfloat16, None))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        stall_the_stream()
+        weight.fill_(1)
+    held = HeldWeights({"w": weight}, torch.bfloat16, None)
+    for _ in range(30):
+        stall_the_stream()
+    found = served_behind(held)
+    assert not torch.cuda.current_stream().query(), "the read waited for the passes' stream"
+    assert found["w"].eq(1).all()
+
+
+@pytest.mark.cuda
+def test_a_read_behind_makes_no_second_model():
+    weights = {f"w{index}": torch.randn(LARGE, device="cuda") for index in range(4)}
+    torch.cuda.reset_peak_memory_stats()
+    served_behind(HeldWeights(weights, torch.bfloat16, None))
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert extra <= 3 * PIECE_ELEMENTS * torch.float32.itemsize
+
+
+def test_a_change_during_a_read_behind_is_an_error(device):
+    weight = torch.randn(PIECE_ELEMENTS + 1, device=device)
+    held = HeldWeights({"w": weight}, torch.bfloat16, None)
+    weight.data[7] += 1
+    if weight.is_cuda:
+        torch.cuda.synchronize()
+    with pytest.raises(sparrowrl.InvalidError, match="w changed"):
+        served_behind(held)
 
 
 @pytest.mark.cuda
@@ -132,6 +179,9 @@ def test_a_model_under_fsdp2_is_read_exactly(offload, world_of_one, device, tmp_
     model = tiny.add_lora(tiny.make_model("qwen3_moe"))
     saved = tiny.save(model.to(device) if offload is OffloadPolicy else model, tmp_path)
     assert_same(served(fully_shard(model, offload_policy=offload())), saved)
+    held, tokens = HeldWeights(model, None, None), torch.arange(8, device=device)[None]
+    model(tokens, labels=tokens).loss.backward()
+    assert_same(served_behind(held), saved)
 
 
 def test_it_reads_what_a_collective_has_gathered(world_of_one, device):

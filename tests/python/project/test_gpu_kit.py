@@ -77,6 +77,7 @@ def test_every_part_passes_at_a_tiny_size(start_kit, tmp_path):
     assert report.count("holds the trainer's weights, bit for bit") == 2
     for row in ("Compare and nonzero", "publish()", "Full reload from RAM", "Writing the patch"):
         assert f"| {row} | " in report
+    assert "| `publish(behind=optimizer)` | " in report
     assert f"| torch | {torch.__version__.partition('+')[0]}" in report
 
 
