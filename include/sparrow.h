@@ -360,6 +360,30 @@ SPW_API spw_status spw_publisher_peek(spw_publisher *publisher, uint64_t batch, 
 SPW_API spw_status spw_publisher_refuse(spw_publisher *publisher, uint64_t batch, uint64_t index,
                                         const char *why, spw_error *err);
 
+/* As spw_publisher_submit(), for a batch of single jobs: each is wanted as soon as it ends. Jobs
+ * with the same nonzero number in `conversations`, which may be NULL, go to one actor where they
+ * can. A hub of the first release ignores those numbers. */
+SPW_API spw_status spw_publisher_submit_singly(spw_publisher *publisher, uint64_t batch,
+                                               int64_t min_version, const spw_bytes *jobs,
+                                               const uint64_t *conversations, size_t count,
+                                               spw_error *err);
+
+typedef struct spw_arrival {
+    uint64_t batch, index;
+    spw_result result; /* valid until it is refused, or its job or batch is released */
+} spw_arrival;
+
+/* Waits until a single job of any batch has a result or is dropped, and takes up to `room` of
+ * them, in the order in which they came. Each comes once, and once more after each refusal. */
+SPW_API spw_status spw_publisher_take_arrivals(spw_publisher *publisher, uint32_t timeout_ms,
+                                               spw_arrival *arrivals, size_t room, size_t *count,
+                                               spw_error *err);
+
+/* Forgets one job, which from then on counts as dropped. That cancels it if it has not ended, and
+ * frees its bytes and its result's. A hub of the first release runs it and keeps it regardless. */
+SPW_API spw_status spw_publisher_release_job(spw_publisher *publisher, uint64_t batch,
+                                             uint64_t index, spw_error *err);
+
 /* The caller sets `size` to the struct's sizeof. */
 typedef struct spw_job_state {
     size_t size;

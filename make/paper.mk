@@ -2,8 +2,9 @@
 # make bench-paper-simulated    the paper's evaluation at full size, by `sparrow plan`
 # make bench-paper-emulated     the same in miniature, on real processes; needs root; ARGS=--help
 # make bench-preemption         the 8B run in miniature, with actors that are killed; needs root
+# make bench-tails-emulated     the default scheduler and the best baseline on long tails; needs root
 
-.PHONY: bench-paper bench-paper-simulated bench-paper-emulated bench-preemption paper-lab
+.PHONY: bench-tails-emulated bench-paper bench-paper-simulated bench-paper-emulated bench-preemption paper-lab
 
 bench-paper: WRITE := --write
 bench-paper: bench-paper-simulated bench-paper-emulated
@@ -18,6 +19,9 @@ paper-lab: $(VENV)/dev-installed
 
 bench-preemption: paper-lab
 	@PYTHONPATH=bench/wan:bench/codec $(PYTHON) bench/paper/preemption.py $(ARGS)
+
+bench-tails-emulated: paper-lab all
+	@PYTHONPATH=bench/wan:bench/codec $(PYTHON) bench/paper/tails.py
 
 bench-paper-emulated: paper-lab
 	@PYTHONPATH=bench/wan:bench/codec $(PYTHON) bench/paper/emulated.py $(WRITE) $(ARGS)

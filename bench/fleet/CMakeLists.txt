@@ -6,3 +6,9 @@ target_link_libraries(bench_ledger PRIVATE sparrow_command)
 
 add_executable(bench_hub real_hub.c crowd.c)
 target_link_libraries(bench_hub PRIVATE sparrow_command)
+
+add_executable(bench_shares shares.c)
+target_link_libraries(bench_shares PRIVATE sparrow_command)
+
+add_executable(bench_sleeper sleeper.c)
+target_link_libraries(bench_sleeper PRIVATE sparrow_core)

@@ -9,6 +9,8 @@
 #include <stdlib.h>
 
 #define IDLE_WAIT_MS 1000
+/* While jobs run, the wait for another does not end when a version is staged. */
+#define IN_FLIGHT_WAIT_MS 20
 
 __typeof__(patch_add_step) __real_patch_add_step, __wrap_patch_add_step;
 
@@ -22,7 +24,7 @@ void __wrap_patch_add_step(patch *p, replica *r) {
     scaled_wait_until(began + setting("stage_seconds"));
 }
 
-static void activate_if_staged(spw_follower *f) {
+static void activate_if_staged(spw_follower *f, engine *e) {
     const spw_update *update;
     spw_error err;
     spw_status status = spw_follower_begin_update(f, 0, &update, &err);
@@ -36,6 +38,7 @@ static void activate_if_staged(spw_follower *f) {
     scaled_wait_until(began + setting("pause_seconds") +
                       (has_joined ? 0 : setting("join_seconds")));
     has_joined = true;
+    engine_pause(e, began, scaled_now());
     spw_follower_end_update(f, true);
     printf("{\"event\":\"pause\",\"version\":%" PRId64 ",\"began\":%.4f,\"at\":%.4f}\n", version,
            began, scaled_now());
@@ -57,10 +60,11 @@ static void send_result(spw_follower *f, const task *t) {
 
 static void await_job_or_ending(spw_follower *f, engine *e) {
     double left_ms = 1000 * (engine_next_end(e) - scaled_now()) / setting("speedup");
+    const double most_ms = setting("in_flight") != 0 ? IN_FLIGHT_WAIT_MS : IDLE_WAIT_MS;
     const spw_job *job;
     spw_error err;
     spw_status status =
-        spw_follower_take_job(f, (uint32_t)fmax(0, fmin(ceil(left_ms), IDLE_WAIT_MS)), &job, &err);
+        spw_follower_take_job(f, (uint32_t)fmax(0, fmin(ceil(left_ms), most_ms)), &job, &err);
     if (status == SPW_TIMEOUT)
         return;
     driver_check(status, &err);
@@ -80,8 +84,8 @@ int main(int argc, char **argv) {
     for (;;) {
         for (task ended; engine_take_ended(&gpu, scaled_now(), &ended);)
             send_result(f, &ended);
-        if (gpu.count == 0)
-            activate_if_staged(f);
+        if (gpu.count == 0 || setting("in_flight") != 0)
+            activate_if_staged(f, &gpu);
         await_job_or_ending(f, &gpu);
     }
 }

@@ -110,6 +110,7 @@ class Emulation:
             "extract_seconds": case.extract_seconds,
             "stage_seconds": case.stage_seconds,
             "bytes_per_token": case.work.bytes_per_token / scale.shrink,
+            "in_flight": int(case.work.in_flight),
             "batches": case.batches,
             "seed": case.seed,
             "join_seconds": 0,

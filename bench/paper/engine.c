@@ -35,6 +35,11 @@ static void advance(engine *e, double now) {
     e->advanced_at = now;
 }
 
+void engine_pause(engine *e, double began, double ended) {
+    advance(e, began);
+    e->advanced_at = ended;
+}
+
 void engine_open(engine *e) {
     e->speed = setting("tokens_per_second");
     e->stream_speed = setting("sequence_tokens_per_second");

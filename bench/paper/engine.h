@@ -21,6 +21,8 @@ typedef struct {
 
 void engine_open(engine *e);
 void engine_start(engine *e, const spw_job *job, double now);
+/* Its sequences gain nothing in that time. */
+void engine_pause(engine *e, double began, double ended);
 /* When the next sequence ends, or infinity. */
 double engine_next_end(const engine *e);
 /* Takes out one job that has ended by now. False if there is none. */

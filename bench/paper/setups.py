@@ -32,6 +32,8 @@ class Workload:
     sigma: float = 0
     max_tokens: int = 8192
     bytes_per_token: float = 8
+    max_lag: int = 1
+    in_flight: bool = False
 
     @property
     def model_bytes(self) -> float:

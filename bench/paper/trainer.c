@@ -1,4 +1,4 @@
-/* A real publisher at a lag of 1, which waits where a trainer would work. It publishes version 0,
+/* A real publisher which waits where a trainer would work. It publishes version 0,
  * and starts on an order. It reports each version, and each batch as it takes it.
  *
  * Versions after the one in the file "base" alternate between those in "odd" and "even". */
@@ -7,11 +7,11 @@
 
 #include <err.h>
 #include <fcntl.h>
+#include <math.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define LAG 1
 #define SLICE_BYTES MIB
 #define SEGMENT_WEIGHT_BYTES (8 * MIB)
 #define FOR_EVER UINT32_MAX
@@ -71,7 +71,7 @@ static void await_commit(void) {
 }
 
 static int64_t least_version(uint64_t batch) {
-    return batch > LAG ? (int64_t)(batch - LAG) : 0;
+    return (int64_t)fmax(0, (double)batch - setting("max_lag"));
 }
 
 static void submit(uint64_t batch) {
@@ -94,7 +94,6 @@ static double collect(uint64_t batch) {
     for (const spw_result *r = results; r < results + count; r++)
         if (r->dropped || r->versions[0].number < least_version(batch))
             errx(1, "batch %" PRIu64 ": %s", batch, r->dropped ? r->dropped : "a result is stale");
-    spw_publisher_release(publisher, batch);
     printf("{\"event\":\"batch\",\"batch\":%" PRIu64 ",\"at\":%.4f}\n", batch, at);
     return at;
 }
@@ -111,6 +110,7 @@ static spw_encoding chosen_encoding(void) {
 int main(int argc, char **argv) {
     spw_client_options options = driver_parse(argc, argv).options;
     options.threads = 1;
+    options.in_flight = setting("in_flight") != 0;
     options.encoding = chosen_encoding();
     const slice weights[] = {map_weights(setting_text("even")), map_weights(setting_text("odd"))};
     const uint16_t steps = (uint16_t)setting("batches");
@@ -120,7 +120,7 @@ int main(int argc, char **argv) {
     await_commit();
     driver_next_order();
     for (uint16_t step = 0, submitted = 0; step < steps; step++) {
-        while (submitted <= step + LAG + 1)
+        while (submitted <= step + setting("max_lag") + 1)
             submit(submitted++);
         double taken_at = collect(step);
         if (step + 1 == steps)
@@ -129,6 +129,7 @@ int main(int argc, char **argv) {
             await_commit();
         scaled_wait_until(taken_at + setting("train_seconds"));
         publish(weights[(step + 1) % 2], step + 1, setting("extract_seconds"));
+        spw_publisher_release(publisher, step);
     }
     spw_publisher_close(publisher);
     return 0;

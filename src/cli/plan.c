@@ -24,8 +24,9 @@ static json_t *timeline_as_json(const wan_result *run) {
 }
 
 static json_t *pace_as_json(const plan_outcome *o) {
-    return json_pack("{s:o,s:o,s:o}", "step_seconds", figure(o->step_seconds), "tokens_per_second",
-                     figure(o->tokens_per_second), "tokens_per_usd", figure(o->tokens_per_usd));
+    return json_pack("{s:o,s:o,s:o,s:o}", "step_seconds", figure(o->step_seconds),
+                     "tokens_per_second", figure(o->tokens_per_second), "tokens_per_usd",
+                     figure(o->tokens_per_usd), "capacity_share", figure(o->capacity_share));
 }
 
 static json_t *system_as_json(const plan_system *system, const plan_outcome *o) {
@@ -47,12 +48,29 @@ static json_t *system_as_json(const plan_system *system, const plan_outcome *o) 
     return out;
 }
 
+static const char *const changed_fields[PLAN_CHANGE_COUNT] = {"max_lag", "in_flight",
+                                                              "publish_behind"};
+
+static json_t *advice_as_json(const plan_scenario *p, const plan_report *report) {
+    json_t *advice = json_array();
+    for (plan_change change = 0; change < PLAN_CHANGE_COUNT; change++) {
+        if (!report->helps[change])
+            continue;
+        json_t *item = json_pack("{s:s,s:s}", "system", p->systems[report->fastest].name, "change",
+                                 changed_fields[change]);
+        json_object_update_new(item, pace_as_json(&report->changed[change]));
+        json_array_append_new(advice, item);
+    }
+    return advice;
+}
+
 static json_t *report_as_json(const plan_scenario *p, const plan_report *report) {
     json_t *systems = json_array();
     for (size_t i = 0; i < p->system_count; i++)
         json_array_append_new(systems, system_as_json(&p->systems[i], &report->systems[i]));
-    return json_pack("{s:i,s:O,s:o,s:o}", "format", PLAN_FORMAT, "assumed", p->assumed, "ideal",
-                     pace_as_json(&report->ideal), "systems", systems);
+    return json_pack("{s:i,s:O,s:o,s:o,s:o}", "format", PLAN_FORMAT, "assumed", p->assumed, "ideal",
+                     pace_as_json(&report->ideal), "systems", systems, "advice",
+                     advice_as_json(p, report));
 }
 
 static void print_cell(int width, int decimals, double value, const char *unit) {
@@ -67,6 +85,7 @@ static void print_pace(int width, const char *name, const plan_outcome *o) {
     print_cell(10, 1, o->step_seconds, " s");
     print_cell(9, 0, o->tokens_per_second, "");
     print_cell(10, 0, o->tokens_per_usd, "");
+    print_cell(8, 0, 100 * o->capacity_share, "%");
 }
 
 static void print_system(int width, const plan_system *system, const plan_outcome *o) {
@@ -105,6 +124,21 @@ static void print_costs(int width, const plan_scenario *p, const plan_report *re
     }
 }
 
+static void print_advice(const plan_scenario *p, const plan_report *report) {
+    static const char *const changes[PLAN_CHANGE_COUNT] = {
+        "One more version of lag", "Activating in flight", "Publishing behind training"};
+    const char *separator = "\n";
+    for (plan_change change = 0; change < PLAN_CHANGE_COUNT; change++) {
+        if (!report->helps[change])
+            continue;
+        const plan_outcome *o = &report->changed[change];
+        printf("%s%s would help: %s would take %.1f s a step, at %.0f%% of capacity.\n", separator,
+               changes[change], p->systems[report->fastest].name, o->step_seconds,
+               100 * o->capacity_share);
+        separator = "";
+    }
+}
+
 static void print_report(const plan_scenario *p, const plan_report *report) {
     int width = (int)strlen("system");
     for (size_t i = 0; i < p->system_count; i++)
@@ -112,12 +146,14 @@ static void print_report(const plan_scenario *p, const plan_report *report) {
     printf("Simulated: %zu actor%s in %zu region%s, over %" PRIu32 " steps\n\n", p->host_count,
            p->host_count == 1 ? "" : "s", p->region_count, p->region_count == 1 ? "" : "s",
            p->work.steps);
-    printf("%-*s %10s %9s %10s %6s %9s %9s  %-11s  gap under %g%% from\n", width, "system", "step",
-           "tokens/s", "tokens/$", "gap", "payload", "sync", "bottleneck", 100 * PLAN_SMALL_GAP);
+    printf("%-*s %10s %9s %10s %8s %6s %9s %9s  %-11s  gap under %g%% from\n", width, "system",
+           "step", "tokens/s", "tokens/$", "capacity", "gap", "payload", "sync", "bottleneck",
+           100 * PLAN_SMALL_GAP);
     print_pace(width, "ideal", &report->ideal);
     putchar('\n');
     for (size_t i = 0; i < p->system_count; i++)
         print_system(width, &p->systems[i], &report->systems[i]);
+    print_advice(p, report);
     print_costs(width, p, report);
     puts("\nThe ideal has the same machines, pauses and draining, and its weights move at once.");
     const char *name;

@@ -78,6 +78,18 @@ static void write_bottleneck(const json_t *status, FILE *to) {
     fputc('\n', to);
 }
 
+static void write_capacity(const json_t *status, FILE *to) {
+    const json_t *capacity = json_object_get(status, "capacity");
+    if (!json_is_object(capacity))
+        return;
+    fprintf(to, "capacity    about %s in use; unused: ",
+            cell_of(capacity, "share", "%.0f%%", 100).text);
+    write_counts(json_object_get(capacity, "unused"), "%", 100, to);
+    fputc('\n', to);
+    if (json_is_string(json_object_get(capacity, "advice")))
+        fprintf(to, "advice      %s\n", plain(capacity, "advice").text);
+}
+
 static void write_rewards(const json_t *status, FILE *to) {
     static const char *const keys[] = {"reward", "evaluation"};
     for (size_t i = 0; i < COUNT_OF(keys); i++) {
@@ -265,6 +277,7 @@ static void write_fleet(const json_t *followers, FILE *to) {
 void status_write_text(const json_t *status, FILE *to) {
     const json_t *followers = json_object_get(status, "followers");
     write_bottleneck(status, to);
+    write_capacity(status, to);
     write_reasons(followers, "fault", to);
     write_task(status, to);
     write_reasons(followers, "behind", to);

@@ -4,15 +4,48 @@
 
 #include <math.h>
 
-spw_status spw_publisher_submit(spw_publisher *p, uint64_t batch, int64_t min_version,
-                                const spw_bytes *jobs, size_t count, spw_error *err) {
+static spw_status submit(spw_publisher *p, uint64_t batch, int64_t min_version, new_jobs jobs,
+                         spw_error *err) {
     if (p->client.options.part)
         return FAIL(err, SPW_INVALID, "only part 0 of a publisher submits jobs");
     client_lock(&p->client);
     spw_status status = client_status(&p->client, err);
     if (status == SPW_OK)
-        status = batch_list_submit(&p->batches, batch, min_version, jobs, count, err);
+        status = batch_list_submit(&p->batches, batch, min_version, jobs, err);
     return client_unlock(&p->client, status);
+}
+
+spw_status spw_publisher_submit(spw_publisher *p, uint64_t batch, int64_t min_version,
+                                const spw_bytes *jobs, size_t count, spw_error *err) {
+    return submit(p, batch, min_version, (new_jobs){.payloads = jobs, .count = count}, err);
+}
+
+spw_status spw_publisher_submit_singly(spw_publisher *p, uint64_t batch, int64_t min_version,
+                                       const spw_bytes *jobs, const uint64_t *conversations,
+                                       size_t count, spw_error *err) {
+    return submit(p, batch, min_version, (new_jobs){jobs, count, true, conversations}, err);
+}
+
+spw_status spw_publisher_take_arrivals(spw_publisher *p, uint32_t timeout_ms, spw_arrival *arrivals,
+                                       size_t room, size_t *count, spw_error *err) {
+    client *c = &p->client;
+    const int64_t deadline = clock_ms() + timeout_ms;
+    if (!room)
+        return FAIL(err, SPW_INVALID, "there is no room for an arrival");
+    client_lock(c);
+    while (!(*count = batch_list_take_arrivals(&p->batches, arrivals, room))) {
+        const char *awaited =
+            p->batches.able_actors ? "a job to end" : "a job, and no actor is ready to take one";
+        if (!client_wait(c, deadline))
+            return client_unlock(c, client_timed_out(c, awaited, err));
+    }
+    return client_unlock(c, SPW_OK);
+}
+
+spw_status spw_publisher_release_job(spw_publisher *p, uint64_t batch, uint64_t index,
+                                     spw_error *err) {
+    client_lock(&p->client);
+    return client_unlock(&p->client, batch_list_release_job(&p->batches, batch, index, err));
 }
 
 spw_status spw_publisher_collect(spw_publisher *p, uint64_t batch, uint32_t timeout_ms,

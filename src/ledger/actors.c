@@ -48,6 +48,9 @@ static void take_back_queued(ledger *l, actor *a) {
 spw_status actor_report(ledger *l, actor *a, const ledger_event *event, spw_error *err) {
     const ledger_report *report = &event->report;
     a->round_trip_ms = event->round_trip_ms;
+    if (report->active.version == a->report.staged && !actor_has(a, a->report.staged) &&
+        a->report.active.version != LEDGER_NO_VERSION)
+        a->activation_ms = l->now - estimate_activation_start(l, a);
     if (report->staged != a->report.staged)
         a->staged_at = l->now;
     a->report = *report;

@@ -121,7 +121,7 @@ void baselines_schedule(ledger *l) {
     double unmeasured = mean_tau(l);
     for (size_t i = 0; i < l->batch_count; i++) {
         batch *b = l->batches[i];
-        if (!b->queue.count || l->head == LEDGER_NO_VERSION || b->row.min_version > l->head)
+        if (!b->queue.count || !batch_may_run(l, b))
             continue;
         if (l->run.options.policy != LEDGER_POLICY_PAPER_CODE)
             split_by_weight(l, b, unmeasured);

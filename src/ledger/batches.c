@@ -154,6 +154,9 @@ spw_status batches_submit(ledger *l, const ledger_event *event, spw_error *err) 
             return FAIL_MEMORY(err);
         ledger_emit_job(l, LEDGER_ADD_JOB, j);
     }
+    b->is_single = event->conversations != NULL;
+    for (size_t i = 0; event->conversations && i < event->count; i++)
+        b->jobs[event->first_index + i]->conversation = event->conversations[i];
     return SPW_OK;
 }
 
@@ -173,6 +176,23 @@ spw_status batches_refuse(ledger *l, const ledger_event *event, spw_error *err) 
         j && (j->row.state == LEDGER_JOB_DONE || ledger_is_placeholder(&j->row));
     if (has_result && j->row.lease == event->lease)
         lease_refuse_result(l, j);
+    return SPW_OK;
+}
+
+spw_status batches_forget_job(ledger *l, const ledger_event *event, spw_error *err) {
+    TRY(check_epoch(l, event->epoch, err));
+    batch *b = batch_find(l, event->batch);
+    job *j = b && event->first_index < b->count ? b->jobs[event->first_index] : NULL;
+    if (!j || (ledger_is_placeholder(&j->row) && !j->row.size))
+        return SPW_OK;
+    lease_forget(l, j);
+    if (j->row.state == LEDGER_JOB_WAITING)
+        jobs_remove(&b->queue, j);
+    l->payload_bytes -= j->row.size;
+    job_enter(j, LEDGER_JOB_DROPPED);
+    j->row.cause = LEDGER_CAUSE_DISCARDED;
+    j->row.lease = j->row.actor = j->row.size = 0;
+    ledger_emit_job(l, LEDGER_SAVE_JOB, j);
     return SPW_OK;
 }
 

@@ -9,18 +9,24 @@
 #define DURATIONS_PER_MEDIAN 8
 /* If an actor's pace changes by this factor, that is not noise and its history is discarded. */
 #define REAL_CHANGE 2.0
-/* Within this factor of the fleet's duration, only this share of an actor's difference counts. */
-#define CLEAR_DIFFERENCE 1.5
-#define BELIEVED_DIFFERENCE 0.25
+/* How much one result's pace differs by chance. */
+#define RESULT_NOISE 0.25
 
-/* OVERDUE_JOB and STALE_IDLENESS are in mean job durations. LEAST_LEFT is a share of a job. */
+/* In mean job durations. */
 #define OVERDUE_JOB 2.5
-#define LEAST_LEFT 0.25
+#define SLOW_JOB 1.5
 #define STALE_IDLENESS 32
+/* Shares of a job. */
+#define DONE_PER_DURATION 0.7
+#define LEAST_LEFT 0.1
+/* A slow actor's share counts as small up to this many jobs. */
+#define FEW_JOBS 5
 
 void estimate_advance(const ledger *l, actor *a) {
-    if (a->running.count)
+    if (a->running.count) {
         a->recent.busy_ms += (double)(l->now - a->measured_at);
+        a->engine_ms += (double)(l->now - a->measured_at) / a->running.count;
+    }
     a->measured_at = l->now;
 }
 
@@ -40,42 +46,59 @@ static void add_duration(ledger *l, int64_t duration) {
     l->median_ms = later(1, sorted[count / 2]);
 }
 
+static history added(const history *a, double weight, const history *b) {
+    return (history){weight * a->results + b->results, weight * a->tokens + b->tokens,
+                     weight * a->job_ms + b->job_ms, weight * a->engine_ms + b->engine_ms,
+                     weight * a->busy_ms + b->busy_ms};
+}
+
 static void merge_recent_into_past(actor *a) {
-    const history *past = &a->past, *recent = &a->recent;
+    history *past = &a->past, *recent = &a->recent;
     double kept = 0;
     if (past->tokens > 0) {
         double change = (recent->job_ms / recent->tokens) / (past->job_ms / past->tokens);
-        bool spans_whole_jobs = recent->busy_ms * a->recent_results >= recent->job_ms;
+        bool spans_whole_jobs = recent->busy_ms * recent->results >= recent->job_ms;
         if (!spans_whole_jobs || (change < REAL_CHANGE && change > 1 / REAL_CHANGE))
-            kept = pow(KEPT_PER_RESULT, a->recent_results);
+            kept = pow(KEPT_PER_RESULT, recent->results);
     }
-    a->past = (history){kept * past->tokens + recent->tokens, kept * past->job_ms + recent->job_ms,
-                        kept * past->busy_ms + fmax(1, recent->busy_ms)};
-    a->recent = (history){0};
-    a->recent_results = a->exclusions = 0;
+    recent->busy_ms = fmax(1, recent->busy_ms);
+    *past = added(past, kept, recent);
+    *recent = (history){0};
+    a->exclusions = 0;
 }
 
 void estimate_result(ledger *l, const job *j, uint64_t tokens) {
     actor *a = j->holder;
+    batch *b = j->batch;
     if (!j->started)
         return;
-    /* Jobs that report no tokens are assumed to be of equal size. */
-    double size = (double)max_u64(1, tokens);
-    add_duration(l, l->now - j->started_at);
-    l->job_tokens =
-        l->job_tokens > 0 ? KEPT_JOB_TOKENS * l->job_tokens + (1 - KEPT_JOB_TOKENS) * size : size;
     estimate_advance(l, a);
-    a->recent.tokens += size;
-    a->recent.job_ms += (double)later(1, l->now - j->started_at);
+    /* Jobs that report no tokens are assumed to be of equal size. */
+    const history result = {.results = 1,
+                            .tokens = (double)max_u64(1, tokens),
+                            .job_ms = (double)later(1, l->now - j->started_at),
+                            .engine_ms =
+                                fmax(1.0 / a->running.count, a->engine_ms - j->engine_ms_at_start)};
+    add_duration(l, l->now - j->started_at);
+    l->job_tokens +=
+        (l->job_tokens > 0 ? 1 - KEPT_JOB_TOKENS : 1) * (result.tokens - l->job_tokens);
+    b->ended = added(&b->ended, 1, &result);
+    if (!b->is_single && b->in_state[LEDGER_JOB_WAITING] + b->in_state[LEDGER_JOB_LEASED] == 1)
+        crowding_note_batch(&l->crowding, &b->ended);
+    a->recent = added(&a->recent, 1, &result);
     /* Jobs that start together finish shortest first, so a partial round would skew the speed. */
-    if (++a->recent_results >= 2 * a->report.capacity || a->running.count == 1)
+    if (a->recent.results >= 2 * a->report.capacity || a->running.count == 1)
         merge_recent_into_past(a);
+}
+
+static history history_of(const actor *a) {
+    return added(&a->past, 1, &a->recent);
 }
 
 /* The pace for a job of mean size, so that a run of short jobs is not mistaken for speed. */
 static pace pace_from(const ledger *l, const history *past) {
     double jobs = past->tokens / l->job_tokens;
-    return (pace){past->job_ms / jobs, past->busy_ms / jobs};
+    return (pace){past->job_ms / jobs, past->engine_ms / jobs};
 }
 
 int64_t estimate_longest_ms(const ledger *l) {
@@ -88,16 +111,27 @@ int64_t estimate_longest_ms(const ledger *l) {
 pace estimate_fleet(const ledger *l) {
     history sum = {0};
     for (size_t i = 0; i < l->actor_count; i++) {
-        const history *past = &l->actors[i]->past;
-        sum.tokens += past->tokens;
-        sum.job_ms += past->job_ms;
-        sum.busy_ms += past->busy_ms;
+        const history own = history_of(l->actors[i]);
+        sum = added(&sum, 1, &own);
     }
     return sum.tokens > 0 ? pace_from(l, &sum) : (pace){0};
 }
 
+/* Believes only as much of a difference as chance does not explain. Otherwise equal actors would
+ * get unequal loads, and those would be measured as more difference. */
+static double believed(double own, double fleet, double results) {
+    const double gap = log(own / fleet), noise = RESULT_NOISE * RESULT_NOISE / results;
+    return gap * gap > noise ? fleet * exp(gap - noise / gap) : fleet;
+}
+
 static pace pace_of(const ledger *l, const actor *a, pace fleet) {
-    pace p = a->past.tokens > 0 ? pace_from(l, &a->past) : fleet;
+    const history own = history_of(a);
+    pace p = fleet;
+    if (own.tokens > 0) {
+        p = pace_from(l, &own);
+        p = (pace){believed(p.duration_ms, fleet.duration_ms, own.results),
+                   believed(p.interval_ms, fleet.interval_ms, own.results)};
+    }
     if (p.duration_ms == 0) {
         p.duration_ms = (double)lease_length(l) / MEDIANS_PER_LEASE;
         p.interval_ms = p.duration_ms / a->report.capacity;
@@ -125,6 +159,10 @@ static double ms_until_staged(const ledger *l, const actor *a, uint64_t version)
     return ms_until(l, (double)later(a->staged_at, to->committed_at) + transfer_ms);
 }
 
+int64_t estimate_activation_start(const ledger *l, const actor *a) {
+    return l->run.options.in_flight ? a->staged_at : later(a->staged_at, a->measured_at);
+}
+
 static double ms_until_active(const ledger *l, const actor *a, uint64_t version, pace p) {
     double staging = ms_until_staged(l, a, version);
     bool drains = !l->run.options.in_flight;
@@ -135,27 +173,14 @@ static double ms_until_active(const ledger *l, const actor *a, uint64_t version,
     }
     if (actor_newest(a) < version)
         return staging;
-    return ms_until(l, (double)(drains ? later(a->staged_at, a->measured_at) : a->staged_at));
+    return ms_until(l, (double)(estimate_activation_start(l, a) + a->activation_ms));
 }
 
-/* Lengths have a long tail, so a job that has run for the mean duration counts as half done. */
+/* Lengths have a long tail, so a job that has run for the mean duration is not yet done. */
 static double running_jobs_left(const ledger *l, const actor *a, pace p) {
-    if (!a->running.count)
-        return 0;
-    int64_t age = l->now - (a->running.first->started_at + a->running.last->started_at) / 2;
-    return a->running.count * fmax(LEAST_LEFT, 1 - (double)age / (2 * p.duration_ms));
-}
-
-/* A full engine's jobs last longer the more it is given. Reading that as slowness would flip the
- * shares every step, so a duration counts only as far as the interval between results agrees. */
-static double own_duration(pace p, pace fleet) {
-    if (fleet.duration_ms == 0)
-        return p.duration_ms;
-    double by_duration = p.duration_ms / fleet.duration_ms,
-           by_interval = p.interval_ms / fleet.interval_ms;
-    double agreed = fmax(fmin(by_duration, by_interval), fmin(fmax(by_duration, by_interval), 1));
-    bool is_clear = agreed > CLEAR_DIFFERENCE || agreed < 1 / CLEAR_DIFFERENCE;
-    return fleet.duration_ms * (is_clear ? agreed : 1 + BELIEVED_DIFFERENCE * (agreed - 1));
+    const double ages = a->running.count * (double)l->now - a->started_at_sum;
+    return fmax(LEAST_LEFT * a->running.count,
+                a->running.count - DONE_PER_DURATION * ages / p.duration_ms);
 }
 
 forecast estimate_forecast(const ledger *l, actor *a, uint64_t min_version, pace fleet) {
@@ -165,8 +190,12 @@ forecast estimate_forecast(const ledger *l, actor *a, uint64_t min_version, pace
     double backlog = a->queued.count;
     if (is_ready || l->run.options.in_flight)
         backlog += running_jobs_left(l, a, p);
-    /* Even a single job takes a whole duration, which keeps slow engines from getting any. */
-    return (forecast){a, wait + own_duration(p, fleet) + backlog * p.interval_ms, p.interval_ms};
+    const bool is_slow = fleet.duration_ms > 0 && p.duration_ms > SLOW_JOB * fleet.duration_ms;
+    /* An engine with room is no faster for having fewer jobs. So a slow actor gets none, and not a
+     * few that would end late. */
+    const double alone_ms = fmin(p.duration_ms, FEW_JOBS * p.interval_ms);
+    return (forecast){a, wait + backlog * p.interval_ms, p.interval_ms,
+                      is_slow ? wait + alone_ms : 0};
 }
 
 bool estimate_is_stale(const ledger *l, const actor *a) {

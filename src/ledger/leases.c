@@ -50,6 +50,7 @@ void lease_attach(ledger *l, job *j, actor *a, int64_t until) {
 
 static void detach(ledger *l, job *j) {
     estimate_advance(l, j->holder);
+    j->holder->started_at_sum -= j->started ? (double)j->started_at : 0;
     jobs_remove(j->started ? &j->holder->running : &j->holder->queued, j);
     timer_cancel(&l->expiries, &j->expiry);
     j->holder = NULL;
@@ -68,6 +69,7 @@ void lease_grant(ledger *l, job *j, actor *a) {
     l->out_of_memory |= !map_put(&l->jobs_by_lease, j->row.lease, j);
     lease_attach(l, j, a, l->now + length_for(l, j, a));
     trust_note_grant(l, a);
+    conversations_note_grant(l, j);
     ledger_emit_job(l, LEDGER_SAVE_JOB, j);
     ledger_emit_job(l, LEDGER_GRANT, j);
 }
@@ -78,6 +80,8 @@ void lease_start(ledger *l, job *j) {
     jobs_insert(&j->holder->running, j, NULL);
     j->started = true;
     j->started_at = l->now;
+    j->engine_ms_at_start = j->holder->engine_ms;
+    j->holder->started_at_sum += (double)l->now;
     j->holder->running_at_last_start = j->holder->running.count;
 }
 

@@ -24,6 +24,7 @@ void ledger_close(ledger *l) {
     map_free(&l->actors_by_id);
     map_free(&l->jobs_by_lease);
     map_free(&l->repeats);
+    conversations_free(&l->conversations);
     timers_free(&l->expiries);
     free(l->repeat_ring);
     free(l->actions);
@@ -51,6 +52,7 @@ static spw_status commit_version(ledger *l, const ledger_event *event, spw_error
     if (version == LEDGER_NO_VERSION || (l->head != LEDGER_NO_VERSION && version <= l->head))
         return FAIL(err, SPW_INVALID, "version numbers must grow");
     l->head = version;
+    usage_note_version(l);
     l->delta_bytes += event->bytes;
     l->versions[version % LEDGER_KEPT_VERSIONS] =
         (version_record){event->weights, l->delta_bytes, l->now};
@@ -122,6 +124,8 @@ static spw_status handle(ledger *l, const ledger_event *event, ledger_verdict *v
         return batches_release(l, event, err);
     case LEDGER_REFUSE:
         return batches_refuse(l, event, err);
+    case LEDGER_FORGET:
+        return batches_forget_job(l, event, err);
     case LEDGER_JOIN:
         return actor_join(l, event, err);
     default:

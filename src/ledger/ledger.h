@@ -20,6 +20,7 @@
 #define LEDGER_MAX_TASK 64        /* bytes of a task's name */
 #define LEDGER_KEPT_VERSIONS 1024 /* older ones can no longer be verified */
 #define LEDGER_KEPT_REPEATS 65536 /* accepted leases remembered after their batch is released */
+#define LEDGER_KEPT_CONVERSATIONS 65536
 
 #define LEDGER_LEAST_LEASE_MS 10000 /* by default */
 /* Until completion times are known, a lease lasts this many times the shortest lease. */
@@ -95,7 +96,8 @@ typedef struct {
     uint64_t lease, actor; /* when leased or done; otherwise 0 */
 } ledger_job_row;
 
-/* The trainer has its result from an earlier ledger. It runs only if that result is refused. */
+/* The trainer has released the job, or has its result from an earlier ledger. It runs only if that
+ * result is refused. */
 static inline bool ledger_is_placeholder(const ledger_job_row *job) {
     return job->state == LEDGER_JOB_DROPPED && job->cause == LEDGER_CAUSE_DISCARDED;
 }
@@ -120,10 +122,10 @@ typedef enum {
 
     /* From the trainer. Each may be repeated. */
     LEDGER_OPEN,    /* `trainer`, `options`: starts a new epoch, unless it is the same trainer */
-    LEDGER_SUBMIT,  /* `epoch`, `batch`, `min_version`, `first_index`, `sizes`, `answered`, `count`
-                     */
+    LEDGER_SUBMIT,  /* `epoch`, `batch`, `min_version`, `first_index`, `count` and its arrays */
     LEDGER_RELEASE, /* `epoch`, `batch`: forgets it, finished or not */
     LEDGER_REFUSE,  /* `epoch`, `batch`, `first_index`, `lease`: that accepted result is unusable */
+    LEDGER_FORGET,  /* `epoch`, `batch`, `first_index`: that job becomes an empty placeholder */
 
     /* From `actor`. */
     LEDGER_JOIN,       /* as a report, with `task`, `leases`, `count`: even those with results */
@@ -155,8 +157,9 @@ typedef struct {
     const char *task;       /* may be NULL */
     bool is_result;
     uint64_t lease, tokens;
-    const uint32_t *sizes; /* of the jobs' payloads */
-    const bool *answered;  /* may be NULL; a new job marked here is a placeholder */
+    const uint32_t *sizes;         /* of the jobs' payloads */
+    const bool *answered;          /* may be NULL; a new job marked here is a placeholder */
+    const uint64_t *conversations; /* NULL unless the jobs are single; 0 for a job that has none */
     const uint64_t *leases;
     const ledger_weights *used;
     size_t count;
@@ -242,6 +245,15 @@ spw_status ledger_restore_job(ledger *l, const ledger_job_row *row, int64_t now,
 
 /* ---- Views. Counters start from zero with each process. -------------------------------------- */
 
+/* What an engine's capacity is used for, or why it is not. */
+typedef enum {
+    LEDGER_USE_GENERATING,
+    LEDGER_USE_DRAINING,
+    LEDGER_USE_NO_JOBS,
+    LEDGER_USE_WAITING, /* for its version, or behind jobs that are needed sooner */
+    LEDGER_USE_COUNT
+} ledger_use;
+
 typedef struct {
     ledger_run_row run; /* with the defaults filled in */
     uint64_t head;      /* the newest version, or LEDGER_NO_VERSION */
@@ -277,6 +289,8 @@ typedef struct {
 /* ledger_describe() visits every actor. ledger_run() takes constant time. */
 ledger_view ledger_describe(const ledger *l);
 const ledger_run_row *ledger_run(const ledger *l);
+/* An estimate, summed over the actors, as of the last step. It takes constant time. */
+void ledger_usage(const ledger *l, double engine_ms[LEDGER_USE_COUNT]);
 
 /* Each is false if there is no such thing. Positions count from 0, and hold until the next step. */
 bool ledger_batch_at(const ledger *l, size_t position, ledger_batch_view *out);

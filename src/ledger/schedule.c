@@ -31,4 +31,5 @@ void schedule_if_due(ledger *l) {
         policy_schedule(l);
     else
         baselines_schedule(l);
+    usage_review(l);
 }

@@ -18,6 +18,14 @@ typedef struct {
     uint32_t count;
 } job_list;
 
+/* Sums over results. */
+typedef struct {
+    double results, tokens;
+    double job_ms;    /* the jobs' durations added up, though they overlap in time */
+    double engine_ms; /* the same, with each moment divided among the jobs that were running */
+    double busy_ms;   /* time with at least one job running, also for jobs that have not ended */
+} history;
+
 struct job {
     timer expiry; /* first, so that a timer leads back to its job */
     ledger_job_row row;
@@ -30,7 +38,9 @@ struct job {
     uint8_t moves;     /* how often it has left an actor before it started */
     uint8_t takebacks; /* how often it has been taken from a hoarder */
     uint64_t taker;
+    uint64_t conversation; /* or 0 */
     int64_t granted_at, started_at;
+    double engine_ms_at_start; /* its holder's `engine_ms` */
     uint64_t tokens;
 };
 
@@ -40,15 +50,11 @@ struct batch {
     size_t count, capacity;
     uint32_t in_state[LEDGER_JOB_STATE_COUNT];
     job_list queue; /* jobs that have failed come first */
+    history ended;
+    bool is_single; /* each job is wanted as soon as it ends; the trainer says so again after a
+                       restart */
     bool was_split; /* a baseline policy has already divided it among the actors */
 };
-
-/* Sums over an actor's results. Older results are weighted down exponentially. */
-typedef struct {
-    double tokens;
-    double job_ms;  /* the jobs' durations added up, though they overlap in time */
-    double busy_ms; /* time with at least one job running */
-} history;
 
 /* What trust.c knows of an actor. */
 typedef struct {
@@ -76,28 +82,57 @@ struct actor {
     int64_t round_trip_ms;
     standing standing;
     int64_t staged_at;
+    int64_t activation_ms; /* how long its engine last took to load a version */
     job_list queued, running;
     job_list assigned; /* waiting jobs that a baseline keeps for it */
     uint64_t verdicts[LEDGER_VERDICT_COUNT];
 
-    history past;
-    history recent; /* results not yet merged into `past` */
-    uint32_t recent_results;
+    history past;        /* older results are weighted down exponentially */
+    history recent;      /* results not yet merged into `past` */
     uint32_t exclusions; /* batches that the paper's policy left it out of since `past` changed */
     int64_t measured_at; /* when a job last started or ended */
+    double engine_ms; /* the share of the engine that one job would have had, had it always run */
+    double started_at_sum; /* of the running jobs */
     uint32_t running_at_last_start;
+    double most_running; /* lately */
 };
 
 typedef struct {
     double duration_ms; /* of a job, from start to end */
-    double interval_ms; /* between results, while there is work */
+    double interval_ms; /* of the engine, for each job */
 } pace;
 
 /* A prediction that the actor would finish n more jobs `base_ms + n * job_ms` from now. */
 typedef struct {
     actor *actor;
     double base_ms, job_ms;
+    double
+        first_ms; /* if its jobs take clearly longer than the fleet's, none ends sooner; else 0 */
 } forecast;
+
+/* The sums of a line's fit. */
+typedef struct {
+    double count, x, y, xx, xy, yy;
+} crowding;
+
+typedef struct {
+    id_map homes; /* by conversation, into `ring`, which ages them out */
+    struct home *ring;
+    uint64_t count;
+} conversations;
+
+/* Older versions' times are weighted down. */
+typedef struct {
+    double part_ms, whole_ms;
+} recent_share;
+
+typedef struct {
+    int64_t noted_at;
+    double engines[LEDGER_USE_COUNT];   /* since then */
+    double engine_ms[LEDGER_USE_COUNT]; /* until then */
+    bool jobs_wait;
+    recent_share draining, queue_empty;
+} usage;
 
 typedef struct {
     ledger_weights weights;
@@ -136,6 +171,9 @@ struct ledger {
     int64_t median_ms; /* 0 until known */
 
     double job_tokens; /* the recent mean */
+    crowding crowding;
+    conversations conversations;
+    usage usage;
 
     int64_t scheduled_at, schedule_due;
     forecast forecasts[LEDGER_MAX_ACTORS]; /* scratch */
@@ -213,6 +251,15 @@ static inline uint32_t actor_slots(const ledger *l, const actor *a) {
     return a->strikes > 1 || actor_is_suspended(l, a) ? 1 : a->report.capacity;
 }
 
+/* Grants beyond the actor's slots, so that its engine need not wait a round trip for a job. */
+static inline uint32_t actor_spare_grants(const actor *a) {
+    return actor_has_faults(a) ? 0 : 1 + a->report.capacity / 8;
+}
+
+static inline bool batch_may_run(const ledger *l, const batch *b) {
+    return l->head != LEDGER_NO_VERSION && b->row.min_version <= l->head;
+}
+
 /* ledger.c */
 void ledger_emit(ledger *l, ledger_action action);
 void ledger_emit_job(ledger *l, ledger_action_kind kind, const job *j);
@@ -224,6 +271,7 @@ spw_status batches_open_epoch(ledger *l, const ledger_event *event, spw_error *e
 spw_status batches_submit(ledger *l, const ledger_event *event, spw_error *err);
 spw_status batches_release(ledger *l, const ledger_event *event, spw_error *err);
 spw_status batches_refuse(ledger *l, const ledger_event *event, spw_error *err);
+spw_status batches_forget_job(ledger *l, const ledger_event *event, spw_error *err);
 void batches_free(ledger *l);
 ledger_options options_with_defaults(ledger_options options);
 
@@ -256,7 +304,7 @@ void lease_lose(ledger *l, job *j, ledger_cause cause);
 void lease_revoke(ledger *l, job *j, ledger_cause cause);
 void lease_revoke_unknown(ledger *l, const actor *a, uint64_t lease);
 void leases_expire(ledger *l);
-/* For a job whose batch is going away. */
+/* For a job that the trainer has released. If it was waiting, it is then in its batch's queue. */
 void lease_forget(ledger *l, job *j);
 
 /* moves.c: jobs that have not started go to actors that would finish them sooner */
@@ -283,11 +331,32 @@ void estimate_result(ledger *l, const job *j, uint64_t tokens);
 
 /* The longest of the recent jobs' durations, or 0 if none has ended. */
 int64_t estimate_longest_ms(const ledger *l);
+/* When it could begin to load its staged version, if it runs no job that holds that up. */
+int64_t estimate_activation_start(const ledger *l, const actor *a);
 /* All zeros until measured. */
 pace estimate_fleet(const ledger *l);
 forecast estimate_forecast(const ledger *l, actor *a, uint64_t min_version, pace fleet);
 /* True if the actor has been idle for so long that its measured speed may be out of date. */
 bool estimate_is_stale(const ledger *l, const actor *a);
+
+/* crowding.c: whether more jobs on an engine slow each other down */
+void crowding_note_batch(crowding *c, const history *jobs);
+/* From 0 if they are not known to, to 1 on full engines. */
+double crowding_level(const crowding *c);
+
+/* conversations.c: turns return to the actor that has their prefix */
+void conversations_note_grant(ledger *l, const job *j);
+void conversations_send_home(ledger *l, batch *b, pace fleet);
+void conversations_free(conversations *c);
+
+/* usage.c: the share of the engines' capacity that is in use */
+void usage_note_version(ledger *l);
+/* Call at the end of each scheduling pass. */
+void usage_review(ledger *l);
+/* Of the engines' recent capacity, and of the recent time. */
+double usage_draining_share(const ledger *l);
+double usage_queue_empty_share(const ledger *l);
+void usage_so_far(const ledger *l, double engine_ms[LEDGER_USE_COUNT]);
 
 /* schedule.c: when jobs are handed out */
 void schedule_soon(ledger *l);

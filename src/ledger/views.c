@@ -22,6 +22,10 @@ const ledger_run_row *ledger_run(const ledger *l) {
     return &l->run;
 }
 
+void ledger_usage(const ledger *l, double engine_ms[LEDGER_USE_COUNT]) {
+    usage_so_far(l, engine_ms);
+}
+
 static bool describe_batch(const batch *b, ledger_batch_view *out) {
     if (!b)
         return false;

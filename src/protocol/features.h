@@ -14,11 +14,12 @@ typedef uint64_t feature_set;
 #define FEATURE_OUTDATED ((feature_set)1 << 5)  /* a publisher hears of another's version */
 #define FEATURE_JOINS ((feature_set)1 << 6)     /* followers start from a relay or the base model */
 #define FEATURE_BUCKET ((feature_set)1 << 7)    /* followers read files from a bucket */
-#define FEATURE_CURVES ((feature_set)1 << 8) /* trainers report rewards, and time spent on them */
+#define FEATURE_CURVES ((feature_set)1 << 8)  /* trainers report rewards, and time spent on them */
+#define FEATURE_SINGLES ((feature_set)1 << 9) /* trainers release jobs one by one */
 
 #define KNOWN_FEATURES                                                                             \
     (FEATURE_FRAGMENTS | FEATURE_RECALL | FEATURE_REFUSAL | FEATURE_TASKS | FEATURE_PASSES |       \
-     FEATURE_OUTDATED | FEATURE_JOINS | FEATURE_BUCKET | FEATURE_CURVES)
+     FEATURE_OUTDATED | FEATURE_JOINS | FEATURE_BUCKET | FEATURE_CURVES | FEATURE_SINGLES)
 
 /* What one end announces in HELLO or WELCOME. The first release sends none of it: all zeros. */
 typedef struct {

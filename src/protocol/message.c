@@ -343,7 +343,23 @@ static void code_submit(coder *c, message *m) {
     s->min_version = code_varint(c, s->min_version, INT64_MAX);
     s->first_index = code_count(c, s->first_index, INT32_MAX);
     CODE_LIST(c, s->jobs, s->count, MAX_OPEN_JOBS, code_job);
-    code_task(c, s->task);
+    if (code_optional(c, s->task[0] || s->conversations.size))
+        code_text(c, s->task, sizeof s->task);
+    if (code_optional(c, s->conversations.size)) {
+        s->conversations = code_blob(c, s->conversations, s->count * sizeof(uint64_t));
+        c->in.failed |=
+            s->conversations.size && s->conversations.size < s->count * sizeof(uint64_t);
+    }
+}
+
+static void code_index(coder *c, void *item) {
+    uint32_t *index = item;
+    *index = code_count(c, *index, INT32_MAX);
+}
+
+static void code_forget(coder *c, message *m) {
+    m->forget.batch = code_varint(c, m->forget.batch, UINT64_MAX);
+    CODE_LIST(c, m->forget.indices, m->forget.count, MAX_OPEN_JOBS, code_index);
 }
 
 static void code_batch(coder *c, void *item) {
@@ -495,6 +511,7 @@ static const struct {
     [MSG_REFUSE] = {FROM_TRAINER, FEATURE_REFUSAL, code_refuse},
     [MSG_SCORING] = {FROM_TRAINER, FEATURE_CURVES, code_scoring},
     [MSG_CURVE] = {FROM_TRAINER, FEATURE_CURVES, code_curve},
+    [MSG_FORGET] = {FROM_TRAINER, FEATURE_SINGLES, code_forget},
     [MSG_JOIN] = {FROM_FOLLOWER, 0, code_join},
     [MSG_GRANT] = {FROM_HUB, 0, code_grant},
     [MSG_REVOKE] = {FROM_HUB, 0, code_revoke},
@@ -520,6 +537,7 @@ bool message_follows_jobs(message_type type) {
     case MSG_OUTCOME:
     case MSG_AWAIT:
     case MSG_REFUSE:
+    case MSG_FORGET:
     case MSG_GRANT:
     case MSG_REVOKE:
     case MSG_RESULT:

@@ -55,6 +55,7 @@ typedef enum {
     MSG_REFUSE = 45,
     MSG_SCORING = 46,
     MSG_CURVE = 47,
+    MSG_FORGET = 48,
     MSG_JOIN = 50,
     MSG_GRANT = 51,
     MSG_REVOKE = 52,
@@ -273,12 +274,19 @@ typedef struct {
     const submitted_job *jobs;
     size_t count;
     char task[MAX_NAME + 1]; /* empty if any actor will do */
+    slice conversations;     /* empty, or for single jobs a little-endian u64 for each */
 } msg_submit;
 
 typedef struct {
     const uint64_t *batches;
     size_t count;
 } msg_keep;
+
+typedef struct {
+    uint64_t batch;
+    const uint32_t *indices;
+    size_t count;
+} msg_forget;
 
 /* What a job produced, and every set of weights that it ran on. */
 typedef struct {
@@ -384,6 +392,7 @@ typedef struct {
         uint64_t missing; /* the parcel */
         msg_submit submit;
         msg_keep keep;
+        msg_forget forget;
         msg_outcome outcome;
         uint64_t fleet; /* how many actors can take jobs */
         uint64_t await; /* the batch */

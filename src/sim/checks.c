@@ -191,7 +191,8 @@ void check_consumed(world *w, const prompt *p) {
         return;
     }
     /* The bound comes from the hub's newest version, independently of the trainer's request. */
-    uint64_t least = w->hub.head - min_u64(w->hub.head, w->scenario->lag);
+    const uint64_t lag = w->scenario->lag + w->scenario->carry_steps;
+    uint64_t least = w->hub.head - min_u64(w->hub.head, lag);
     check_weights(w, p->output.used, p->output.used_count, max_u64(least, t->first_version));
 }
 

@@ -11,10 +11,13 @@ static uint32_t live_sequences(const host *h) {
 }
 
 /* Tokens per millisecond for each sequence. */
-static double pace(const host *h, uint32_t live) {
+static double pace(const world *w, const host *h, uint32_t live) {
     if (!live || !is_running(h) || h->activating)
         return 0;
-    return fmin(h->spec->stream_speed, h->spec->speed / live) / h->slowdown / 1000;
+    const double alone = h->spec->stream_speed, shared = h->spec->speed / live;
+    const double speed =
+        w->scenario->fills_gradually ? alone * shared / (alone + shared) : fmin(alone, shared);
+    return speed / h->slowdown / 1000;
 }
 
 void engine_advance(world *w, host *h) {
@@ -23,7 +26,7 @@ void engine_advance(world *w, host *h) {
     if (!h->id || elapsed == 0)
         return;
     uint32_t live = live_sequences(h);
-    double gained = elapsed * pace(h, live);
+    double gained = elapsed * pace(w, h, live);
     double possible = elapsed * h->spec->speed / h->slowdown / 1000;
     h->position += gained;
     w->possible_tokens += possible;
@@ -38,8 +41,8 @@ void engine_advance(world *w, host *h) {
     }
 }
 
-int64_t engine_wait_ms(const host *h) {
-    double speed = pace(h, live_sequences(h)), next = INFINITY;
+int64_t engine_wait_ms(const world *w, const host *h) {
+    double speed = pace(w, h, live_sequences(h)), next = INFINITY;
     for (size_t i = 0; i < h->task_count; i++) {
         const task *t = &h->tasks[i];
         if (t->live && !t->endless && t->began + t->lengths[t->live - 1] < next)

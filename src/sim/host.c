@@ -74,7 +74,7 @@ void host_work(world *w, host *h) {
         if (!h->activating && !h->draining)
             start_queued(w, h, running);
     }
-    wake_after(w, &h->decode, engine_wait_ms(h));
+    wake_after(w, &h->decode, engine_wait_ms(w, h));
     if (h->place && h->task_count && !h->heartbeat.timer.place)
         wake_after(w, &h->heartbeat, w->scenario->heartbeat_ms);
     note_phases(w, h);

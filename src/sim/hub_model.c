@@ -63,7 +63,8 @@ static void commit(world *w, void *owner) {
     }
     bool trainer_has_news = !w->trainer.epoch;
     for (size_t i = 0; i < hub->pending_count; i++)
-        trainer_has_news |= hub->pending[i].action.kind == LEDGER_FINISHED;
+        trainer_has_news |= hub->pending[i].action.kind == LEDGER_FINISHED ||
+                            (hub->pending[i].is_answer && w->scenario->carry_steps);
     hub->pending_count = 0;
     if (trainer_has_news)
         trainer_model_poll(w);

@@ -80,6 +80,7 @@ static spw_status simulate(const plan_scenario *p, const plan_system *system,
                             .work = p->work,
                             .options = {.policy = system->policy, .in_flight = p->in_flight},
                             .lag = p->lag,
+                            .carry_steps = p->carry_steps,
                             .train_ms = p->train_ms,
                             .commit_ms = COMMIT_MS,
                             .stall_ms = STALL_MS,
@@ -88,6 +89,7 @@ static spw_status simulate(const plan_scenario *p, const plan_system *system,
                             .dense_bytes = system->dense_bytes,
                             .hosts = t->hosts,
                             .host_count = p->host_count,
+                            .fills_gradually = p->fills_gradually,
                             .wan = &t->wan};
     /* Extra steps give the last measured batch later ones to compete with, like the others. */
     t->sim.work.steps += t->wan.warm_up_steps + p->lag + 1;
@@ -107,6 +109,13 @@ static double tokens_per_second(const wan_result *run) {
 
 static plan_system ideal_system(ledger_policy policy) {
     return (plan_system){.policy = policy, .sync = {.streams = 1}};
+}
+
+static double fleet_speed(const plan_scenario *p) {
+    double speed = 0;
+    for (const sim_host *h = p->hosts; h < p->hosts + p->host_count; h++)
+        speed += fmin(h->speed, h->stream_speed * h->capacity * p->work.group_size);
+    return speed;
 }
 
 static void summarise(const plan_scenario *p, plan_outcome *o, bool pays_egress) {
@@ -134,9 +143,17 @@ static void summarise(const plan_scenario *p, plan_outcome *o, bool pays_egress)
     o->usd = usd / steps;
     o->step_seconds = seconds / steps;
     o->tokens_per_second = tokens_per_second(run);
+    o->capacity_share = o->tokens_per_second / fleet_speed(p);
     o->sync_seconds = run->syncs > 0 ? run->sync_ms / run->syncs / 1000 : NAN;
     o->egress_bytes = bytes / steps;
     o->tokens_per_usd = usd > 0 ? (double)run->tokens / usd : NAN;
+}
+
+spw_status plan_measure(const plan_scenario *scenario, const plan_system *system, plan_outcome *out,
+                        spw_error *err) {
+    TRY(simulate(scenario, system, LINKS_AS_GIVEN, &out->run, err));
+    summarise(scenario, out, true);
+    return SPW_OK;
 }
 
 /* The inputs for analysing one system. */
@@ -201,7 +218,8 @@ static spw_status find_bottleneck(const study *s, plan_outcome *o, spw_error *er
     }
     if (isnan(o->step_seconds))
         o->bottleneck = "stalled";
-    else if ((double)(p->train_ms + sync->extract_ms) >= busy_ms)
+    else if (fmax((double)(p->train_ms + (sync->stall_ms ? sync->stall_ms : sync->extract_ms)),
+                  (double)sync->extract_ms) >= busy_ms)
         o->bottleneck = is_hidden ? "training" : "extraction";
     else if (is_hidden)
         o->bottleneck = "generation";
@@ -215,30 +233,101 @@ typedef struct {
     plan_report *report;
 } studies;
 
+static spw_status measure_system(void *context, size_t index, unsigned worker, spw_error *err) {
+    (void)worker;
+    const studies *all = context;
+    return plan_measure(all->scenario, &all->scenario->systems[index], &all->report->systems[index],
+                        err);
+}
+
 static spw_status study_system(void *context, size_t index, unsigned worker, spw_error *err) {
     (void)worker;
     const studies *all = context;
     study s = {all->scenario, &all->scenario->systems[index], &all->report->ideal};
     plan_outcome *o = &all->report->systems[index];
-    TRY(simulate(s.scenario, s.system, LINKS_AS_GIVEN, &o->run, err));
-    summarise(s.scenario, o, true);
     o->gap = 1 - o->tokens_per_second / s.ideal->tokens_per_second;
     TRY(find_bottleneck(&s, o, err));
     return find_least_bandwidth(&s, o, err);
 }
 
-spw_status plan_run(const plan_scenario *scenario, plan_report *report, spw_error *err) {
-    plan_system ideal = ideal_system(LEDGER_POLICY_DEFAULT);
-    TRY(simulate(scenario, &ideal, LINKS_IDEAL, &report->ideal.run, err));
-    summarise(scenario, &report->ideal, false);
+/* False if the scenario has that change already, or cannot have it. */
+static bool make_change(plan_change change, plan_scenario *p, plan_system *system) {
+    if (change == PLAN_MORE_LAG)
+        return p->lag++ + p->carry_steps < PLAN_MOST_LAG;
+    const bool had_it = change == PLAN_IN_FLIGHT ? p->in_flight : system->sync.stall_ms != 0;
+    p->in_flight |= change == PLAN_IN_FLIGHT;
+    system->sync.stall_ms = change == PLAN_IN_FLIGHT ? system->sync.stall_ms : p->checksum_ms;
+    return !had_it;
+}
+
+static spw_status try_change(void *context, size_t change, unsigned worker, spw_error *err) {
+    (void)worker;
+    const studies *all = context;
+    plan_report *report = all->report;
+    plan_scenario *p = malloc(sizeof *p);
+    if (!p)
+        return FAIL_MEMORY(err);
+    *p = *all->scenario;
+    plan_system *system = &p->systems[report->fastest];
+    spw_status status = SPW_OK;
+    if (make_change((plan_change)change, p, system)) {
+        p->work.steps = (p->work.steps + p->lag) / (p->lag + 1) * (p->lag + 1);
+        status = plan_measure(p, system, &report->changed[change], err);
+        report->helps[change] =
+            report->changed[change].tokens_per_second >
+            (1 + PLAN_SMALL_GAP) * report->systems[report->fastest].tokens_per_second;
+    }
+    free(p);
+    return status;
+}
+
+static void raise_ideal(const plan_scenario *p, plan_outcome *ideal, const wan_result *run) {
+    if (tokens_per_second(run) <= ideal->tokens_per_second)
+        return;
+    ideal->run = (wan_result){.elapsed_ms = run->elapsed_ms, .tokens = run->tokens};
+    summarise(p, ideal, false);
+}
+
+/* The ideal is the best of the systems' schedulers and the default, on an ideal network. A system
+ * can still do better by chance, and whatever it does, an ideal network could do too. */
+static spw_status find_ideal(const plan_scenario *p, plan_report *report, spw_error *err) {
+    bool is_used[LEDGER_POLICY_COUNT] = {[LEDGER_POLICY_DEFAULT] = true};
+    for (size_t i = 0; i < p->system_count; i++)
+        is_used[p->systems[i].policy] = true;
+    for (ledger_policy policy = 0; policy < LEDGER_POLICY_COUNT; policy++) {
+        const plan_system ideal = ideal_system(policy);
+        wan_result run = {0};
+        if (is_used[policy])
+            TRY(simulate(p, &ideal, LINKS_IDEAL, &run, err));
+        raise_ideal(p, &report->ideal, &run);
+    }
     if (report->ideal.tokens_per_second == 0)
         return FAIL(err, SPW_INVALID,
                     "the run stalls even on an ideal network: the actors are too slow for a "
                     "batch, or are preempted before they end a job");
+    return SPW_OK;
+}
+
+static spw_status study_systems(const plan_scenario *p, plan_report *report, pool *workers,
+                                spw_error *err) {
+    studies all = {p, report};
+    TRY(pool_run(workers, p->system_count, measure_system, &all, err));
+    for (size_t i = 0; i < p->system_count; i++) {
+        raise_ideal(p, &report->ideal, &report->systems[i].run);
+        if (report->systems[i].tokens_per_second >=
+            report->systems[report->fastest].tokens_per_second)
+            report->fastest = i;
+    }
+    TRY(pool_run(workers, p->system_count, study_system, &all, err));
+    return pool_run(workers, PLAN_CHANGE_COUNT, try_change, &all, err);
+}
+
+spw_status plan_run(const plan_scenario *scenario, plan_report *report, spw_error *err) {
+    memset(report, 0, sizeof *report);
+    TRY(find_ideal(scenario, report, err));
     pool *workers;
     TRY(pool_open(0, &workers, err));
-    spw_status status =
-        pool_run(workers, scenario->system_count, study_system, &(studies){scenario, report}, err);
+    const spw_status status = study_systems(scenario, report, workers, err);
     pool_close(workers);
     return status;
 }

@@ -8,6 +8,7 @@
 
 #define PLAN_FORMAT 1
 #define PLAN_MAX_SYSTEMS 32
+#define PLAN_MOST_LAG 8
 #define PLAN_NAME_BYTES 64
 #define PLAN_SMALL_GAP 0.02
 #define PLAN_MEGABIT 125000.0
@@ -22,10 +23,10 @@ typedef struct {
 
 typedef struct {
     uint64_t seed;
-    sim_workload work; /* its steps are the measured ones, a multiple of lag + 1 */
-    uint32_t lag;
+    sim_workload work;         /* its steps are the measured ones, a multiple of lag + 1 */
+    uint32_t lag, carry_steps; /* as in sim_scenario */
     bool in_flight;
-    int64_t train_ms;
+    int64_t train_ms, checksum_ms;
     double uplink, result_bytes_per_token, usd_per_hour;
 
     bool has_bucket;
@@ -40,6 +41,7 @@ typedef struct {
     sim_host hosts[LEDGER_MAX_ACTORS]; /* their speeds and capacities */
     wan_place places[LEDGER_MAX_ACTORS];
     size_t host_count;
+    bool fills_gradually; /* as in sim_scenario; only the benchmarks set it */
     plan_system systems[PLAN_MAX_SYSTEMS];
     size_t system_count;
 
@@ -56,15 +58,30 @@ typedef struct {
         least_mbit_per_second;
     double join_bytes, egress_usd, usd; /* for a step, like `egress_bytes`; `usd` includes egress */
     double uplink_bytes, bucket_usd;    /* the same; the second is for requests and storage */
+    double capacity_share; /* of what the engines could generate, if all were always there */
     const char *bottleneck;
     wan_result run;
 } plan_outcome;
 
+typedef enum {
+    PLAN_MORE_LAG,
+    PLAN_IN_FLIGHT,
+    PLAN_PUBLISH_BEHIND,
+    PLAN_CHANGE_COUNT
+} plan_change;
+
 typedef struct {
     plan_outcome ideal, systems[PLAN_MAX_SYSTEMS];
+    size_t fastest; /* among the systems */
+    /* What each change would give that system. They count only where they help. */
+    plan_outcome changed[PLAN_CHANGE_COUNT];
+    bool helps[PLAN_CHANGE_COUNT];
 } plan_report;
 
 spw_status plan_run(const plan_scenario *scenario, plan_report *report, spw_error *err);
+/* Simulates one system once. It leaves out the gap, the bottleneck and the least bandwidth. */
+spw_status plan_measure(const plan_scenario *scenario, const plan_system *system, plan_outcome *out,
+                        spw_error *err);
 
 /* ---- costs.c: sizes and times from the codec's benchmark ------------------------------------- */
 

@@ -15,7 +15,6 @@
 #define MOST_TOKENS 1e7
 #define MOST_PRICE 1e6
 #define MOST_PROMPTS 16384
-#define MOST_LAG 8
 #define MOST_STEPS 10000
 #define MOST_MEASURED_JOBS 500000
 #define USUAL_STEPS 24
@@ -24,6 +23,7 @@
 
 /* Assumptions, for what a scenario does not give. */
 #define COPY_BYTES_PER_S 25e9 /* one PCIe 4 link */
+#define CHECKSUM_BYTES_PER_S 100e9
 #define PAUSE_S 1
 #define REQUEST_S 0.1
 #define CUMULATIVE_SHARE 0.11
@@ -33,6 +33,7 @@ typedef struct {
     plan_scenario *plan;
     plan_model model;
     double copy_seconds;
+    int64_t stall_ms;
 } reading;
 
 static int64_t to_ms(double seconds) {
@@ -108,10 +109,18 @@ static plan_model read_model(const fields *root, const char *scenario_path) {
 /* ---- The work and the fleet ---- */
 
 static void read_trainer(reading *r, const fields *root) {
-    fields f =
-        field_object(root, "trainer", "train_seconds, copy_seconds, mbit_per_second, usd_per_hour");
+    fields f = field_object(root, "trainer",
+                            "train_seconds, copy_seconds, publish_behind, checksum_seconds, "
+                            "mbit_per_second, usd_per_hour");
     r->plan->train_ms = to_ms(field_number(&f, "train_seconds", LEAST_S, MOST_S, FIELD_REQUIRED));
     r->copy_seconds = read_or_assume(r, &f, "copy_seconds", r->model.bytes / COPY_BYTES_PER_S);
+    const double checksum_seconds = r->model.bytes / CHECKSUM_BYTES_PER_S;
+    const bool is_behind = field_switch(&f, "publish_behind", false);
+    r->plan->checksum_ms =
+        to_ms(is_behind ? read_or_assume(r, &f, "checksum_seconds", checksum_seconds)
+                        : field_number(&f, "checksum_seconds", LEAST_S, MOST_S,
+                                       fmax(LEAST_S, checksum_seconds)));
+    r->stall_ms = is_behind ? r->plan->checksum_ms : 0;
     r->plan->uplink = read_rate(&f, "mbit_per_second", WAN_UNLIMITED / PLAN_MEGABIT);
     r->plan->usd_per_hour = read_price(&f, "usd_per_hour");
 }
@@ -138,7 +147,7 @@ static void read_bucket(reading *r, const fields *root) {
 static void read_work(plan_scenario *p, const fields *root) {
     fields f = field_object(root, "batch",
                             "prompts, group, median_tokens, sigma, max_tokens, bytes_per_token, "
-                            "max_lag, in_flight");
+                            "max_lag, mean_lag, in_flight");
     sim_workload *work = &p->work;
     work->groups = field_count(&f, "prompts", 1, MOST_PROMPTS, FIELD_REQUIRED);
     work->group_size = field_count(&f, "group", 1, SIM_MAX_GROUP, FIELD_REQUIRED);
@@ -147,7 +156,9 @@ static void read_work(plan_scenario *p, const fields *root) {
     work->most_tokens = field_count(&f, "max_tokens", (uint32_t)ceil(work->median_tokens),
                                     (uint32_t)MOST_TOKENS, MOST_TOKENS);
     p->result_bytes_per_token = field_number(&f, "bytes_per_token", 0, 1e4, 8);
-    p->lag = field_count(&f, "max_lag", 0, MOST_LAG, 1);
+    const uint32_t max_lag = field_count(&f, "max_lag", 0, PLAN_MOST_LAG, 1);
+    p->lag = field_count(&f, "mean_lag", 0, max_lag, max_lag);
+    p->carry_steps = max_lag - p->lag;
     p->in_flight = field_switch(&f, "in_flight", false);
 }
 
@@ -218,6 +229,7 @@ static plan_system *add_system(const reading *r, const char *name, plan_encoding
                                 .relays = true,
                                 .whole = encoding == PLAN_RAW,
                                 .extract_ms = to_ms(r->copy_seconds + costs.encode_seconds),
+                                .stall_ms = r->stall_ms,
                                 .decode_ms = to_ms(costs.decode_seconds),
                                 .stage_ms = to_ms(costs.stage_seconds),
                                 .anchor_decode_ms = to_ms(costs.anchor_decode_seconds),
@@ -237,6 +249,7 @@ static void add_usual_systems(const reading *r) {
     paper->policy = LEDGER_POLICY_PAPER;
     paper->sync.streams = 4;
     paper->sync.joins = false;
+    paper->sync.stall_ms = 0;
     paper->sync.extract_ms = to_ms(fmax(r->copy_seconds, r->model.bytes / PAPER_BYTES_PER_S));
     add_system(r, "sparrow", PLAN_ADAPTIVE);
     if (r->plan->has_bucket)

@@ -74,6 +74,9 @@ typedef struct {
     sim_workload work;
     ledger_options options;
     uint32_t lag;
+    /* Only over a WAN. If not 0, a step takes the first groups to finish, and a group may wait for
+     * this many steps beyond the lag. */
+    uint32_t carry_steps;
     uint32_t checkpoint_steps; /* 0: only the start is saved */
     int64_t train_ms;          /* from a finished batch to the next version's commit */
     int64_t activation_ms;     /* the engine's pause */
@@ -87,6 +90,8 @@ typedef struct {
 
     const sim_host *hosts; /* each starts with version 0 active */
     size_t host_count;
+    /* Then every sequence slows the others a little, and an engine only approaches its `speed`. */
+    bool fills_gradually;
     const sim_link *links; /* one for each host; if NULL, messages take only their latency */
     const sim_incident *incidents;
     size_t incident_count;

@@ -61,37 +61,82 @@ static bool refuse_garbled(world *w, const step_record *s) {
     return any;
 }
 
-static void consume(world *w, step_record *s) {
-    s->tokens = s->sequences = s->longest = 0;
-    for (size_t i = 0; i < s->job_count; i++) {
-        prompt *p = &s->prompts[i];
-        check_consumed(w, p);
-        p->consumed++;
-        if (p->row.state == LEDGER_JOB_DROPPED) {
-            w->result->dropped_jobs++;
-        } else {
-            s->tokens += p->output.tokens;
-            s->sequences += w->scenario->work.group_size;
-            s->longest = (uint32_t)max_u64(s->longest, p->output.longest);
-        }
+static void consume(world *w, step_record *into, prompt *p) {
+    check_consumed(w, p);
+    p->consumed++;
+    if (p->row.state == LEDGER_JOB_DROPPED) {
+        w->result->dropped_jobs++;
+    } else {
+        into->tokens += p->output.tokens;
+        into->sequences += w->scenario->work.group_size;
+        into->longest = (uint32_t)max_u64(into->longest, p->output.longest);
     }
 }
 
-static void train_if_whole(world *w) {
+static bool take_whole_batch(world *w) {
     trainer_model *t = &w->trainer;
     step_record *s = &w->steps[t->step];
-    if (t->training || !is_whole(w, t->step) || refuse_garbled(w, s))
-        return;
+    if (!is_whole(w, t->step) || refuse_garbled(w, s))
+        return false;
     if (!s->extended && random_chance(&w->noise, w->scenario->work.replace_share)) {
         s->extended = true;
         submit(w, t->epoch, t->step, w->scenario->work.groups);
-        return;
+        return false;
     }
     check_rows_match(w, s);
-    consume(w, s);
-    release(w, t->step);
-    if (random_chance(&w->noise, w->scenario->repeat_share))
-        submit(w, t->epoch, t->step, 0);
+    s->tokens = s->sequences = s->longest = 0;
+    for (size_t i = 0; i < s->job_count; i++)
+        consume(w, s, &s->prompts[i]);
+    return true;
+}
+
+/* Counts a step's worth of finished groups, oldest first, and consumes them if `into` is given. */
+static uint32_t find_finished(world *w, step_record *into) {
+    const trainer_model *t = &w->trainer;
+    uint32_t found = 0;
+    for (step_record *s = w->steps + t->released; s < w->steps + t->submitted; s++) {
+        for (prompt *p = s->prompts; p < s->prompts + s->job_count; p++) {
+            if (p->consumed || p->row.state < LEDGER_JOB_DONE || found == w->scenario->work.groups)
+                continue;
+            found++;
+            if (into)
+                consume(w, into, p);
+        }
+    }
+    return found;
+}
+
+static bool take_first_to_finish(world *w) {
+    const trainer_model *t = &w->trainer;
+    const uint32_t carry_steps = w->scenario->carry_steps;
+    const bool one_would_expire = t->step >= t->released + carry_steps && !is_whole(w, t->released);
+    if (one_would_expire || find_finished(w, NULL) < w->scenario->work.groups)
+        return false;
+    find_finished(w, &w->steps[t->step]);
+    return true;
+}
+
+static bool is_consumed(const world *w, uint32_t step) {
+    for (uint32_t i = 0; i < wanted_jobs(w, step); i++)
+        if (!w->steps[step].prompts[i].consumed)
+            return false;
+    return true;
+}
+
+/* As the real trainer does, it keeps a batch until it has trained on it. */
+static void release_consumed(world *w) {
+    trainer_model *t = &w->trainer;
+    for (; t->released < t->step && is_consumed(w, t->released); t->released++) {
+        release(w, t->released);
+        if (random_chance(&w->noise, w->scenario->repeat_share))
+            submit(w, t->epoch, t->released, 0);
+    }
+}
+
+static void train_if_ready(world *w) {
+    trainer_model *t = &w->trainer;
+    if (t->training || !(w->scenario->carry_steps ? take_first_to_finish(w) : take_whole_batch(w)))
+        return;
     t->training = true;
     w->finished = ++t->step == w->scenario->work.steps;
     meter_batch_taken(w, t->step - 1);
@@ -106,6 +151,8 @@ void trainer_model_poll(world *w) {
     if (!t->epoch && w->hub.run.trainer != t->id)
         return;
     t->epoch = w->hub.run.epoch;
+    if (!t->training)
+        release_consumed(w);
     if (t->must_publish)
         hub_model_publish(w);
     t->must_publish = false;
@@ -114,7 +161,7 @@ void trainer_model_poll(world *w) {
         submit(w, t->epoch, t->submitted, 0);
     if (t->epoch > 1 && submit(w, t->epoch - 1, t->step, 0) != SPW_DENIED)
         world_fail(w, SPW_MISMATCH, "a replaced trainer was not locked out");
-    train_if_whole(w);
+    train_if_ready(w);
 }
 
 /* The trainer cannot know which requests the hub had stored, so it repeats them all. */
@@ -124,7 +171,7 @@ void trainer_model_reconnect(world *w) {
         return;
     ledger_event open = {.kind = LEDGER_OPEN, .trainer = t->id, .options = w->scenario->options};
     hub_model_step(w, &open, NULL);
-    for (uint32_t step = t->first_step; step < t->step; step++)
+    for (uint32_t step = t->first_step; step < t->released; step++)
         release(w, step);
     t->submitted = t->step;
     trainer_model_poll(w);
@@ -164,6 +211,7 @@ void trainer_model_start(world *w) {
     *t = (trainer_model){.step = t->saved_step,
                          .first_step = t->saved_step,
                          .submitted = t->saved_step,
+                         .released = t->saved_step,
                          .saved_step = t->saved_step,
                          .first_version = w->hub.head + resumes,
                          .must_publish = resumes,

@@ -122,6 +122,10 @@ static void extracted(world *w, void *owner) {
     (void)owner;
     flows_change(w);
     meter_phase(w, WAN_EXTRACT, false);
+}
+
+static void resume_training(world *w, void *owner) {
+    (void)owner;
     w->trainer.training = false;
     trainer_model_poll(w);
 }
@@ -145,16 +149,18 @@ void transfer_publish(world *w) {
     if (m->trainer_waits)
         return;
     flows_change(w);
+    const int64_t extract_ms = sync->stall_ms + sync->extract_ms;
     m->newest++;
     yielding_on_upload(&m->yielding, (int64_t)m->newest, w->now);
     m->began_at = w->now;
-    m->extracted_at = w->now + sync->extract_ms;
+    m->extracted_at = w->now + extract_ms;
     bucket_model_on_publish(w);
     m->committed.callback = committed;
     m->extracted.callback = extracted;
-    wake_after(w, &m->committed,
-               sync->extract_ms > sync->decode_ms ? sync->extract_ms : sync->decode_ms);
-    wake_after(w, &m->extracted, sync->extract_ms);
+    wake_after(w, &m->committed, extract_ms > sync->decode_ms ? extract_ms : sync->decode_ms);
+    wake_after(w, &m->extracted, extract_ms);
+    m->resumed.callback = resume_training;
+    wake_after(w, &m->resumed, sync->stall_ms ? sync->stall_ms : sync->extract_ms);
     for (size_t i = 0; i < w->scenario->host_count; i++)
         transfer_begin(w, &w->hosts[i]);
 }

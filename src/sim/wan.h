@@ -34,6 +34,7 @@ typedef struct {
     bool relays;
     bool whole;         /* every version is a whole model, so a follower may skip some */
     int64_t extract_ms; /* the trainer is paused this long, and the bytes come out evenly */
+    int64_t stall_ms;   /* if not 0, it pauses only this long, and extracts while it trains */
     int64_t decode_ms;  /* at the hub and at each follower, overlapping the transfer */
     int64_t stage_ms;   /* after the transfer and the decoding */
     int64_t anchor_decode_ms;

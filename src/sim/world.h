@@ -157,9 +157,9 @@ typedef struct {
 typedef struct {
     bool stored, begun, extended;
     ledger_batch_row row;
-    uint32_t job_count; /* stored */
-    prompt *prompts;    /* one per group, plus one for a replacement */
-    uint64_t tokens, sequences;
+    uint32_t job_count;         /* stored */
+    prompt *prompts;            /* one per group, plus one for a replacement */
+    uint64_t tokens, sequences; /* that the step trained on */
     uint32_t longest;
     int64_t trained_at;
 } step_record;
@@ -187,7 +187,7 @@ typedef struct {
 typedef struct {
     uint64_t id;    /* 0 while there is no process */
     uint64_t epoch; /* 0 until the hub has confirmed one */
-    uint32_t step, first_step, submitted, saved_step;
+    uint32_t step, first_step, submitted, released, saved_step;
     uint64_t first_version;
     bool training, must_publish;
     wakeup trained, stall_timeout;
@@ -227,7 +227,7 @@ typedef struct {
     bool sources_are_assigned; /* cleared when a host joins or leaves */
     recipient **recipients;    /* room for one per host */
     bool trainer_waits;
-    wakeup extracted, committed, rebalance;
+    wakeup extracted, resumed, committed, rebalance;
     int64_t advanced_at;
     double *demands;                                      /* room for one per host, and one more */
     double uplink_free_at, link_free_at[WAN_MAX_REGIONS]; /* towards the hub */
@@ -414,7 +414,7 @@ bool engine_admit(world *w, host *h, task *t);
 void engine_note_weights(const host *h, task *t);
 uint64_t engine_tokens(const world *w, const host *h, const task *t);
 /* Until the next sequence ends, or SIM_FOREVER. */
-int64_t engine_wait_ms(const host *h);
+int64_t engine_wait_ms(const world *w, const host *h);
 
 /* incidents.c */
 bool incidents_open(world *w);

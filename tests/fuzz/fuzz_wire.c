@@ -439,6 +439,12 @@ static void add_job_seeds(holding newest) {
     ADD(FROM_A_FOLLOWER, MSG_PROGRESS, .progress = {1, 5});
     ADD(FROM_A_FOLLOWER, MSG_RESULT, .result = {1, 5, output});
     ADD(FROM_A_PUBLISHER, MSG_REFUSE, .refuse = {0, 0, 1, "r"});
+    ADD(FROM_A_PUBLISHER, MSG_SUBMIT,
+        .submit = {.batch = 1,
+                   .jobs = jobs,
+                   .count = 1,
+                   .conversations = {(const uint8_t *)"a number", 8}});
+    ADD(FROM_A_PUBLISHER, MSG_FORGET, .forget = {1, &(uint32_t){0}, 1});
     ADD(FROM_A_FOLLOWER, MSG_HAND_BACK, .recall = 2);
     ADD(FROM_A_FOLLOWER, MSG_FAIL, .fail = {2, 5, "f"});
     ADD(FROM_A_FOLLOWER, .type = MSG_DRAIN);

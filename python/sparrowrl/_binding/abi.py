@@ -192,6 +192,10 @@ class spw_result(Structure):
     )
 
 
+class spw_arrival(Structure):
+    _fields_ = (("batch", c_uint64), ("index", c_uint64), ("result", spw_result))
+
+
 class spw_job_state(Structure):
     _fields_ = (
         ("size", c_size_t),
@@ -237,6 +241,22 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
         POINTER(c_size_t),
     ),
     "spw_publisher_peek": (_handle, c_uint64, POINTER(spw_result), c_size_t),
+    "spw_publisher_submit_singly": (
+        _handle,
+        c_uint64,
+        c_int64,
+        POINTER(spw_bytes),
+        POINTER(c_uint64),
+        c_size_t,
+    ),
+    "spw_publisher_take_arrivals": (
+        _handle,
+        c_uint32,
+        POINTER(spw_arrival),
+        c_size_t,
+        POINTER(c_size_t),
+    ),
+    "spw_publisher_release_job": (_handle, c_uint64, c_uint64),
     "spw_publisher_plot": (_handle, c_int, c_int64, c_double),
     "spw_check_trainer_url": (c_char_p, c_uint32),
     "spw_publisher_refuse": (_handle, c_uint64, c_uint64, c_char_p),

@@ -137,8 +137,12 @@ static void carry_out(ledger_driver *d, const ledger_action *action, const ledge
                         bytes->jobs[job->index - event->first_index].payload);
     if (action->kind == LEDGER_SAVE_JOB && job->state == LEDGER_JOB_DONE)
         transaction_put(&d->next, job, JOB_RESULT, bytes->result);
-    if (action->kind == LEDGER_SAVE_JOB && job_is_finished(job))
+    if (action->kind == LEDGER_SAVE_JOB && ledger_is_placeholder(job)) {
+        transaction_put(&d->next, job, JOB_PAYLOAD, (slice){0});
+        transaction_put(&d->next, job, JOB_RESULT, (slice){0});
+    } else if (action->kind == LEDGER_SAVE_JOB && job_is_finished(job)) {
         driver_queue_outcome(d, (job_key){job->batch, job->index});
+    }
 }
 
 spw_status driver_step_with(ledger_driver *d, ledger_event event, event_bytes bytes,

@@ -80,6 +80,8 @@ spw_status jobs_on_message(job_service *j, const peer *p, const message *m, spw_
         trainer_keep(&j->driver, &m->keep);
     else if (m->type == MSG_REFUSE)
         trainer_refuse(&j->driver, &m->refuse);
+    else if (m->type == MSG_FORGET)
+        trainer_forget(&j->driver, &m->forget);
     else if (m->type == MSG_SCORING)
         j->scoring = m->scoring;
     else if (m->type == MSG_CURVE)

@@ -54,10 +54,13 @@ spw_status trainer_submit(ledger_driver *d, const peer *trainer, const msg_submi
                           spw_error *err) {
     uint32_t *sizes = calloc(s->count + 1, sizeof *sizes);
     bool *answered = calloc(s->count + 1, sizeof *answered);
-    const spw_status status = sizes && answered ? SPW_OK : FAIL_MEMORY(err);
+    uint64_t *conversations = calloc(s->count + 1, sizeof *conversations);
+    const spw_status status = sizes && answered && conversations ? SPW_OK : FAIL_MEMORY(err);
     for (size_t i = 0; status == SPW_OK && i < s->count; i++) {
         sizes[i] = (uint32_t)s->jobs[i].payload.size;
         answered[i] = s->jobs[i].answered;
+        if (s->conversations.size)
+            conversations[i] = element_load(s->conversations.data, i, sizeof *conversations);
     }
     const ledger_event event = {.kind = LEDGER_SUBMIT,
                                 .options = options_of(s),
@@ -66,11 +69,13 @@ spw_status trainer_submit(ledger_driver *d, const peer *trainer, const msg_submi
                                 .first_index = s->first_index,
                                 .sizes = sizes,
                                 .answered = answered,
+                                .conversations = s->conversations.size ? conversations : NULL,
                                 .count = s->count};
     if (status == SPW_OK)
         submit(d, trainer, event, s->jobs);
     free(sizes);
     free(answered);
+    free(conversations);
     return status;
 }
 
@@ -88,6 +93,14 @@ void trainer_keep(ledger_driver *d, const msg_keep *kept) {
                                           .epoch = ledger_run(d->ledger)->epoch,
                                           .batch = batch.row.number});
     }
+}
+
+void trainer_forget(ledger_driver *d, const msg_forget *forget) {
+    for (size_t i = 0; i < forget->count; i++)
+        driver_step(d, (ledger_event){.kind = LEDGER_FORGET,
+                                      .epoch = ledger_run(d->ledger)->epoch,
+                                      .batch = forget->batch,
+                                      .first_index = forget->indices[i]});
 }
 
 void trainer_refuse(ledger_driver *d, const msg_refuse *refusal) {

@@ -7,4 +7,5 @@ spw_status trainer_submit(ledger_driver *d, const peer *trainer, const msg_submi
                           spw_error *err);
 /* Releases every batch that is not listed. */
 void trainer_keep(ledger_driver *d, const msg_keep *keep);
+void trainer_forget(ledger_driver *d, const msg_forget *forget);
 void trainer_refuse(ledger_driver *d, const msg_refuse *refusal);

@@ -70,9 +70,9 @@ static void tell_outdated(const peer *p) {
         peer_send(p, &(message){.type = MSG_OUTDATED});
 }
 
+/* While a publisher was away, another may have made versions, or the hub may have been restored. */
 void contest_on_join(const contest *c, const peer *p) {
-    if (p->hello.returning && (roster_is_contender(c->roster, p) ||
-                               (peer_publishes(p) && storage_is_successor(c->storage))))
+    if (p->hello.returning && (roster_is_contender(c->roster, p) || peer_publishes(p)))
         tell_outdated(p);
 }
 

@@ -132,6 +132,7 @@ void activity_tick(activity *a) {
     a->turn++;
     a->latest.phase_ms[a->phase] += now - a->latest.at;
     a->latest.at = now;
+    ledger_usage(jobs_ledger(a->hub.jobs), a->latest.engine_ms);
     if (a->head != catalog_head_number(a->hub.catalog)) {
         a->head = catalog_head_number(a->hub.catalog);
         a->marks[++a->commits % COUNT_OF(a->marks)] = a->latest;

@@ -46,7 +46,8 @@ typedef struct {
 
 typedef struct {
     int64_t at;
-    int64_t phase_ms[PHASE_COUNT]; /* since the hub started */
+    int64_t phase_ms[PHASE_COUNT];      /* since the hub started */
+    double engine_ms[LEDGER_USE_COUNT]; /* since its ledger began */
 } time_mark;
 
 typedef struct {

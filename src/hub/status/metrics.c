@@ -38,6 +38,8 @@ static const metric of_version[] = {
     {"version_age_seconds", "age_seconds", NULL, "Time since the newest version was committed."},
 };
 
+static const metric of_capacity = {"capacity_used_ratio", "share", NULL,
+                                   "An estimate of the share of the engines' capacity in use."};
 static const metric of_reward = {"reward", "value", NULL, "The last batch's mean reward."};
 static const metric of_evaluation = {"evaluation", "value", NULL,
                                      "The last evaluation's mean reward."};
@@ -187,6 +189,7 @@ void metrics_write(const json_t *status, buffer *out) {
                json_is_true(json_object_get(status, "mixed_tasks")));
     put_metrics(out, of_run, COUNT_OF(of_run), status);
     put_metrics(out, of_version, COUNT_OF(of_version), json_object_get(status, "version"));
+    put_metrics(out, &of_capacity, 1, json_object_get(status, "capacity"));
     put_metrics(out, &of_reward, 1, json_object_get(status, "reward"));
     put_metrics(out, &of_evaluation, 1, json_object_get(status, "evaluation"));
     put_bucket(out, json_object_get(status, "bucket"));

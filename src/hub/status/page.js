@@ -67,7 +67,7 @@ function drawBottleneck(status) {
 function drawTiles(status) {
   const tile = (name, value, note) =>
     make("section", "", [make("p", "dim", name), make("p", "big", value), make("p", "dim", note)]);
-  const { version, followers, bucket } = status;
+  const { version, followers, bucket, capacity } = status;
   const actors = followers.filter((each) => each.state !== "following");
   const age = version?.age_seconds == null ? "" : `, ${duration(version.age_seconds)} ago`;
   const ratio = version && `${(version.dense_bytes / version.delta_bytes).toFixed(1)}× smaller than ${bytes(version.dense_bytes)}`;
@@ -75,6 +75,7 @@ function drawTiles(status) {
     tile("Version", version ? `${version.number}` : "–", version ? `step ${version.step}${age}` : "none yet"),
     tile("Last delta", version ? bytes(version.delta_bytes) : "–", ratio ?? ""),
     tile("Tokens a second", count(sum(actors.map((each) => each.tokens_per_second))), `from ${actors.length} actor${actors.length === 1 ? "" : "s"}`),
+    tile("Capacity in use", capacity ? `${count(100 * capacity.share)}%` : "–", capacity?.advice ?? "an estimate"),
     tile("Results", count(status.accepted), `${count(sum(Object.values(status.refused)))} refused`),
     tile("Sent for steps", bytes(status.sent_bytes.steps), `and ${bytes(status.sent_bytes.joins)} for joins`),
     tile("Disk", bytes(status.disk_bytes), version ? `of ${bytes(status.disk_limit_bytes)}` : ""),

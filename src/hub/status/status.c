@@ -4,6 +4,7 @@
 #include "hub/status/bucket.h"
 #include "hub/status/diagnosis.h"
 #include "hub/status/disk.h"
+#include "hub/status/usage.h"
 
 static json_t *version_or_null(int64_t number) {
     return number == SPW_NO_VERSION ? json_null() : json_integer(number);
@@ -180,6 +181,7 @@ json_t *status_describe(const activity *a, const char *page) {
     json_object_set_new(status, "publisher_release", release_of(trainer));
     json_object_update_new(status, disk_describe_damage(a->hub.serving->storage));
     json_object_update_new(status, diagnose_run(a));
+    json_object_set_new(status, "capacity", usage_describe(a));
     json_object_update_new(status, describe_jobs(jobs_ledger(a->hub.jobs)));
     json_object_set_new(status, "task",
                         text_or_null(ledger_run(jobs_ledger(a->hub.jobs))->options.task));

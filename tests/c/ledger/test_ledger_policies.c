@@ -94,12 +94,12 @@ static void equal_actors_get_equal_shares(void **state) {
 static void a_slow_actor_gets_only_what_it_can_end_in_time(void **state) {
     (void)state;
     measure_two(LEDGER_POLICY_DEFAULT, 10000, 99);
-    assert_ok(trace_apply(MEASURED_AT, submit(1, 0, 0, 8)));
-    assert_leases(8, 0);
+    assert_ok(trace_apply(MEASURED_AT, submit(1, 0, 0, 4)));
+    assert_leases(4, 0);
     AT(MEASURED_AT, release(0), "");
     assert_ok(trace_apply(MEASURED_AT, release(1)));
-    assert_ok(trace_apply(MEASURED_AT, submit(2, 0, 0, 58)));
-    assert_leases(49, 9);
+    assert_ok(trace_apply(MEASURED_AT, submit(2, 0, 0, 60)));
+    assert_leases(49, 11);
 }
 
 static void a_slow_actor_is_tried_again_and_can_recover(void **state) {
@@ -168,16 +168,104 @@ static void a_spare_grant_moves_to_an_idle_actor(void **state) {
     assert_int_equal(ledger_describe(traced).lost_leases[LEDGER_CAUSE_MOVED], 1);
 }
 
-static void a_newer_batch_does_not_crowd_the_older(void **state) {
+static void end_all(int64_t now, uint64_t batch) {
+    ledger_job_row row;
+    for (uint32_t i = 0; ledger_find_job(traced, batch, i, &row); i++)
+        assert_ok(trace_apply(now, result(row.actor, row.lease, 0)));
+    AT(now, release(batch), "");
+}
+
+/* Runs batches of 4 and 16 jobs in turn on one engine. Then it begins one of 12, with 12 behind. */
+static void overlap_after_measuring(int64_t ms_for_16) {
+    trace_begin((ledger_options){.first_lease_ms = 1000000, .in_flight = true});
+    AT(0, join(FAST, 0, 32), "");
+    int64_t now = 0;
+    for (uint64_t batch = 0; batch < 4; batch++) {
+        assert_ok(trace_apply(now, submit(batch, 0, 0, batch % 2 ? 16 : 4)));
+        start_all(now, batch);
+        end_all(now += batch % 2 ? ms_for_16 : 1000, batch);
+    }
+    assert_ok(trace_apply(now, submit(4, 0, 0, 12)));
+    start_all(now, 4);
+    assert_ok(trace_apply(now, submit(5, 0, 0, 12)));
+}
+
+static void a_newer_batch_does_not_crowd_the_older_on_a_full_engine(void **state) {
+    (void)state;
+    overlap_after_measuring(4000);
+    assert_int_equal(leases_of(FAST), 12);
+    for (uint64_t lease = 41; lease < 49; lease++)
+        AT(10000, result(FAST, lease, 0), "accepted");
+    AT(10000, result(FAST, 49, 0), "accepted 5.0>1#53");
+}
+
+static void but_runs_beside_it_on_an_engine_with_room(void **state) {
+    (void)state;
+    overlap_after_measuring(1000);
+    assert_int_equal(leases_of(FAST), 24);
+}
+
+static ledger_event submit_single(uint32_t index, uint64_t conversation) {
+    static uint64_t conversations[1];
+    conversations[0] = conversation;
+    ledger_event event = submit(0, 0, index, 1);
+    event.conversations = conversations;
+    return event;
+}
+
+static void a_conversation_stays_with_its_actor_unless_that_is_full(void **state) {
     (void)state;
     trace_begin((ledger_options){0});
-    AT(0, join(FAST, 0, 32), "");
-    assert_ok(trace_apply(0, submit(0, 0, 0, 10)));
-    start_all(0, 0);
-    AT(1, submit(1, 0, 0, 10), "");
-    for (uint64_t lease = 1; lease <= 6; lease++)
-        AT(1000, result(FAST, lease, 0), "accepted");
-    AT(1000, result(FAST, 7, 0), "accepted 1.0>1#11");
+    AT(0, join(FAST, 0, 1), "");
+    AT(0, join(SLOW, 0, 1), "");
+    AT(0, submit_single(0, 0), "0.0>1#1");
+    AT(0, submit_single(1, 7), "0.1>2#2");
+    AT(0, result(FAST, 1, 0), "accepted");
+    AT(0, result(SLOW, 2, 0), "accepted finished0");
+    AT(0, submit_single(2, 7), "0.2>2#3");
+    AT(0, submit_single(3, 7), "0.3>1#4");
+}
+
+static ledger_event forget(uint32_t index) {
+    return (ledger_event){.kind = LEDGER_FORGET, .epoch = 1, .first_index = index};
+}
+
+static void a_forgotten_job_is_cancelled_in_any_state_and_frees_its_bytes(void **state) {
+    (void)state;
+    trace_begin((ledger_options){0});
+    AT(0, submit(0, 0, 0, 3), "");
+    AT(0, forget(0), "");
+    AT(0, join(FAST, 0, 2), "0.1>1#1 0.2>1#2");
+    AT(0, forget(1), "-#1:discarded");
+    AT(0, result(FAST, 1, 0), "no-lease");
+    AT(0, result(FAST, 2, 0), "accepted finished0");
+    AT(0, forget(2), "");
+    AT(0, forget(2), "");
+    assert_string_equal(traced_rows, "");
+    AT(0, result(FAST, 2, 0), "repeated");
+    assert_int_equal(ledger_describe(traced).payload_bytes, 0);
+}
+
+static void unused_capacity_is_put_down_to_its_cause(void **state) {
+    (void)state;
+    trace_begin((ledger_options){.first_lease_ms = 1000000});
+    AT(0, join(FAST, 0, 4), "");
+    assert_ok(trace_apply(1000, submit(0, 0, 0, 4)));
+    AT(3000, commit(1), "");
+    ledger_event staged = report(FAST, 0, 4);
+    staged.report.staged = 1;
+    AT(3000, staged, "");
+    AT(3000, submit(1, 1, 0, 4), "");
+    for (uint64_t lease = 1; lease <= 3; lease++)
+        AT(3000, result(FAST, lease, 0), "accepted");
+    AT(7000, result(FAST, 4, 0), "accepted finished0");
+    AT(7500, TICK, "");
+    double ms[LEDGER_USE_COUNT];
+    ledger_usage(traced, ms);
+    assert_float_equal(ms[LEDGER_USE_NO_JOBS], 1000, 1);
+    assert_float_equal(ms[LEDGER_USE_GENERATING], 2000 + 1000, 1);
+    assert_float_equal(ms[LEDGER_USE_DRAINING], 3000, 1);
+    assert_float_equal(ms[LEDGER_USE_WAITING], 500, 1);
 }
 
 static void a_broken_engine_rests_and_drops_nothing(void **state) {
@@ -225,7 +313,11 @@ int main(void) {
         TRACE_TEST(but_not_for_one_on_a_thin_link),
         TRACE_TEST(nor_for_good_if_it_never_comes),
         TRACE_TEST(a_spare_grant_moves_to_an_idle_actor),
-        TRACE_TEST(a_newer_batch_does_not_crowd_the_older),
+        TRACE_TEST(a_newer_batch_does_not_crowd_the_older_on_a_full_engine),
+        TRACE_TEST(but_runs_beside_it_on_an_engine_with_room),
+        TRACE_TEST(a_conversation_stays_with_its_actor_unless_that_is_full),
+        TRACE_TEST(a_forgotten_job_is_cancelled_in_any_state_and_frees_its_bytes),
+        TRACE_TEST(unused_capacity_is_put_down_to_its_cause),
         TRACE_TEST(a_broken_engine_rests_and_drops_nothing),
         TRACE_TEST(a_large_fleet_is_scheduled_once_for_many_events),
     };

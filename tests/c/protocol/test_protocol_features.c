@@ -48,6 +48,15 @@ static void check_meaning_for_curves(const message *m) {
     assert_true(m->curve.points[0].step == 1 && m->curve.points[0].value == 0.25);
 }
 
+static void check_meaning_for_singles(const message *m) {
+    if (m->type == MSG_SUBMIT) {
+        assert_true(m->submit.batch == 5 && m->submit.first_index == 3 && !m->submit.task[0]);
+        assert_true(m->submit.conversations.size == 8 && m->submit.conversations.data[0] == 7);
+    } else {
+        assert_true(m->forget.batch == 5 && m->forget.count == 2 && m->forget.indices[1] == 129);
+    }
+}
+
 static void check_meaning_for_joins(const message *m) {
     if (m->type == MSG_HELLO && m->hello.purpose == FOR_PUBLISHER) {
         assert_string_equal(m->hello.origin.repository, "my/model");
@@ -131,6 +140,8 @@ static void golden_frames_are_read_and_written_as_they_were(void **state) {
         check_frames(GOLDEN_FOLDER "/frames-bucket-1/frames.txt", check_meaning_for_buckets), 6);
     assert_int_equal(
         check_frames(GOLDEN_FOLDER "/frames-curves-1/frames.txt", check_meaning_for_curves), 2);
+    assert_int_equal(
+        check_frames(GOLDEN_FOLDER "/frames-singles-1/frames.txt", check_meaning_for_singles), 2);
 }
 
 static void a_hub_cannot_name_a_path_as_a_base_model(void **state) {
@@ -168,6 +179,7 @@ static void each_needs_its_sender_and_its_feature(void **state) {
                  {MSG_BUCKET_FAILED, FROM_FOLLOWER, FEATURE_BUCKET},
                  {MSG_SCORING, FROM_TRAINER, FEATURE_CURVES},
                  {MSG_CURVE, FROM_TRAINER, FEATURE_CURVES},
+                 {MSG_FORGET, FROM_TRAINER, FEATURE_SINGLES},
                  {MSG_OUTDATED, FROM_HUB, FEATURE_OUTDATED},
                  {MSG_FRAGMENT, FROM_HUB | FROM_FOLLOWER | FROM_TRAINER, FEATURE_FRAGMENTS},
                  {MSG_NOTICE, FROM_HUB, FEATURE_REFUSAL},

@@ -200,6 +200,22 @@ static void an_even_split_waits_for_the_slower_engine(void **state) {
     assert_string_equal(outcome->bottleneck, "scheduler");
 }
 
+static void publishing_behind_leaves_only_the_checksum_of_a_slow_trainers_stall(void **state) {
+    (void)state;
+    sketch s = {.trainer = "'train_seconds': 100, 'checksum_seconds': 0.25",
+                .batch = "'prompts': 1, 'bytes_per_token': 0",
+                .system = SYSTEM(1.15e9, 5, 0, 0)};
+    plan(s);
+    assert_seconds(outcome->step_seconds, 105);
+    assert_near(outcome->capacity_share, 10.0 / 105, 1e-4);
+    assert_true(report.helps[PLAN_PUBLISH_BEHIND]);
+    assert_false(report.helps[PLAN_MORE_LAG] || report.helps[PLAN_IN_FLIGHT]);
+    s.trainer = "'train_seconds': 100, 'checksum_seconds': 0.25, 'publish_behind': true";
+    plan(s);
+    assert_seconds(outcome->step_seconds, 100.25);
+    assert_false(report.helps[PLAN_PUBLISH_BEHIND]);
+}
+
 static void preemption_costs_time_and_anchors(void **state) {
     (void)state;
     sketch s = {.steps = 60,
@@ -348,6 +364,7 @@ int main(void) {
         cmocka_unit_test(results_take_time_to_come_back),
         cmocka_unit_test(the_least_bandwidth_is_where_the_gap_is_two_percent),
         cmocka_unit_test(an_even_split_waits_for_the_slower_engine),
+        cmocka_unit_test(publishing_behind_leaves_only_the_checksum_of_a_slow_trainers_stall),
         cmocka_unit_test(preemption_costs_time_and_anchors),
         cmocka_unit_test(a_join_costs_the_last_anchor_and_the_deltas_since),
         cmocka_unit_test(joiners_spare_the_hub_although_every_relay_is_preempted),

@@ -10,6 +10,9 @@ import signal
 import struct
 import subprocess
 import termios
+import time
+
+import pytest
 
 import command
 from cluster import wait_for
@@ -93,6 +96,24 @@ def test_it_follows_the_trainer_through_each_phase(lab, large):
     actor.take()
     slow = wait_for(lambda: (b := hub.status()["bottleneck"])["phase"] == "generation" and b, "it")
     assert 0 < slow["share"] < 1 and re.search(r"its one actor makes \d+ tokens/s", slow["why"])
+
+
+def test_it_tells_what_share_of_the_engines_works_and_that_more_lag_would_help(lab, small):
+    hub = lab.hub()
+    assert hub.status()["capacity"] is None
+    trainer = lab.enter_context(ToyTrainer(hub.trainer_url))
+    actor = lab.enter_context(ToyActor(hub.actor_url, "a"))
+    actor.keep(lambda: actor.serve(0.1))
+    for step in range(4):
+        trainer.publish(small[step])
+        trainer.submit(step, step, 1)
+        assert trainer.collect(step, 60_000)
+        time.sleep(0.1)
+    capacity = hub.status()["capacity"]
+    assert capacity["share"] > 0 == capacity["unused"]["draining"]
+    assert capacity["share"] + sum(capacity["unused"].values()) == pytest.approx(1)
+    assert re.search(r"\ncapacity    about \d+% in use; unused: \d+% no-jobs", text_of(hub))
+    assert capacity["advice"].endswith("more lag would help")
 
 
 def test_it_tells_of_relays_failures_and_silence(lab, small):

@@ -54,9 +54,43 @@ def systems_of(scenario):
 @pytest.mark.parametrize("name", ["4b", "8b", "14b", "four-regions", "mixed", "relay"])
 def test_the_papers_set_ups_rank_sparrow_between_the_ideal_and_the_paper(name):
     gaps = {n: each["gap"] for n, each in systems_of(SCENARIOS / f"paper-{name}.jsonc").items()}
-    assert -0.005 < gaps["sparrow"] < min(gaps.values()) + 0.001
+    assert 0 <= gaps["sparrow"] < min(gaps.values()) + 0.001
     if name in ("8b", "four-regions"):
         assert gaps["sparrow"] < 0.01 and gaps["dense"] > 0.5
+
+
+def long_tails(**batch):
+    scenario = json.loads(re.sub(r"//.*", "", (SCENARIOS / "long-tails-8b.jsonc").read_text()))
+    systems = [{"name": "sparrow"}, {"name": "even", "scheduler": "even"}]
+    return scenario | {"steps": 60, "systems": systems, "batch": scenario["batch"] | batch}
+
+
+@pytest.mark.parametrize(
+    ("batch", "least"),
+    [
+        ({"max_lag": 1, "in_flight": True}, 0.71),
+        ({"max_lag": 2}, 0.8),
+        ({"max_lag": 2, "in_flight": True}, 0.9),
+        ({"max_lag": 3, "mean_lag": 2, "in_flight": True}, 0.94),
+    ],
+)
+def test_long_tails_idle_fewer_engines_than_under_an_even_split(write, batch, least):
+    report = run_json("plan", write(long_tails(**batch)))
+    ours, even = report["systems"]
+    assert report["ideal"]["capacity_share"] >= ours["capacity_share"] > least
+    assert even["capacity_share"] < least - 0.02
+    # Taking the first groups to finish must not favour the short ones. The task's mean is 1,418.5.
+    tokens = ours["tokens_per_second"] * ours["step_seconds"] / (64 * 8)
+    assert tokens == pytest.approx(1418.5, rel=0.01)
+
+
+def test_it_says_what_would_raise_the_share_of_capacity(write):
+    path = write(long_tails())
+    advice = {each["change"]: each["capacity_share"] for each in run_json("plan", path)["advice"]}
+    assert list(advice) == ["max_lag", "in_flight"] and advice["max_lag"] > 0.8
+    text = run("plan", path).stdout
+    assert re.search(r"\nsparrow .* 67% ", text)
+    assert re.search(r"\nOne more version of lag would help: sparrow .* at 8\d% of capacity", text)
 
 
 def lone(name, steps, **bucket):
