@@ -16,6 +16,7 @@ from sparrowrl._distribution import token_logprobs
 from sparrowrl._errors import (
     CancelledError,
     DeniedError,
+    DroppedError,
     EngineLostError,
     FileError,
     FormatError,
@@ -45,6 +46,7 @@ __all__ = [
     "DeltaStats",
     "DeniedError",
     "Dropped",
+    "DroppedError",
     "Engine",
     "EngineLostError",
     "Evaluation",

@@ -1,4 +1,4 @@
-"""One exception for each status of the C library, and one for engines to raise."""
+"""One exception for each status of the C library, one for dropped jobs and one for engines."""
 
 
 class SparrowError(Exception):
@@ -43,6 +43,10 @@ class RefusedError(SparrowError):
 
 class CancelledError(SparrowError):
     """The work was stopped before it finished."""
+
+
+class DroppedError(SparrowError):
+    """A job was given up after all its attempts, and the message says why."""
 
 
 class EngineLostError(SparrowError):

@@ -83,6 +83,17 @@ def test_an_old_actors_bad_results_are_refused(lab, model, hub_release):
     assert hub.status()["accepted"] == (3 if hub_release is NEW else 1)
 
 
+def test_single_jobs_run_on_an_old_hub_and_actor(lab):
+    hub = OLD.hub(lab)
+    weights, tokenizer = tiny.make_model(), tiny.make_tokenizer()
+    job = sparrowrl.Job(prompt="a", samples=2, max_new_tokens=2, seed=0)
+    with sparrowrl.Trainer(hub.trainer_url, weights, tokenizer=tokenizer, timeout=300) as run:
+        first, cancelled, last = (run.generate(job, conversation="c") for _ in range(3))
+        assert cancelled.cancel()
+        OLD.start(lab, "old", OLD.sparrow, "actor", "--hub", hub.actor_url)
+        assert first.result().rollouts == last.result().rollouts
+
+
 def test_a_trainer_with_a_task_is_told_to_upgrade_an_old_hub(lab):
     with pytest.raises(sparrowrl.SparrowError, match="install"):
         sparrowrl.Trainer(OLD.hub(lab).trainer_url, tiny.make_model(), files={}, task="t")

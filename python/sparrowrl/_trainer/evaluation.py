@@ -61,7 +61,7 @@ class EvaluationJobs:
     def await_rollouts(self) -> None:
         wait = Wait()
         while len(self._submissions.arrivals(self._submission)) < len(self._submission.jobs):
-            self._submissions.wait_briefly(self._submission, wait, is_idle=True)
+            self._submissions.wait_briefly(self._submission, wait)
             self._meanwhile()
         # The outcomes stay here, so the hub can let go of them.
         self._submissions.release(self._submission)

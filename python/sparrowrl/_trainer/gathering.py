@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from sparrowrl._binding.library import logger
+from sparrowrl._binding.library import SLICE_MS, logger
 from sparrowrl._trainer.groups import Batch, Dropped, Group
 from sparrowrl._trainer.scoring import Scorer
 from sparrowrl._trainer.submissions import Submission, Submissions, Wait
@@ -43,7 +43,7 @@ class Gathering:
         left, unusable = list(indices), list[int]()
         self.submissions.set_scoring(True)
         try:
-            self.submissions.wait_briefly(submission, wait, is_idle=False)
+            self.submissions.wait_briefly(submission, wait, milliseconds=1)
             # Whatever becomes of the others, these are needed.
             while needed := left[: most - len(self.groups) - len(unusable)]:
                 arrived = self.submissions.arrivals(submission)
@@ -53,14 +53,13 @@ class Gathering:
                 unusable += sorted(stale)
                 left = [index for index in left if index not in taken]
                 if len(ready) < len(needed):
-                    self.submissions.wait_briefly(submission, wait, is_idle=not taken)
+                    self.submissions.wait_briefly(
+                        submission, wait, milliseconds=1 if taken else SLICE_MS
+                    )
                 elif not taken:
-                    self.submissions.require_time_left(wait, f"{len(ready)} groups lack rewards")
-                    began = time.monotonic()
-                    time.sleep(_REWARD_POLL_SECONDS)
-                    self._reward_seconds += time.monotonic() - began
+                    self.await_rewards(wait, f"{len(ready)} groups lack rewards")
                 if not taken:
-                    self._now_and_then()
+                    self.now_and_then()
         finally:
             self.submissions.set_scoring(False)
         return unusable, left
@@ -72,7 +71,7 @@ class Gathering:
             self.scorer.start(each)
         taken = set()
         for each in outcomes:
-            if (outcome := self.scorer.finish(each, self._now_and_then)) is None:
+            if (outcome := self.scorer.finish(each, self.now_and_then)) is None:
                 continue
             taken.add(outcome.index)
             if isinstance(outcome, Dropped):
@@ -83,6 +82,12 @@ class Gathering:
                 (self.groups if is_kept else self.rejected).append(outcome)
         self._reward_seconds += time.monotonic() - began
         return taken
+
+    def await_rewards(self, wait: Wait, what: str) -> None:
+        self.submissions.require_time_left(wait, what)
+        began = time.monotonic()
+        time.sleep(_REWARD_POLL_SECONDS)
+        self._reward_seconds += time.monotonic() - began
 
     def count(self) -> int:
         return len(self.groups) + len(self.rejected) + len(self.dropped)
@@ -96,7 +101,7 @@ class Gathering:
             reward_failures=self.scorer.take_failures(),
         )
 
-    def _now_and_then(self) -> None:
+    def now_and_then(self) -> None:
         if not self._meanwhile_due:
             self._meanwhile_due = time.monotonic() + _MEANWHILE_EVERY_SECONDS
         elif time.monotonic() >= self._meanwhile_due:

@@ -15,7 +15,7 @@ from sparrowrl._trainer.scoring import Scorer
 from sparrowrl._trainer.submissions import Submission, Submissions
 
 # A batch stops replacing rejected groups once it has used this many times its size in prompts.
-_MOST_PROMPTS_PER_PLACE = 16
+MOST_PROMPTS_PER_PLACE = 16
 
 
 @dataclass(kw_only=True)
@@ -54,13 +54,8 @@ class Pipeline:
                     return
                 self._held.append(pending.popleft())
                 position = self.position_of(newest)
-                batch = self._fill(self._held[0], oldest=position - self.max_lag)
-                self.feed.consume(each.index for each in (*batch, *batch.rejected))
-                self.feed.consume(each.index for each in batch.dropped)
-                yield batch
-                while self.refusals:
-                    batch = self._replace_refused(batch, oldest=position - self.max_lag)
-                    yield batch
+                batch = self._fill(self._held[0])
+                yield from self._offer(batch)
                 while self._held:
                     self.submissions.release(self._held.pop())
                 self.scorer.forget_all_but(lambda: self._sure_to_be_judged(tuple(pending)))
@@ -70,12 +65,25 @@ class Pipeline:
             for submission in (*self._held, *pending):
                 self.submissions.release(submission)
 
+    def _offer(self, batch: Batch) -> Generator[Batch, None, None]:
+        """Yields the batch, and again for as long as the caller refuses some of it."""
+        self.feed.consume(each.index for each in (*batch, *batch.rejected))
+        self.feed.consume(each.index for each in batch.dropped)
+        yield batch
+        while self.refusals:
+            batch = self._replace_refused(batch)
+            yield batch
+
     def _sure_to_be_judged(self, submissions: Sequence[Submission]) -> list[Group | Dropped]:
         found: list[Group | Dropped] = []
         for each in submissions:
             arrived = self.submissions.arrivals(each)
             found += [arrived[index] for index in list(each.jobs)[: self.size] if index in arrived]
         return found
+
+    def _is_usable(self, group: Group) -> bool:
+        newest = self.position_of(self.newest_version())
+        return self.position_of(group.version) >= newest - self.max_lag
 
     def _check_stop(self) -> None:
         if self.stop.is_set():
@@ -88,27 +96,27 @@ class Pipeline:
     def _enough_for(self, places: int) -> int:
         """Prompts to submit to fill `places`, plus one standard deviation, as retries are slow."""
         spare = math.sqrt(places * (1 - self._share_kept))
-        likely = (places + spare) / max(self._share_kept, 1 / _MOST_PROMPTS_PER_PLACE)
-        return min(math.ceil(likely), _MOST_PROMPTS_PER_PLACE * self.size)
+        likely = (places + spare) / max(self._share_kept, 1 / MOST_PROMPTS_PER_PLACE)
+        return min(math.ceil(likely), MOST_PROMPTS_PER_PLACE * self.size)
 
-    def _fill(self, submission: Submission, *, oldest: int) -> Batch:
+    def _fill(self, submission: Submission) -> Batch:
         gathering = self._begin()
         share_before, jobs = self._share_kept, dict(submission.jobs)
         while jobs:
-            surplus = self._gather(gathering, submission, list(jobs), oldest)
+            surplus = self._gather(gathering, submission, list(jobs))
             self.feed.put_back({index: jobs[index] for index in surplus})
             if self.keep is None:
                 break
             kept, seen = len(gathering.groups), gathering.count()
             self._share_kept = (share_before + kept / seen) / 2
-            allowed = _MOST_PROMPTS_PER_PLACE * self.size - seen
+            allowed = MOST_PROMPTS_PER_PLACE * self.size - seen
             if kept < self.size and allowed <= 0:
                 logger.warning("only %d of %d groups were kept: a short batch", kept, seen)
             if jobs := self.feed.take(min(self._enough_for(self.size - kept), allowed)):
                 self.submissions.add(submission, jobs)
         return gathering.batch()
 
-    def _replace_refused(self, batch: Batch, *, oldest: int) -> Batch:
+    def _replace_refused(self, batch: Batch) -> Batch:
         gathering = self._begin()
         gathering.groups += [each for each in batch if each.index not in self.refusals]
         gathering.rejected += batch.rejected
@@ -120,7 +128,7 @@ class Pipeline:
             self.submissions.refuse(makers[group.index], group.index, group.actor, found)
         for submission in list(self._held):
             if indices := [each.index for each in refused if makers[each.index] is submission]:
-                self._gather(gathering, submission, indices, oldest)
+                self._gather(gathering, submission, indices)
         return gathering.batch()
 
     def _begin(self) -> Gathering:
@@ -132,14 +140,14 @@ class Pipeline:
         )
 
     def _gather(
-        self, gathering: Gathering, submission: Submission, indices: list[int], oldest: int
+        self, gathering: Gathering, submission: Submission, indices: list[int]
     ) -> list[int]:
         """Returns the surplus."""
         stale, surplus = gathering.gather(
             submission,
             indices,
             room=self.size - len(gathering.groups),
-            is_usable=lambda group: self.position_of(group.version) >= oldest,
+            is_usable=self._is_usable,
         )
         if stale:
             logger.warning(

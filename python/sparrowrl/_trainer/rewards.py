@@ -140,7 +140,7 @@ async def _call(reward: Reward, group: Group, rollout: Rollout) -> float | Excep
         if is_async(reward.function):
             value: Any = reward.function(group, rollout)
         else:
-            value = await asyncio.wrap_future(_on_a_thread(reward.function, group, rollout))
+            value = await asyncio.wrap_future(on_a_thread(lambda: reward.function(group, rollout)))
         return _checked(await value if inspect.isawaitable(value) else value, group)
     except Exception as error:
         return error
@@ -149,18 +149,19 @@ async def _call(reward: Reward, group: Group, rollout: Rollout) -> float | Excep
         return InvalidError(f"the reward for prompt {group.index} raised {error!r}")
 
 
-def _on_a_thread(function: RewardFunction, group: Group, rollout: Rollout) -> Future[object]:
+def on_a_thread(call: Callable[[], Any]) -> Future[Any]:
     """Not a pool's thread: a call that hangs would keep that, and keep the process from ending."""
-    future: Future[object] = Future()
+    future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            future.set_result(function(group, rollout))
-        except Exception as error:
-            future.set_result(error)
+            future.set_result(call())
+        # An asyncio future refuses this one, and would never end.
+        except StopIteration as error:
+            future.set_exception(RuntimeError(f"the reward raised {error!r}"))
         except BaseException as error:
-            future.set_result(InvalidError(f"the reward for prompt {group.index} raised {error!r}"))
+            future.set_exception(error)
 
     threading.Thread(target=run, name="sparrow-reward", daemon=True).start()
     return future

@@ -5,7 +5,7 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -22,6 +22,7 @@ from sparrowrl._binding.library import (
 from sparrowrl._errors import InvalidError, WaitTimeoutError
 from sparrowrl._payloads import job_to_bytes
 from sparrowrl._rollouts import Job
+from sparrowrl._trainer.batch_numbers import BatchNumbers
 from sparrowrl._trainer.groups import Dropped, Group, read_result
 
 _FIRST_NOTICE_SECONDS = 2.0
@@ -36,7 +37,7 @@ class Submission:
     number: int
     min_version: int
     jobs: dict[int, Job] = field(default_factory=dict)
-    # Each job's position in the hub's batch.
+    # Each job's position in the hub's batch, unless it ended in one that was replaced.
     places: dict[int, int] = field(default_factory=dict)
     # A job that is refused loses its outcome, and gets another.
     outcomes: dict[int, Group | Dropped] = field(default_factory=dict)
@@ -55,20 +56,27 @@ class Wait:
 
 
 class Submissions:
-    def __init__(self, handle: Handle, timeout: float | None, vocabulary: int | None) -> None:
-        self._handle, self._vocabulary = handle, vocabulary
+    def __init__(
+        self,
+        handle: Handle,
+        timeout: float | None,
+        vocabulary: int | None,
+        newest_version: Callable[[], int],
+    ) -> None:
+        self._handle, self._vocabulary, self._newest_version = handle, vocabulary, newest_version
         if timeout is None:
             # A shorter timeout would let one hung job end the run before the hub drops that job.
             state = self._state()
             timeout = DEFAULT_TIMEOUT + state.max_attempts * state.job_deadline_ms / 1000
-        self._timeout = timeout
-        self._numbers = itertools.count()
+        self.timeout = timeout
+        self.numbers = BatchNumbers()
         # arrivals() is also called from the background, and reads results that refusing frees.
         self._lock = threading.RLock()
 
     def submit(self, jobs: Mapping[int, Job], min_version: int) -> Submission:
-        submission = Submission(next(self._numbers), min_version)
-        self.add(submission, jobs)
+        with self.numbers.lock:
+            submission = Submission(self.numbers.take(is_single=False), min_version)
+            self.add(submission, jobs)
         return submission
 
     def add(self, submission: Submission, jobs: Mapping[int, Job]) -> None:
@@ -90,7 +98,10 @@ class Submissions:
         submission.offenders.add(actor)
         why = f"actor {actor!r} sent {found}".encode(errors="replace")
         with self._lock:
-            self._handle.call("refuse", submission.number, submission.places[index], why)
+            if index in submission.places:
+                self._handle.call("refuse", submission.number, submission.places[index], why)
+            else:
+                self.add(submission, {index: submission.jobs[index]})
             submission.outcomes.pop(index, None)
 
     def arrivals(self, submission: Submission) -> dict[int, Group | Dropped]:
@@ -112,15 +123,17 @@ class Submissions:
         else:
             submission.outcomes[index] = outcome
 
-    def wait_briefly(self, submission: Submission, wait: Wait, *, is_idle: bool) -> None:
+    def wait_briefly(
+        self, submission: Submission, wait: Wait, *, milliseconds: int = SLICE_MS
+    ) -> None:
         """Returns after a moment, or once every job has an outcome. Raises when `wait` is over."""
         if submission.is_released:
             return
+        if submission.min_version > self._newest_version():
+            self._submit_again(submission)
         results, count = ctypes.POINTER(abi.spw_result)(), ctypes.c_size_t()
         try:
-            self._handle.call(
-                "collect", submission.number, SLICE_MS if is_idle else 1, results, count
-            )
+            self._handle.call("collect", submission.number, milliseconds, results, count)
         except WaitTimeoutError as waiting:
             now, stalled = time.monotonic(), not self._state().ready_actors
             self.require_time_left(wait, str(waiting))
@@ -131,9 +144,19 @@ class Submissions:
                 logger.info("%s; sparrow status tells why", waiting)
                 wait.reminder_due = now + _REMINDER_EVERY_SECONDS
 
+    def _submit_again(self, submission: Submission) -> None:
+        """A hub that was restored from a backup numbers its versions from there again."""
+        with self.numbers.lock, self._lock:
+            ended = self.arrivals(submission)
+            if unended := {n: job for n, job in submission.jobs.items() if n not in ended}:
+                self._handle.call("release", submission.number)
+                submission.number = self.numbers.take(is_single=False)
+                submission.min_version, submission.places = self._newest_version(), {}
+                self.add(submission, unended)
+
     def require_time_left(self, wait: Wait, what: str) -> None:
-        if time.monotonic() >= wait.began + self._timeout:
-            raise WaitTimeoutError(f"{what} (gave up after {self._timeout:g} seconds)") from None
+        if time.monotonic() >= wait.began + self.timeout:
+            raise WaitTimeoutError(f"{what} (gave up after {self.timeout:g} seconds)") from None
 
     def set_scoring(self, scoring: bool) -> None:
         with suppress(InvalidError):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -23,6 +26,7 @@ from sparrowrl._result_checks import vocabulary_of
 from sparrowrl._rollouts import Job
 from sparrowrl._trainer import broadcast
 from sparrowrl._trainer.base_model import base_options
+from sparrowrl._trainer.carrying import CarryingPipeline
 from sparrowrl._trainer.evaluation import MOST_EVALUATED, Evaluation, EvaluationJobs
 from sparrowrl._trainer.groups import Batch, Group
 from sparrowrl._trainer.logprob_gaps import GapJudge, Gaps
@@ -33,6 +37,7 @@ from sparrowrl._trainer.ranks import group_of
 from sparrowrl._trainer.rewards import Rewards, as_rewards
 from sparrowrl._trainer.saved_state import Progress, progress_from_dict
 from sparrowrl._trainer.scoring import Background, Scorer
+from sparrowrl._trainer.single_jobs import MOST_OPEN_JOBS, SingleJobs
 from sparrowrl._trainer.submissions import Submissions
 
 if TYPE_CHECKING:
@@ -65,7 +70,8 @@ class Trainer(PublisherBase):
     rollout may have several spans. `timeout` is by default an hour, and for a batch an hour more
     than all of a job's attempts can take. The rest is as for Publisher.
 
-    With a `task`, jobs go only to the actors that run the task of that name.
+    With a `task`, jobs go only to the actors that run the task of that name. generate() waits
+    while `max_open_jobs` of its jobs are open.
 
     `base` is where new actors can download the run's first weights, as "OWNER/NAME@COMMIT" at
     Hugging Face. By default it is where `model` was loaded from, and False names none.
@@ -89,6 +95,7 @@ class Trainer(PublisherBase):
         job_deadline: float | None = None,
         in_flight: bool = False,
         task: str | None = None,
+        max_open_jobs: int = 16_384,
         base: str | bool = True,
         process_group: torch.distributed.ProcessGroup | None = None,
         encoding: str = "adaptive",
@@ -103,6 +110,7 @@ class Trainer(PublisherBase):
             files = _engine_files(model, tokenizer, dtype)
         elif tokenizer is not None:
             raise InvalidError("give a tokenizer or files, not both")
+        _require_integer("max_open_jobs", max_open_jobs, 1, MOST_OPEN_JOBS)
         self._model, self._dtype = model, dtype
         self._progress = Progress(seed=to_unsigned("seed", seed, bits=63, least=0), step=step)
         # Set by load_state_dict(), and cleared by the next publish and the next pass.
@@ -129,12 +137,24 @@ class Trainer(PublisherBase):
             job_deadline_ms=to_milliseconds("job_deadline", job_deadline),
             **base_options(base, model, step),
         )
-        self._submissions = Submissions(self._handle, timeout, vocabulary_of(files))
+        # A trainer that is forgotten must still be collected, and so closed.
+        weakly, vocabulary = weakref.proxy(self), vocabulary_of(files)
+        self._submissions = Submissions(self._handle, timeout, vocabulary, lambda: weakly._number)  # noqa: SLF001
+        self._singles = SingleJobs(
+            self._handle,
+            self._submissions.numbers,
+            vocabulary=vocabulary,
+            timeout=self._submissions.timeout,
+            most_open=max_open_jobs,
+            newest_version=lambda: weakly._newest_at_the_hub(),  # noqa: SLF001
+        )
         try:
-            self._publish(model, step=step, dtype=dtype, files=files, allow_removal=False)
+            first = self._publish(model, step=step, dtype=dtype, files=files, allow_removal=False)
         except BaseException:
             self._disconnect()
             raise
+        # The latest versions that are steps of one training, with none lost or rolled back between.
+        self._unbroken = range(first, first + 1)
 
     def publish(
         self,
@@ -174,6 +194,7 @@ class Trainer(PublisherBase):
         size: int,
         group: int,
         max_lag: int = 1,
+        mean_lag: int | None = None,
         max_new_tokens: int = 256,
         temperature: float = 1.0,
         top_p: float = 1.0,
@@ -197,6 +218,9 @@ class Trainer(PublisherBase):
         No group is more than `max_lag` versions older than the newest one published when its batch
         is yielded. Up to that many later batches are generated while the caller trains.
 
+        With a `mean_lag` below `max_lag`, only that many batches are generated ahead, and each
+        batch takes the first groups to finish. It waits for a slow one only when that would expire.
+
         `reward` is a function, a Reward or a list of them. It is called for each rollout that came
         without one, as groups arrive. If `keep` then rejects a group, later prompts replace it,
         until the batch is full or has used 16 times its size.
@@ -206,6 +230,11 @@ class Trainer(PublisherBase):
         """
         for name, value, least in (("size", size, 1), ("max_lag", max_lag, 0)):
             _require_integer(name, value, least)
+        kind: Callable[..., Pipeline] = Pipeline
+        if mean_lag is not None:
+            _require_integer("mean_lag", mean_lag, 0, max_lag)
+            if mean_lag < max_lag:
+                kind = functools.partial(CarryingPipeline, mean_lag=mean_lag)
         rewards = as_rewards(reward)
         template = _template_for(
             prompts,
@@ -224,7 +253,7 @@ class Trainer(PublisherBase):
         def steps(start: Position, refusals: dict[int, str]) -> broadcast.Steps:
             seeded = replace(template, seed=self._progress.seed) if seed is None else template
             feed = Feed(prompts, seeded, start, has_own_seed=seed is not None)
-            pipeline = Pipeline(
+            pipeline = kind(
                 submissions=self._submissions,
                 feed=feed,
                 size=size,
@@ -242,6 +271,32 @@ class Trainer(PublisherBase):
                     yield batch, feed.position()
 
         return self._run_pass(steps)
+
+    def generate(
+        self,
+        job: Job,
+        *,
+        conversation: str | None = None,
+        max_lag: int = 0,
+        timeout: float | None = None,
+    ) -> Future[Group]:
+        """Runs one job on the newest version, or on one up to `max_lag` older, from any thread.
+
+        Jobs that name the same `conversation` go to one actor where they can. The future can be
+        cancelled until it is done, and has a DroppedError if the job failed at every attempt.
+
+        While too many jobs are open, it waits for up to `timeout` seconds, by default the
+        Trainer's. In a distributed trainer, only rank 0 calls it.
+        """
+        if not isinstance(job, Job):
+            raise InvalidError(f"generate() takes a Job, not {type(job).__name__}")
+        _require_integer("max_lag", max_lag, 0)
+        if self._ranks.rank > 0:
+            raise InvalidError("only rank 0 of a distributed trainer can call generate()")
+        if self._must_publish:
+            raise InvalidError("a state was loaded: publish() its weights before generate()")
+        allowed = self._unbroken[-1 - max_lag :]
+        return self._singles.start(job, allowed.start, conversation, timeout)
 
     def evaluate(
         self,
@@ -418,7 +473,7 @@ class Trainer(PublisherBase):
             self._publish_again()
 
     def _publish_model(self, step: int, behind: torch.optim.Optimizer | bool = False) -> int:
-        return self._publish(
+        number = self._publish(
             self._model,
             step=step,
             dtype=self._dtype,
@@ -426,6 +481,21 @@ class Trainer(PublisherBase):
             allow_removal=False,
             behind=behind,
         )
+        follows = number == self._unbroken.stop and not self._must_publish
+        self._unbroken = range(self._unbroken.start if follows else number, number + 1)
+        return number
+
+    def _newest_at_the_hub(self) -> int | None:
+        """None if that cannot be told without waiting."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            self.wait(timeout=0)
+        except WaitTimeoutError:
+            return None
+        finally:
+            self._lock.release()
+        return self._number
 
     def _hub_has_lost_versions(self, timeout: float | None) -> bool:
         """As it has if it resumed from a bucket that was behind."""
@@ -443,9 +513,10 @@ class Trainer(PublisherBase):
         self._publish_model(self._progress.step)
 
 
-def _require_integer(name: str, value: object, least: int) -> None:
-    if not isinstance(value, int) or value < least:
-        raise InvalidError(f"{name} is an integer from {least} on, not {value!r}")
+def _require_integer(name: str, value: object, least: int, most: int | None = None) -> None:
+    if not isinstance(value, int) or value < least or (most is not None and value > most):
+        end = "on" if most is None else f"to {most}"
+        raise InvalidError(f"{name} is an integer from {least} {end}, not {value!r}")
 
 
 def _template_for(prompts: Iterable[Row], group: int, **sampling: Any) -> Job:  # noqa: ANN401

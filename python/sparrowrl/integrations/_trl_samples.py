@@ -14,21 +14,22 @@ import numpy as np
 from sparrowrl._errors import InvalidError
 from sparrowrl._rollouts import Rollout
 from sparrowrl._trainer.groups import Group
+from sparrowrl._trainer.rewards import on_a_thread
 from sparrowrl.integrations._trl_names import RolloutSample
 
 _SPREAD_FLOOR = 1e-8
 
 
-def samples_of(
+async def samples_of(
     group: Group,
+    index: int,
     row: Mapping[str, Any],
     reward_funcs: Sequence[Callable[..., Any]],
     version: int,
-    loop: asyncio.AbstractEventLoop,
 ) -> tuple[list[object], dict[str, object]]:
     """Returns the samples (none if all rewards are equal), and metrics as (sum, count)."""
     completions = [_completion(row["prompt"], each) for each in group.rollouts]
-    columns = [_call(function, group, row, completions, loop) for function in reward_funcs]
+    columns = [await _call(function, group, row, completions) for function in reward_funcs]
     columns.append([each.reward for each in group.rollouts])
     rewards = [_total(parts) for parts in zip(*columns, strict=True)]
     scored = [each for each in rewards if not math.isnan(each)]
@@ -45,7 +46,7 @@ def samples_of(
             completion=completion,
             advantage=0.0 if math.isnan(reward) else (reward - mean) / (spread + _SPREAD_FLOOR),
             model_version=version,
-            group_id=group.index,
+            group_id=index,
             metrics={"reward_trained": reward, "reward_group_std": spread},
             enqueued_at=time.time(),
             **_token_arrays(rollout),
@@ -60,12 +61,11 @@ def _completion(prompt: object, rollout: Rollout) -> object:
     return [{"role": "assistant", "content": rollout.text}]
 
 
-def _call(
+async def _call(
     function: Callable[..., Any],
     group: Group,
     row: Mapping[str, Any],
     completions: list[object],
-    loop: asyncio.AbstractEventLoop,
 ) -> list[float | None]:
     count = len(completions)
     arguments = {name: [value] * count for name, value in row.items() if name != "prompt"}
@@ -74,8 +74,8 @@ def _call(
         "completions": completions,
         "completion_ids": [list(each.completion_tokens) for each in group.rollouts],
     }
-    result = function(**arguments)
-    rewards = list(loop.run_until_complete(result) if inspect.iscoroutine(result) else result)
+    result = await asyncio.wrap_future(on_a_thread(lambda: function(**arguments)))
+    rewards = list(await result if inspect.iscoroutine(result) else result)
     if len(rewards) != count:
         raise InvalidError(f"{function} gave {len(rewards)} rewards for {count} completions")
     return rewards

@@ -81,6 +81,7 @@ def _check_together(flags: argparse.Namespace) -> None:
             "--tools and --chat-template-kwargs need the chat template, which --raw leaves out",
         ),
         (flags.top_k == 1, "--top-k 1 makes a group's samples all alike, so nothing is learned"),
+        ((flags.mean_lag or 0) > flags.max_lag, "--mean-lag is more than --max-lag"),
         (flags.mini_batches > flags.batch_size, "--mini-batches is more than --batch-size"),
         (
             (flags.length_penalty_tokens or 0) > flags.max_new_tokens,

@@ -85,6 +85,7 @@ def train(flags: Namespace, task: Task) -> None:
                 size=flags.batch_size,
                 group=flags.group,
                 max_lag=flags.max_lag,
+                mean_lag=flags.mean_lag,
                 temperature=flags.temperature,
                 reward=task.rewards(task.prompts),
                 keep=_rewards_differ if flags.skip_uniform else None,
@@ -219,7 +220,7 @@ class _Steps:
             )
             with self._saving_on_failure():
                 # A save, an evaluation or a batch with no lag would wait for the version anyway.
-                self._publish(line, batch, step_began, behind=flags.max_lag > 0 and not due)
+                self._publish(line, batch, step_began, behind=self._runs_ahead and not due)
                 lost, step_began = 0.0, time.monotonic()
                 # A save removes old checkpoints, so it must be known by then which is the best.
                 self.held_out.conclude(wait=due)
@@ -236,9 +237,14 @@ class _Steps:
         if world.rank() == 0 and self.done > first:
             checkpoints.prune(flags.dir, flags.keep_checkpoints)
 
+    @property
+    def _runs_ahead(self) -> bool:
+        """Whether actors generate while the trainer learns."""
+        return self.flags.max_lag > 0 and self.flags.mean_lag != 0
+
     def _evaluate_ahead(self) -> None:
         """Ahead of the batch that is submitted next, which keeps actors busy while it ends."""
-        if self.flags.max_lag:
+        if self._runs_ahead:
             self.held_out.begin(self.done)
 
     def _learn(self, batch: Batch) -> dict[str, Any] | None:

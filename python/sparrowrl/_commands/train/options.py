@@ -128,6 +128,7 @@ SECTIONS = {
         Option("stop", "TEXT", "end a sample after any of these", many="extend"),
         Option("stop-tokens", "ID", "end a sample at any of these", _FROM_ZERO, many="extend"),
         Option("max-lag", "N", "how many versions old a sample may be", _FROM_ZERO, 1),
+        Option("mean-lag", "N", "below --max-lag: train on the first groups to finish", _FROM_ZERO),
         Option("in-flight", None, "let actors take a version in the middle of a rollout"),
         Option("skip-uniform", None, "replace the groups whose rewards are all equal"),
     ),
