@@ -29,5 +29,9 @@ def write_prompts(path: Path) -> Path:
     return path
 
 
+def is_right(answer: str, text: str) -> bool:
+    return re.match(rf" {answer}\b", text) is not None
+
+
 def reward(group: Group, rollout: Rollout) -> float:
-    return float(re.match(rf" {group.fields['answer']}\b", rollout.text) is not None)
+    return float(is_right(group.fields["answer"], rollout.text))

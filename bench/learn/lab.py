@@ -38,10 +38,12 @@ class Lab:
                 raise SystemExit(f"the hub did not start: {(folder / 'hub.log').read_text()}")
             time.sleep(0.1)
 
-    def train(self, *, actors: int, **flags: object) -> list[dict[str, Any]]:
+    def train(
+        self, *, actors: int, engine: str = "transformers", **flags: object
+    ) -> list[dict[str, Any]]:
         """Returns the lines of the trainer's log."""
         for name in string.ascii_uppercase[:actors]:
-            self._start(name, "actor", "--hub", self.actor_url, "--name", name)
+            self._start(name, "actor", "--hub", self.actor_url, "--name", name, "--engine", engine)
         flags = {
             "hub": self.trainer_url,
             "dir": self.folder / "train",
@@ -53,7 +55,10 @@ class Lab:
             "precision": PRECISION,
             "save_every": flags["steps"],
         } | flags
-        words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+        words = [
+            f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+            for name, value in flags.items()
+        ]
         self.sparrow("train", "--raw", *words)
         lines = (self.folder / "train" / "log.jsonl").read_text().splitlines()
         return [json.loads(line) for line in lines]
@@ -102,4 +107,9 @@ def _environment() -> dict[str, str]:
     threads = max(1, len(os.sched_getaffinity(0)) // 3)
     # With small pages, faulting in new gradients is a good part of a step.
     defaults = {"OMP_NUM_THREADS": str(threads), "THP_MEM_ALLOC_ENABLE": "1"}
-    return {**defaults, **os.environ, "SPARROW_PYTHON": sys.executable}
+    return {
+        **defaults,
+        **os.environ,
+        "SPARROW_PYTHON": sys.executable,
+        "PYTHONPATH": str(Path(__file__).parent),
+    }

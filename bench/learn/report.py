@@ -11,6 +11,7 @@ Result = dict[str, Any]
 
 # The held-out reward must gain at least this much.
 _CLEAR_RISE = 0.15
+_SAME_REWARD = 0.03
 # A smaller gap is rounding, on equal weights.
 _NO_GAP = 1e-3
 _JOIN_SHARE = 0.12
@@ -23,6 +24,8 @@ def show(results: Mapping[str, Result], image: Path) -> bool:
         holds &= _learning(results["learn"])
         _draw(results["learn"], image)
         print(f"The figure is {image}\n")
+    if {"tails-in-order", "tails-first-to-finish"} <= results.keys():
+        holds &= _tails(results["tails-in-order"], results["tails-first-to-finish"])
     if {"exact-adaptive", "exact-dense"} <= results.keys():
         holds &= _exactness(results["exact-adaptive"], results["exact-dense"])
     if shares := [each for name, each in results.items() if name.startswith("share-")]:
@@ -52,6 +55,21 @@ def _learning(result: Result) -> bool:
     return _verdict(
         "the held-out reward rises", scores[-1]["reward"] > scores[0]["reward"] + _CLEAR_RISE
     )
+
+
+def _tails(in_order: Result, first_to_finish: Result) -> bool:
+    def row(title: str, run: Result) -> list[object]:
+        scores = (f"{each['reward']:.2f}" for each in run["held_out"])
+        late = sum(line["lag"] > 2 for line in run["log"])
+        return [title, *scores, late, f"{_mean(run['log'], 'wait_seconds'):.1f} s"]
+
+    steps = [each["step"] for each in in_order["held_out"]]
+    _table(
+        ["Held-out reward at step", *steps, "Steps with a lag above 2", "A step's wait"],
+        [row("In order", in_order), row("First to finish", first_to_finish)],
+    )
+    ours, theirs = (run["held_out"][-1]["reward"] for run in (first_to_finish, in_order))
+    return _verdict("the first groups to finish teach as well", ours > theirs - _SAME_REWARD)
 
 
 def _exactness(*runs: Result) -> bool:

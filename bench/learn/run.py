@@ -24,10 +24,10 @@ JOIN_STEPS = 200
 Result = dict[str, Any]
 
 
-def learn(lab: Lab) -> Result:
+def learn(lab: Lab, **flags: Any) -> Result:  # noqa: ANN401
     import held_out
 
-    log = lab.train(actors=2, model=SMOLLM2, lr=RATE, steps=LEARNING_STEPS, batch_size=8)
+    log = lab.train(actors=2, model=SMOLLM2, lr=RATE, steps=LEARNING_STEPS, batch_size=8, **flags)
     versions = range(0, LEARNING_STEPS + 1, SCORE_EVERY)
     return {"log": log, "held_out": [held_out.score(lab, version) for version in versions]}
 
@@ -71,8 +71,14 @@ OTHER_MODELS: dict[str, dict[str, object]] = {
     "pythia": {"model": "EleutherAI/pythia-70m", "precision": "fp32"},
 }
 
+TAILS = {"in-order": {"max_lag": 2}, "first-to-finish": {"mean_lag": 2, "max_lag": 4}}
+
 CASES: dict[str, Callable[[Lab], Result]] = {
     "learn": learn,
+    **{
+        f"tails-{name}": partial(learn, engine="stragglers:Straggling", in_flight=True, **lags)
+        for name, lags in TAILS.items()
+    },
     "exact-adaptive": partial(exact, "adaptive"),
     "exact-dense": partial(exact, "dense"),
     "share-grpo": share,
