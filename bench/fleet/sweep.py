@@ -39,17 +39,16 @@ def shares(
 
 def show_long_tails(program: str) -> None:
     print("| Lag | default | paper | paper-code | even |\n|---|---|---|---|---|")
+    ways = {"draining": False, "in flight": True}
     cases = {
-        f"{lag}, {'in flight' if in_flight else 'draining'}": long_tails(
-            max_lag=lag, in_flight=in_flight
-        )
+        f"{lag}, {way}": long_tails(max_lag=lag, in_flight=in_flight)
         for lag in (1, 2, 4, 8)
-        for in_flight in (False, True)
+        for way, in_flight in ways.items()
     }
     cases["2, draining, equal lengths"] = long_tails(max_lag=2, sigma=0, median_tokens=1440)
-    for mean, most in ((1, 2), (2, 3)):
-        name = f"{mean} on average and {most} at most, in flight"
-        cases[name] = long_tails(max_lag=most, mean_lag=mean, in_flight=True)
+    for way, in_flight in ways.items():
+        name = f"2 on average and 3 at most, {way}"
+        cases[name] = long_tails(max_lag=3, mean_lag=2, in_flight=in_flight)
     for name, scenario in cases.items():
         found = shares(program, scenario, ("default", *BASELINES))
         print(f"| {name} |", " | ".join(f"{each:.1%}" for each in found), "|", flush=True)

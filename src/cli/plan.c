@@ -56,8 +56,9 @@ static json_t *advice_as_json(const plan_scenario *p, const plan_report *report)
     for (plan_change change = 0; change < PLAN_CHANGE_COUNT; change++) {
         if (!report->helps[change])
             continue;
+        const bool is_mean = change == PLAN_MORE_LAG && p->carry_steps;
         json_t *item = json_pack("{s:s,s:s}", "system", p->systems[report->fastest].name, "change",
-                                 changed_fields[change]);
+                                 is_mean ? "mean_lag" : changed_fields[change]);
         json_object_update_new(item, pace_as_json(&report->changed[change]));
         json_array_append_new(advice, item);
     }

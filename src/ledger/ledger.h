@@ -270,6 +270,7 @@ typedef struct {
 typedef struct {
     ledger_batch_row row;
     uint32_t jobs, in_state[LEDGER_JOB_STATE_COUNT];
+    bool is_single;
 } ledger_batch_view;
 
 typedef struct {

@@ -127,6 +127,7 @@ typedef struct {
 } recent_share;
 
 typedef struct {
+    bool has_begun;
     int64_t noted_at;
     double engines[LEDGER_USE_COUNT];   /* since then */
     double engine_ms[LEDGER_USE_COUNT]; /* until then */

@@ -59,7 +59,9 @@ static void add_elapsed(usage *u, double ms) {
 
 void usage_review(ledger *l) {
     usage *u = &l->usage;
-    add_elapsed(u, (double)(l->now - u->noted_at));
+    /* The clock may have run long before the ledger did. */
+    add_elapsed(u, u->has_begun ? (double)(l->now - u->noted_at) : 0);
+    u->has_begun = true;
     u->noted_at = l->now;
     u->jobs_wait = has_waiting_jobs(l);
     memset(u->engines, 0, sizeof u->engines);

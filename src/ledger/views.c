@@ -29,7 +29,8 @@ void ledger_usage(const ledger *l, double engine_ms[LEDGER_USE_COUNT]) {
 static bool describe_batch(const batch *b, ledger_batch_view *out) {
     if (!b)
         return false;
-    *out = (ledger_batch_view){.row = b->row, .jobs = (uint32_t)b->count};
+    *out =
+        (ledger_batch_view){.row = b->row, .jobs = (uint32_t)b->count, .is_single = b->is_single};
     memcpy(out->in_state, b->in_state, sizeof out->in_state);
     return true;
 }

@@ -62,7 +62,8 @@ class CarryingPipeline(Pipeline):
         if not (jobs := self.feed.take(max(lacking, 0))):
             return
         newest, last = self.newest_version(), self._held[-1] if self._held else None
-        if last and last.min_version == newest and not jobs.keys() & last.jobs.keys():
+        is_small = last and len(last.jobs) < self._prompts_for(self.size)
+        if last and is_small and last.min_version == newest and not jobs.keys() & last.jobs.keys():
             self.submissions.add(last, jobs)
         else:
             self._held.append(self.submissions.submit(jobs, newest))

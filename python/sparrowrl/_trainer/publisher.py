@@ -58,6 +58,8 @@ class PublisherBase:
         # The library lets one thread at a time make versions.
         self._lock = threading.RLock()
         self._sending = False
+        # Why the last version failed, if a thread in the background was first to learn of it.
+        self._unreported: Exception | None = None
         # The newest version's number, counting one that is still being sent.
         self._number = abi.NO_VERSION
         self._numbering = Numbering()
@@ -105,6 +107,9 @@ class PublisherBase:
             self._handle.call("wait", milliseconds, newest)
 
         with self._lock:
+            if (unreported := self._unreported) is not None:
+                self._unreported = None
+                raise unreported
             try:
                 wait_in_slices(attempt, self._timeout if timeout is None else timeout)
             except RefusedError:
@@ -122,7 +127,7 @@ class PublisherBase:
     def close(self) -> None:
         """Waits until the hub holds the last version, and closes even if that fails."""
         try:
-            if self._sending and not self._handle.closed:
+            if (self._sending or self._unreported) and not self._handle.closed:
                 self.wait()
         finally:
             self._disconnect()

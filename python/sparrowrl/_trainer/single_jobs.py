@@ -24,7 +24,7 @@ from sparrowrl._trainer.batch_numbers import BatchNumbers
 from sparrowrl._trainer.groups import Dropped, Group, read_result
 
 MOST_OPEN_JOBS = 65_536
-# With these, single jobs leave half of each of the hub's limits to whole batches.
+# With these, single jobs leave room for whole batches within the hub's limits.
 _JOBS_IN_A_BATCH = 1024
 _MOST_BATCHES = 128
 _MOST_OPEN_BYTES = 448 * 2**20
@@ -52,6 +52,9 @@ class _HubBatch:
     number: int
     min_version: int
     count: int = 0
+    # False once it is full, and while `count` may be wrong, as Ctrl-C can leave it.
+    has_room: bool = True
+    open_bytes: int = 0
     open: dict[int, _Open] = field(default_factory=dict)
     lingering: list[int] = field(default_factory=list)
     lingering_bytes: int = 0
@@ -77,7 +80,7 @@ class SingleJobs:
         self._timeout, self._most_open, self._newest_version = timeout, most_open, newest_version
         self._room = threading.Condition()
         self._batches: dict[int, _HubBatch] = {}
-        self._started = self._open_count = self._open_bytes = 0
+        self._started = 0
         self._cancelled: list[tuple[_HubBatch, int]] = []
         self._thread: threading.Thread | None = None
         self._notice_due = 0.0
@@ -91,57 +94,74 @@ class SingleJobs:
             raise InvalidError(f"a timeout is a number of seconds from 0 on, not {timeout!r}")
         deadline = time.monotonic() + timeout
         with self._room:
-            while not (batch := self._try_to_submit(payload, min_version, key)):
+            opened = _Open(job, self._started, min_version, len(payload))
+            while not (batch := self._try_to_submit(opened, payload, key)):
                 # A future's callback runs on the thread that would have to make the room.
                 left = deadline - time.monotonic()
                 if left <= 0 or threading.current_thread() is self._thread:
                     raise WaitTimeoutError(
-                        f"no room for another job, with {self._open_count} open: "
-                        "wait for some of them, or cancel some"
+                        f"no room for another job, with {self._open_count()} open in "
+                        f"{len(self._batches)} batches: wait for some of them, or cancel some"
                     )
                 self._room.wait(min(left, _REVIEW_EVERY_SECONDS))
-            place, opened = batch.count, _Open(job, self._started, min_version, len(payload))
-            batch.open[place] = opened
-            batch.count += 1
-            self._started += 1
-            self._open_count += 1
-            self._open_bytes += opened.size
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="sparrow-jobs", daemon=True)
-                self._thread.start()
+                opened = _Open(job, self._started, min_version, len(payload))
+            place = batch.count - 1
         opened.future.add_done_callback(_noting_cancellation(self._cancelled, batch, place))
         return opened.future
 
-    def _try_to_submit(self, payload: bytes, min_version: int, key: int) -> _HubBatch | None:
+    def _open_count(self) -> int:
+        return sum(len(batch.open) for batch in self._batches.values())
+
+    def _try_to_submit(self, opened: _Open, payload: bytes, key: int) -> _HubBatch | None:
         # A callback may follow its job with another, even if another thread has taken the room.
-        is_callback = threading.current_thread() is self._thread
-        if self._open_count >= self._most_open * (2 if is_callback else 1):
+        allowance = 1.5 if threading.current_thread() is self._thread else 1
+        open_bytes = sum(batch.open_bytes for batch in self._batches.values())
+        if (
+            self._open_count() >= allowance * self._most_open
+            or open_bytes >= allowance * _MOST_OPEN_BYTES
+        ):
             return None
-        if self._open_bytes + len(payload) > _MOST_OPEN_BYTES and self._open_count:
-            return None
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.Thread(target=self._run, name="sparrow-jobs", daemon=True)
+            self._thread.start()
         with self._numbers.lock:
-            batch = self._batch_with_room(min_version)
-            if batch is None and len(self._batches) == _MOST_BATCHES:
+            batch = self._batch_with_room(opened.min_version)
+            if batch is None and len(self._batches) >= allowance * _MOST_BATCHES:
                 return None
-            batch = batch or _HubBatch(self._numbers.take(is_single=True), min_version)
+            batch = batch or _HubBatch(self._numbers.take(is_single=True), opened.min_version)
+            batch.has_room, self._batches[batch.number] = False, batch
             sent = abi.spw_bytes(address_of(payload), len(payload))
             try:
                 self._handle.call(
-                    "submit_singly", batch.number, min_version, sent, ctypes.c_uint64(key), 1
+                    "submit_singly", batch.number, batch.min_version, sent, ctypes.c_uint64(key), 1
                 )
-            except RefusedError:
+            except (InvalidError, RefusedError) as error:
+                batch.has_room = True
+                self._release_if_empty(batch)
+                if isinstance(error, InvalidError):
+                    raise
                 return None
-        self._batches[batch.number] = batch
+        self._started += 1
+        batch.open[batch.count] = opened
+        batch.open_bytes += opened.size
+        batch.count += 1
+        batch.has_room = batch.count < _JOBS_IN_A_BATCH
         return batch
 
     def _batch_with_room(self, min_version: int) -> _HubBatch | None:
         for batch in reversed(self._batches.values()):
             # Lower numbers are served first, and a job must not pass a batch that came before it.
-            if batch.number < self._numbers.newest_whole or batch.count == _JOBS_IN_A_BATCH:
+            if batch.number < self._numbers.newest_whole or not batch.has_room:
                 break
             if batch.min_version == min_version:
                 return batch
         return None
+
+    def _release_if_empty(self, batch: _HubBatch) -> None:
+        if not batch.open:
+            del self._batches[batch.number]
+            with suppress(InvalidError):
+                self._handle.call("release", batch.number)
 
     def _run(self) -> None:
         arrivals = (abi.spw_arrival * _ARRIVALS_AT_ONCE)()
@@ -168,9 +188,10 @@ class SingleJobs:
                 self._handle.call("take_arrivals", SLICE_MS, arrivals, len(arrivals), count)
             for arrival in arrivals[: count.value]:
                 with self._room:
-                    batch = self._batches[arrival.batch]
-                    opened = batch.open[arrival.index]
-                if outcome := self._read(opened, arrival):
+                    batch = self._batches.get(arrival.batch)
+                    # A call that was interrupted may have left a job that has no future.
+                    opened = batch.open.get(arrival.index) if batch else None
+                if batch and opened and (outcome := self._read(opened, arrival)):
                     self._end(batch, arrival.index, arrival.result.payload.size)
                     _resolve(opened.future, outcome)
 
@@ -189,12 +210,10 @@ class SingleJobs:
         """With None for the result's size, the job has not ended at the hub."""
         with self._room, suppress(InvalidError):
             size = batch.open.pop(place).size
-            self._open_count -= 1
-            self._open_bytes -= size
+            batch.open_bytes -= size
             self._room.notify(1 if batch.open else self._most_open)
             if not batch.open:
-                del self._batches[batch.number]
-                self._handle.call("release", batch.number)
+                self._release_if_empty(batch)
             elif result_bytes is None:
                 self._handle.call("release_job", batch.number, place)
             else:
@@ -215,6 +234,9 @@ class SingleJobs:
                         self._handle.call("release_job", batch.number, batch.lingering.pop())
                     batch.lingering_bytes = 0
                 self._room.notify_all()
+            for batch in list(self._batches.values()):
+                self._release_if_empty(batch)
+            count = self._open_count()
             oldest = [next(iter(batch.open.values())).began for batch in self._batches.values()]
         now = time.monotonic()
         waited = now - min(oldest, default=now)
@@ -222,7 +244,7 @@ class SingleJobs:
         self._handle.call("get_job_state", state)
         why = "" if state.ready_actors else ", and no actor is ready to take one"
         if why and waited > _REVIEW_EVERY_SECONDS and now >= self._notice_due:
-            logger.warning("still waiting for %d jobs%s", self._open_count, why)
+            logger.warning("still waiting for %d jobs%s", count, why)
             self._notice_due = now + _NOTICE_EVERY_SECONDS
         if waited >= self._timeout:
             late = WaitTimeoutError(
@@ -231,7 +253,7 @@ class SingleJobs:
             self._fail(late, lambda opened: now - opened.began >= self._timeout)
         started = self._started
         if (newest := self._newest_version()) is not None:
-            lost = RefusedError(f"the hub has lost the versions after {newest}: publish() again")
+            lost = RefusedError(f"the hub has no version after {newest}: publish() again")
             self._fail(lost, lambda each: each.min_version > newest and each.number < started)
 
     def _fail(self, error: BaseException, is_affected: Callable[[_Open], bool]) -> None:
@@ -242,6 +264,8 @@ class SingleJobs:
                 for place, opened in batch.open.items()
                 if is_affected(opened)
             ]
+            for batch in list(self._batches.values()):
+                self._release_if_empty(batch)
         for batch, place, opened in affected:
             self._end(batch, place, None)
             with suppress(SystemExit):

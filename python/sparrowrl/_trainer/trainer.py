@@ -490,9 +490,13 @@ class Trainer(PublisherBase):
         if not self._lock.acquire(blocking=False):
             return None
         try:
-            self.wait(timeout=0)
+            if self._unreported is None:
+                self.wait(timeout=0)
         except WaitTimeoutError:
             return None
+        # The caller who published must still hear of it.
+        except Exception as error:
+            self._unreported = error
         finally:
             self._lock.release()
         return self._number

@@ -7,9 +7,9 @@ import queue
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
-from sparrowrl._errors import DroppedError, InvalidError, SparrowError
+from sparrowrl._errors import DroppedError, InvalidError, RefusedError, SparrowError
 from sparrowrl._rollouts import Job
 from sparrowrl._trainer.groups import Group
 from sparrowrl._trainer.prompt_feed import Feed, Position
@@ -19,6 +19,14 @@ from sparrowrl.integrations._trl_samples import samples_of
 _MOST_USELESS_GROUPS_IN_A_ROW = 4096
 
 _Scored = tuple[list[object], dict[str, object]]
+
+
+class _Running(NamedTuple):
+    number: int
+    job: Job
+    # The version that the job asked for.
+    version: int
+    scoring: Future[_Scored | BaseException]
 
 
 class Supply:
@@ -34,7 +42,7 @@ class Supply:
         self._owner, self._size, self._reward_funcs = owner, size, reward_funcs
         self._report = report
         self._rows: dict[int, Mapping[str, Any]] = {}
-        self._running: deque[tuple[int, Future[_Scored | BaseException]]] = deque()
+        self._running: deque[_Running] = deque()
         self._samples: deque[object] = deque()
 
     def begin(self, run: Trainer, *, first_row: int, trl_version: int) -> None:
@@ -50,26 +58,32 @@ class Supply:
         )
         self._run, self._useless, self._one_at_a_time = run, 0, asyncio.Lock()
         self._feed = Feed(self._prompts(first_row), template, Position(pass_number=0))
-        self._version_offset = trl_version - self._position(run._number)  # noqa: SLF001
+        self._version_offset = trl_version - self._position(self._published())
 
     def end(self) -> None:
         while self._running:
-            self._running.pop()[1].cancel()
+            self._running.pop().scoring.cancel()
         self._samples.clear()
 
     def qsize(self) -> int:
         return len(self._samples)
 
     def get(self, timeout: float) -> object:
-        if not self._samples:
+        while not self._samples:
             self._start_more()
-            if not concurrent.futures.wait([self._running[0][1]], timeout).done:
+            if not concurrent.futures.wait([self._running[0].scoring], timeout).done:
                 raise queue.Empty
-            index, scoring = self._running.popleft()
-            if isinstance(scored := scoring.result(), BaseException):
+            index, job, version, scoring = self._running.popleft()
+            scored = scoring.result()
+            # The hub lost the job's version, and TRL has published another since.
+            if isinstance(scored, RefusedError) and version != self._published():
+                self._running.appendleft(self._start(index, job))
+            elif isinstance(scored, BaseException):
                 raise scored
-            self._feed.consume([index])
-            self._take(index, *scored)
+            else:
+                del self._rows[index]
+                self._feed.consume([index])
+                self._take(index, *scored)
         return self._samples.popleft()
 
     def _take(self, index: int, samples: list[object], metrics: dict[str, object]) -> None:
@@ -84,9 +98,15 @@ class Supply:
         # TRL fetches a step ahead, which leaves one step fewer than it allows.
         ahead = max(self._owner.args.max_staleness - 1, 0)
         while len(self._running) <= ahead * self._size:
-            for index, job in self._feed.take(self._size).items():
-                scoring = self._score(index, self._rows.pop(index), self._run.generate(job))
-                self._running.append((index, self._run._background.start(scoring)))  # noqa: SLF001
+            jobs = self._feed.take(self._size)
+            self._running += (self._start(index, job) for index, job in jobs.items())
+
+    def _start(self, index: int, job: Job) -> _Running:
+        scoring = self._score(index, self._rows[index], self._run.generate(job))
+        return _Running(index, job, self._published(), self._run._background.start(scoring))  # noqa: SLF001
+
+    def _published(self) -> int:
+        return self._run._unbroken[-1]  # noqa: SLF001
 
     async def _score(
         self, index: int, row: Mapping[str, Any], generating: Future[Group]

@@ -186,9 +186,20 @@ static json_t *explain_generation(const activity *a) {
                         actors, total, slowest->hello.name, least);
 }
 
+static bool has_single_jobs(const activity *a) {
+    ledger_batch_view batch;
+    for (size_t i = 0; ledger_batch_at(jobs_ledger(a->hub.jobs), i, &batch); i++)
+        if (batch.is_single)
+            return true;
+    return false;
+}
+
 static json_t *explain(const activity *a, phase p) {
     switch (p) {
     case PHASE_TRAINING:
+        if (has_single_jobs(a))
+            return json_string("the trainer is busy with its own work, or waits for its single "
+                               "jobs: the hub cannot tell which");
         return json_string("the trainer is busy with its own work: faster links or more actors "
                            "would not shorten that");
     case PHASE_UPLOAD:

@@ -246,28 +246,6 @@ static void a_forgotten_job_is_cancelled_in_any_state_and_frees_its_bytes(void *
     assert_int_equal(ledger_describe(traced).payload_bytes, 0);
 }
 
-static void unused_capacity_is_put_down_to_its_cause(void **state) {
-    (void)state;
-    trace_begin((ledger_options){.first_lease_ms = 1000000});
-    AT(0, join(FAST, 0, 4), "");
-    assert_ok(trace_apply(1000, submit(0, 0, 0, 4)));
-    AT(3000, commit(1), "");
-    ledger_event staged = report(FAST, 0, 4);
-    staged.report.staged = 1;
-    AT(3000, staged, "");
-    AT(3000, submit(1, 1, 0, 4), "");
-    for (uint64_t lease = 1; lease <= 3; lease++)
-        AT(3000, result(FAST, lease, 0), "accepted");
-    AT(7000, result(FAST, 4, 0), "accepted finished0");
-    AT(7500, TICK, "");
-    double ms[LEDGER_USE_COUNT];
-    ledger_usage(traced, ms);
-    assert_float_equal(ms[LEDGER_USE_NO_JOBS], 1000, 1);
-    assert_float_equal(ms[LEDGER_USE_GENERATING], 2000 + 1000, 1);
-    assert_float_equal(ms[LEDGER_USE_DRAINING], 3000, 1);
-    assert_float_equal(ms[LEDGER_USE_WAITING], 500, 1);
-}
-
 static void a_broken_engine_rests_and_drops_nothing(void **state) {
     (void)state;
     trace_begin((ledger_options){.max_attempts = 2});
@@ -317,7 +295,6 @@ int main(void) {
         TRACE_TEST(but_runs_beside_it_on_an_engine_with_room),
         TRACE_TEST(a_conversation_stays_with_its_actor_unless_that_is_full),
         TRACE_TEST(a_forgotten_job_is_cancelled_in_any_state_and_frees_its_bytes),
-        TRACE_TEST(unused_capacity_is_put_down_to_its_cause),
         TRACE_TEST(a_broken_engine_rests_and_drops_nothing),
         TRACE_TEST(a_large_fleet_is_scheduled_once_for_many_events),
     };

@@ -10,6 +10,7 @@ import pytest
 
 import sparrowrl
 from clocks import ClockEngine, prompts
+from cluster import wait_for
 
 
 def indices(groups):
@@ -108,6 +109,13 @@ def test_rejected_and_refused_groups_are_replaced(run, clock, add_actor):
     assert sorted(judged) == sorted([*range(96), *refused])
     assert sorted(itertools.chain(*kept)) == list(range(0, 96, 3))
     assert [len(each) for each in kept if each] == [4] * 8
+
+
+def test_the_hub_lets_go_of_consumed_groups_though_nothing_is_published(hub, run, add_actor):
+    add_actor()
+    batches = run.batches(prompts(99), size=2, group=1, max_lag=2, mean_lag=1)
+    list(itertools.islice(batches, 20))
+    wait_for(lambda: sum(each["done"] for each in hub.status()["batches"]) in range(1, 9), "that")
 
 
 def test_a_mean_above_the_bound_is_refused(run):

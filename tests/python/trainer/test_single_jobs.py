@@ -12,6 +12,7 @@ import pytest
 import sparrowrl
 from clocks import ClockEngine, prompts
 from cluster import wait_for
+from paused_reads import paused
 
 PATIENCE = 60
 
@@ -139,6 +140,40 @@ def test_a_bad_result_is_made_again_and_a_bad_job_is_dropped(hub, clock, add_act
     assert seen == ["good", "good", "bad", "bad"]
 
 
+def test_ctrl_c_just_after_a_job_has_left_mixes_up_no_results(hub, run, add_actor, monkeypatch):
+    call = run._handle.call
+
+    def interrupted(verb, *arguments):
+        call(verb, *arguments)
+        if verb == "submit_singly":
+            raise KeyboardInterrupt
+
+    futures = {}
+    for prompt in "ab":
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(run._handle, "call", interrupted)
+            run.generate(job("interrupted"))
+        futures[prompt] = run.generate(job(prompt))
+    add_actor()
+    assert [each.result(PATIENCE).rollouts[0].text for each in futures.values()] == ["a 0", "b 0"]
+    wait_for(lambda: not hub.status()["batches"], "the hub to let go of them all")
+
+
+def test_a_failed_publish_fails_only_its_own_jobs_and_still_reaches_the_caller(
+    hub, run, clock, add_actor
+):
+    older = run.generate(job())
+    with paused(lambda: run.publish(behind=True)):
+        clock.time[5] += 1
+        newer = run.generate(job())
+    assert "no version after 0" in str(newer.exception(PATIENCE))
+    assert "the hub cannot tell" in hub.status()["bottleneck"]["why"]
+    with pytest.raises(sparrowrl.InvalidError, match="time changed while"):
+        run.wait()
+    add_actor()
+    assert older.result(PATIENCE).version == 0 and run.publish() == 1
+
+
 def test_no_future_is_left_waiting(hub, clock):
     with sparrowrl.Trainer(hub.trainer_url, clock, files={}) as run:
         run._singles._timeout = 0.5
@@ -185,5 +220,5 @@ def test_nothing_waits_for_versions_that_a_restored_hub_lacks(hub, run, clock, a
     # These ask for version 5, and the trainer's weights come back as version 1.
     batches = list(run.batches(prompts(3), size=1, group=1))
     assert [(g.prompt, g.version) for [g] in batches] == [(each, 1) for each in prompts(3)]
-    assert "the hub has lost the versions" in str(single.exception(PATIENCE))
+    assert "the hub has no version after" in str(single.exception(PATIENCE))
     assert run.generate(job(), max_lag=3).result(PATIENCE).rollouts[0].completion_tokens == (5,)

@@ -240,7 +240,7 @@ class _Steps:
     @property
     def _runs_ahead(self) -> bool:
         """Whether actors generate while the trainer learns."""
-        return self.flags.max_lag > 0 and self.flags.mean_lag != 0
+        return 0 not in (self.flags.max_lag, self.flags.mean_lag)
 
     def _evaluate_ahead(self) -> None:
         """Ahead of the batch that is submitted next, which keeps actors busy while it ends."""
