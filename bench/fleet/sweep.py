@@ -13,8 +13,8 @@ from typing import NamedTuple
 from scenarios import MOST_LAG, Scenario, at_random, long_tails, with_batch
 
 BASELINES = ("paper", "paper-code", "even")
-# The default's constants were chosen on the seeds below 320.
-FIRST_SEED = 1000
+# The default was tuned on seeds below 1,300.
+FIRST_SEED = 2000
 REPEATS = 4
 TIE = 0.01
 

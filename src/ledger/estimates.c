@@ -176,11 +176,12 @@ static double ms_until_active(const ledger *l, const actor *a, uint64_t version,
     return ms_until(l, (double)(estimate_activation_start(l, a) + a->activation_ms));
 }
 
-/* Lengths have a long tail, so a job that has run for the mean duration is not yet done. */
+/* Lengths have a long tail, so a job that has run for the mean duration is not yet done. Nor do
+ * more jobs than usual advance any faster than the engine works. */
 static double running_jobs_left(const ledger *l, const actor *a, pace p) {
-    const double ages = a->running.count * (double)l->now - a->started_at_sum;
-    return fmax(LEAST_LEFT * a->running.count,
-                a->running.count - DONE_PER_DURATION * ages / p.duration_ms);
+    const double count = a->running.count, ages = count * (double)l->now - a->started_at_sum;
+    const double done = ages / fmax(p.duration_ms / DONE_PER_DURATION, count * p.interval_ms);
+    return fmax(LEAST_LEFT * count, count - done);
 }
 
 forecast estimate_forecast(const ledger *l, actor *a, uint64_t min_version, pace fleet) {

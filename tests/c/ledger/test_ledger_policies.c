@@ -113,6 +113,19 @@ static void a_slow_actor_is_tried_again_and_can_recover(void **state) {
     assert_int_equal((int)actor.tokens_per_second, 500);
 }
 
+static void an_unusual_load_is_not_taken_to_end_in_the_usual_time(void **state) {
+    (void)state;
+    measure_two(LEDGER_POLICY_DEFAULT, 2000, 99);
+    AT(MEASURED_AT, commit(1), "");
+    AT(MEASURED_AT, report(FAST, 1, 99), "");
+    AT(MEASURED_AT, report(SLOW, 1, 0), "");
+    assert_ok(trace_apply(MEASURED_AT, submit(1, 1, 0, 10)));
+    start_all(MEASURED_AT, 1);
+    AT(MEASURED_AT, report(SLOW, 1, 99), "");
+    assert_ok(trace_apply(MEASURED_AT + 3000, submit(2, 1, 0, 8)));
+    assert_leases(10, 8);
+}
+
 static void begin_race_for_version(uint64_t bandwidth) {
     measure_two(LEDGER_POLICY_DEFAULT, 2000, 99);
     ledger_event link = report(SLOW, 0, 99);
@@ -287,6 +300,7 @@ int main(void) {
         TRACE_TEST(equal_actors_get_equal_shares),
         TRACE_TEST(a_slow_actor_gets_only_what_it_can_end_in_time),
         TRACE_TEST(a_slow_actor_is_tried_again_and_can_recover),
+        TRACE_TEST(an_unusual_load_is_not_taken_to_end_in_the_usual_time),
         TRACE_TEST(jobs_are_kept_for_an_actor_that_is_nearly_ready),
         TRACE_TEST(but_not_for_one_on_a_thin_link),
         TRACE_TEST(nor_for_good_if_it_never_comes),
