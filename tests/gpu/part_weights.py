@@ -35,6 +35,20 @@ def stall_the_stream():
     torch.cuda._sleep(500_000_000)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("quantize", ["fp8", "int8"])
+def test_quantizing_gives_the_bits_that_the_cpu_does(quantize):
+    rows = torch.randn(5000, 1000) * torch.rand(5000, 1)
+    rows[0], rows[1, 0] = 0, torch.nan
+    on_cpu, on_gpu = (
+        assemble(*read(Reader(), {"layers.0.up_proj.weight": rows.to(at)}, quantize=quantize))
+        for at in ("cpu", "cuda")
+    )
+    assert all(
+        torch.equal(on_cpu[n].view(torch.uint8), on_gpu[n].view(torch.uint8)) for n in on_cpu
+    )
+
+
 def test_any_dtype_layout_and_device_is_read_exactly():
     large = torch.randn(LARGE)
     weights = {

@@ -117,6 +117,21 @@ def reads_go_on_behind_the_passes():
             run.wait()
 
 
+def shards_are_quantized_where_they_lie():
+    whole = {"layers.0.up_proj.weight": make_model()[0].weight.detach()}
+    whole["layers.1.up_proj.weight"] = make_model()[1].weight.detach()
+    model = shard(make_model())
+    shards = dict(zip(whole, (model[0].weight, model[1].weight), strict=True))
+    options = {"quantize": "int8", "allow_removal": True, "files": {}}
+    with sparrowrl.Publisher(HUB, process_group=distributed.group.WORLD) as publisher:
+        digests = []
+        for weights in (shards, whole):
+            publisher.publish(weights, **options)
+            digests.append(publisher.wait().digest)
+        note("quantized", digests)
+        publisher.publish(model, allow_removal=True, files={})
+
+
 def loaded(state):
     model = make_model()
     model.load_state_dict(state)
@@ -189,5 +204,6 @@ if __name__ == "__main__":
     distributed.init_process_group("gloo")
     trainers_find_their_ranks()
     reads_go_on_behind_the_passes()
+    shards_are_quantized_where_they_lie()
     some_ranks_publish()
     failures_reach_every_rank()

@@ -38,7 +38,8 @@ import sparrowrl
 import tiny
 from cluster import Hub, wait_for
 from sparrowrl._actor.follower import SharingFollower
-from sparrowrl._weights import serving_tensors
+from sparrowrl._weights import Reader, serving_tensors
+from sparrowrl._weights.quantizing import Quantizer
 from sparrowrl.engines.vllm import VllmEngine
 
 # PyTorch may have been imported already. A cold engine runs in this process, and with more threads
@@ -105,9 +106,9 @@ def probe_cold(hub, number, **options):
 class Rig(contextlib.ExitStack):
     """A hub, and an engine that follows it one step at a time. `first` is version 0."""
 
-    def __init__(self, folder, first, files, follower=SharingFollower, **options):
+    def __init__(self, folder, first, files, follower=SharingFollower, quantize=None, **options):
         super().__init__()
-        self.options = options
+        self.options, self.quantize = options, quantize
         self._log = BufferingHandler(10_000)
         logging.getLogger("sparrowrl").setLevel(logging.INFO)
         logging.getLogger("sparrowrl").addHandler(self._log)
@@ -117,7 +118,11 @@ class Rig(contextlib.ExitStack):
             self.publisher = stack.enter_context(sparrowrl.Publisher(self.hub.trainer_url))
             self.follower = stack.enter_context(follower(self.hub.actor_url))
             (folder / "files").mkdir()
-            for name, contents in files.items():
+            served = files
+            if quantize:
+                with Reader().open(first, quantize=quantize) as opened:
+                    served = Quantizer(quantize).files(files, opened.table)
+            for name, contents in served.items():
                 (folder / "files" / name).write_bytes(contents)
             self.engine = VllmEngine(folder / "files", **OPTIONS | options)
             stack.callback(self.engine.close)
@@ -130,7 +135,7 @@ class Rig(contextlib.ExitStack):
 
     def step(self, weights, **options):
         """Publishes and activates a version. Returns "patched" or "reloaded"."""
-        self.number = self.publisher.publish(weights, **options)
+        self.number = self.publisher.publish(weights, quantize=self.quantize, **options)
         wait_for(lambda: self.follower.staged == self.number, "the version to arrive")
         with self.follower.update() as update:
             assert update.version.number == self.number

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     import torch
     from torch.utils.hooks import RemovableHandle
 
+    from sparrowrl._weights import Entry
     from sparrowrl._weights.staging import Piece
 
 # A read that is told to stop has at most one piece left.
@@ -48,7 +49,8 @@ class Behind:
         handle: Handle,
         weights: object,
         dtype: torch.dtype | None,
-        prepare: Callable[[], abi.spw_publish_options],
+        quantize: str | None,
+        prepare: Callable[[list[Entry]], abi.spw_publish_options],
         optimizer: object,
     ) -> None:
         """Begins a version on every rank or on none. `prepare` must take the last outcome."""
@@ -56,8 +58,8 @@ class Behind:
         from sparrowrl._weights.held import HeldWeights
 
         with self._ranks.together():
-            held = HeldWeights(weights, dtype, self._ranks.leader)
-            table, options = describe(held.table), prepare()
+            held = HeldWeights(weights, dtype, self._ranks.leader, quantize)
+            table, options = describe(held.table), prepare(held.table)
             self._hold_back(optimizer)
         try:
             with self._ranks.together():

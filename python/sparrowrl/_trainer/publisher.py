@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -32,7 +33,7 @@ from sparrowrl._trainer.ranks import Ranks
 if TYPE_CHECKING:
     import torch
 
-    from sparrowrl._weights import Reader, Tensors
+    from sparrowrl._weights import Entry, Reader, Tensors
 
 _Self = TypeVar("_Self", bound="PublisherBase")
 
@@ -63,6 +64,8 @@ class PublisherBase:
         # The newest version's number, counting one that is still being sent.
         self._number = abi.NO_VERSION
         self._numbering = Numbering()
+        # That of its own last version, if it has made one.
+        self._formats: list[str | None] = []
         self._scratch = scratch
         self._reader: Reader | None = None
         self._behind = Behind(self._ranks, timeout)
@@ -165,32 +168,55 @@ class PublisherBase:
         files: Mapping[str, bytes] | None,
         allow_removal: bool,
         behind: torch.optim.Optimizer | bool = False,
+        quantize: str | None = None,
     ) -> int:
-        def prepare() -> abi.spw_publish_options:
-            is_first = self.wait() is None
+        def prepare(table: list[Entry]) -> abi.spw_publish_options:
+            newest = self.wait()
             label = self._number + 1 if step is None else step
-            sent = _config_files(weights, dtype) if files is None and is_first else files
+            sent = _config_files(weights, dtype) if files is None and not newest else files
+            if sent and quantize:
+                from sparrowrl._weights.quantizing import Quantizer
+
+                sent = Quantizer(quantize).files(sent, table)
+            elif files is None and newest:
+                self._require_same_format(quantize, table, newest)
             return _publish_options(label, sent or {}, allow_removal=allow_removal)
 
         with self._lock:
             if behind is not False:
                 self._reader = None
-                self._behind.start(self._handle, weights, dtype, prepare, behind)
+                self._behind.start(self._handle, weights, dtype, quantize, prepare, behind)
             elif not isinstance(weights, str | os.PathLike):
-                self._send_tensors(weights, dtype, prepare, may_differ=allow_removal)
-            elif dtype is None and files is None:
-                path, options = to_text(weights), prepare()
+                self._send_tensors(weights, dtype, quantize, prepare, may_differ=allow_removal)
+            elif dtype is None and files is None and quantize is None:
+                path, options = to_text(weights), prepare([])
                 run_interruptibly(lambda: self._handle.call("checkpoint", path, options), options)
             else:
-                raise InvalidError("a checkpoint is published as it is: give no dtype or files")
-            self._sending, self._number = True, self._number + 1
+                raise InvalidError(
+                    "a checkpoint is published as it is: give no dtype, files or quantize"
+                )
+            self._sending, self._number, self._formats = True, self._number + 1, [quantize]
             return self._number
+
+    def _require_same_format(
+        self, quantize: str | None, table: list[Entry], newest: Version
+    ) -> None:
+        """The last files are kept, and their config would misdescribe another format."""
+        size = sum(math.prod(each.shape) * each.dtype.itemsize for each in table)
+        if quantize not in (self._formats or [quantize]) or (
+            quantize and size != newest.dense_bytes
+        ):
+            raise InvalidError(
+                "the last version has another format: give files=, such as side_files(model, "
+                "tokenizer), or files={} if the run has no config"
+            )
 
     def _send_tensors(
         self,
         weights: Tensors,
         dtype: torch.dtype | None,
-        prepare: Callable[[], abi.spw_publish_options],
+        quantize: str | None,
+        prepare: Callable[[list[Entry]], abi.spw_publish_options],
         *,
         may_differ: bool,
     ) -> None:
@@ -200,13 +226,15 @@ class PublisherBase:
 
         # A reader's state decides when it runs collectives, so all ranks drop it after a failure.
         reader, self._reader = self._reader or Reader(self._scratch), None
-        opening = reader.open(weights, dtype, leader=self._ranks.leader, may_differ=may_differ)
+        opening = reader.open(
+            weights, dtype, leader=self._ranks.leader, may_differ=may_differ, quantize=quantize
+        )
         try:
             with ExitStack() as reading:
                 # All ranks begin or none does, since the hub matches their attempts by counting.
                 with self._ranks.together():
                     read = reading.enter_context(opening)
-                    table, options = describe(read.table), prepare()
+                    table, options = describe(read.table), prepare(read.table)
                 # Drain an iterator before reporting a failure: other ranks may be waiting in it.
                 with self._ranks.together(), reading.pop_all():
                     self._handle.call("begin", table, len(table), options)
@@ -276,6 +304,7 @@ class Publisher(PublisherBase):
         files: Mapping[str, bytes] | None = None,
         allow_removal: bool = False,
         behind: torch.optim.Optimizer | bool = False,
+        quantize: str | None = None,
     ) -> int:
         """Reads a module, named tensors or a checkpoint as the next version; returns its number.
 
@@ -287,12 +316,21 @@ class Publisher(PublisherBase):
         and a run's first version gets a transformers model's config, but no tokenizer.
         A version may lack tensors of the one before only with `allow_removal`.
 
+        With `quantize` as "fp8" or "int8", the version is a compressed-tensors checkpoint, with the
+        layers' projections in that format. The weights that were given stay as they are.
+
         With an optimizer as `behind`, it returns before the weights are read, and that optimizer's
         next step() waits until they are. With True, call wait() before changing them. Any other
         change meanwhile cancels the version, and the next wait() or publish() raises InvalidError.
         """
         return self._publish(
-            weights, step=step, dtype=dtype, files=files, allow_removal=allow_removal, behind=behind
+            weights,
+            step=step,
+            dtype=dtype,
+            files=files,
+            allow_removal=allow_removal,
+            behind=behind,
+            quantize=quantize,
         )
 
 

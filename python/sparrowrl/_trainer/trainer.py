@@ -70,6 +70,8 @@ class Trainer(PublisherBase):
     rollout may have several spans. `timeout` is by default an hour, and for a batch an hour more
     than all of a job's attempts can take. The rest is as for Publisher.
 
+    With `quantize` as "fp8" or "int8", the actors run the model in that format.
+
     With a `task`, jobs go only to the actors that run the task of that name. generate() waits
     while `max_open_jobs` of its jobs are open.
 
@@ -88,6 +90,7 @@ class Trainer(PublisherBase):
         tokenizer: PreTrainedTokenizerBase | None = None,
         files: Mapping[str, bytes] | None = None,
         dtype: torch.dtype | None = None,
+        quantize: str | None = None,
         step: int = 0,
         seed: int = 0,
         max_attempts: int | None = None,
@@ -111,8 +114,10 @@ class Trainer(PublisherBase):
         elif tokenizer is not None:
             raise InvalidError("give a tokenizer or files, not both")
         _require_integer("max_open_jobs", max_open_jobs, 1, MOST_OPEN_JOBS)
-        self._model, self._dtype = model, dtype
+        self._model, self._dtype, self._quantize = model, dtype, quantize
         self._progress = Progress(seed=to_unsigned("seed", seed, bits=63, least=0), step=step)
+        # A quantized version shares few tensors with the model that it was loaded from.
+        base = False if quantize and base is True else base
         # Set by load_state_dict(), and cleared by the next publish and the next pass.
         self._must_publish = self._must_resume = False
         self._in_a_pass = False
@@ -149,7 +154,9 @@ class Trainer(PublisherBase):
             newest_version=lambda: weakly._newest_at_the_hub(),  # noqa: SLF001
         )
         try:
-            first = self._publish(model, step=step, dtype=dtype, files=files, allow_removal=False)
+            first = self._publish(
+                model, step=step, dtype=dtype, files=files, allow_removal=False, quantize=quantize
+            )
         except BaseException:
             self._disconnect()
             raise
@@ -480,6 +487,7 @@ class Trainer(PublisherBase):
             files=None,
             allow_removal=False,
             behind=behind,
+            quantize=self._quantize,
         )
         follows = number == self._unbroken.stop and not self._must_publish
         self._unbroken = range(self._unbroken.start if follows else number, number + 1)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from sparrowrl._errors import InvalidError
 from sparrowrl._weights.checksums import Watched
 from sparrowrl._weights.models import ModelParts, Part, named_parts
+from sparrowrl._weights.quantizing import Quantizer
 from sparrowrl._weights.reader import check_dtype, checked
 from sparrowrl._weights.staging import CudaCopier, Piece, split, stage
 
@@ -20,9 +21,15 @@ class HeldWeights:
     swap its parameters, as FSDP2's do.
     """
 
-    def __init__(self, weights: object, dtype: torch.dtype | None, leader: int | None) -> None:
+    def __init__(
+        self,
+        weights: object,
+        dtype: torch.dtype | None,
+        leader: int | None,
+        quantize: str | None = None,
+    ) -> None:
         check_dtype(dtype)
-        self._copier = CudaCopier()
+        self._copier, self._quantizer = CudaCopier(), Quantizer(quantize)
         self._gpus: set[torch.device] = set()
         self._watched: list[Watched] = []
         self._buffers: list[Part] = []
@@ -31,11 +38,11 @@ class HeldWeights:
         pairs = weights.items() if isinstance(weights, Mapping) else weights
         if isinstance(weights, nn.Module):
             model = ModelParts(weights, dtype or torch.bfloat16, leader)
-            self.table = checked(model.table)
+            self.table = self._quantizer.table(checked(model.table))
             self._hold_model(model)
         elif isinstance(pairs, Collection) and not isinstance(pairs, str):
             named = [named_parts(pair, dtype, leader) for pair in pairs]
-            self.table = checked([entry for entry, _ in named])
+            self.table = self._quantizer.table(checked([entry for entry, _ in named]))
             for _, parts in named:
                 self._hold(iter(parts))
         else:
@@ -49,7 +56,7 @@ class HeldWeights:
 
     def buffers(self) -> Iterator[Piece]:
         """Forward passes may update a module's buffers, so read these before the next."""
-        return stage(self._buffers, self._copier)
+        return stage(self._buffers, self._copier, self._quantizer)
 
     def pieces(self) -> Iterator[Piece]:
         """All the rest, for a thread of its own. It ends with InvalidError if any has changed."""
@@ -57,7 +64,7 @@ class HeldWeights:
             # Both settings are the thread's own.
             torch.cuda.set_device(gpu)
             torch.cuda.set_stream(_reading_stream(gpu))
-        yield from stage(self._copies(), self._copier)
+        yield from stage(self._copies(), self._copier, self._quantizer)
         for each in self._watched:
             each.check()
         for each in self._watched:
@@ -73,9 +80,13 @@ class HeldWeights:
                 self._buffers += model.parts_of(tensor)
 
     def _hold(self, parts: Iterator[Part]) -> None:
-        for entry, start, values in parts:
-            for offset, view in split(values, start):
-                self._parts.append((Part(entry, offset, view), self._watch(entry.name, view)))
+        for part in parts:
+            entry, start, values = part
+            pieces = (Part(entry, offset, view) for offset, view in split(values, start))
+            for piece in (
+                self._quantizer.whole_rows(part) if self._quantizer.takes(entry) else pieces
+            ):
+                self._parts.append((piece, self._watch(entry.name, piece.values)))
 
     def _watch(self, name: str, values: Tensor) -> Watched:
         if self._copier.synchronize_if_remote(values):

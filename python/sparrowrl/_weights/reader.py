@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from sparrowrl._binding.library import StrPath
 from sparrowrl._errors import FileError, InvalidError
 from sparrowrl._weights.models import Entry, ModelParts, Part, named_parts
+from sparrowrl._weights.quantizing import Quantizer
 from sparrowrl._weights.staging import CudaCopier, Piece, stage
 
 Tensors = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
@@ -47,16 +48,19 @@ class Reader:
         *,
         leader: int | None = None,
         may_differ: bool = False,
+        quantize: str | None = None,
     ) -> Iterator[Weights]:
         """`leader` is the global rank that sends unsharded tensors; None if there is one rank.
 
         With `may_differ`, an iterator's table may differ from that of the previous version.
         """
         expected, self._streamed = None if may_differ else self._streamed, None
+        quantizer = Quantizer(quantize)
         if isinstance(weights, nn.Module):
             check_dtype(dtype)
             parts = ModelParts(weights, dtype or torch.bfloat16, leader)
-            yield Weights(checked(parts.table), lambda: stage(parts, CudaCopier()))
+            table = quantizer.table(checked(parts.table))
+            yield Weights(table, lambda: stage(parts, CudaCopier(), quantizer))
             return
         pairs = weights.items() if isinstance(weights, Mapping) else weights
         if not isinstance(pairs, Iterable):
@@ -64,17 +68,23 @@ class Reader:
         if isinstance(pairs, Collection):
             check_dtype(dtype)
             table = [named_parts(pair, dtype, leader)[0] for pair in pairs]
-            yield _following(checked(table), (named_parts(pair, dtype, leader) for pair in pairs))
+            named = (named_parts(pair, dtype, leader) for pair in pairs)
+            yield _following(checked(table), named, quantizer)
             return
         with _drained(iter(pairs)) as stream, ExitStack() as stack:
             check_dtype(dtype)
             named = (named_parts(pair, dtype, leader) for pair in stream)
-            read = _following(expected, named) if expected else self._spool(named, stack)
-            yield read
-        self._streamed = read.table
+            table = expected or []
+            if expected:
+                yield _following(table, named, quantizer)
+            else:
+                yield self._spool(named, table, quantizer, stack)
+        self._streamed = table
 
-    def _spool(self, named: _Named, stack: ExitStack) -> Weights:
-        table: list[Entry] = []
+    def _spool(
+        self, named: _Named, table: list[Entry], quantizer: Quantizer, stack: ExitStack
+    ) -> Weights:
+        """Fills `table` with the tensors as they were given."""
 
         def parts() -> Iterator[Part]:
             for entry, found in named:
@@ -84,7 +94,7 @@ class Reader:
         with self._file_errors():
             file = stack.enter_context(tempfile.TemporaryFile(dir=self._scratch, buffering=0))  # noqa: SIM115
         written = []
-        for name, offset, values in stage(parts(), CudaCopier()):
+        for name, offset, values in stage(parts(), CudaCopier(), quantizer):
             with self._file_errors():
                 _transfer(file.write, values)
             written.append((name, offset, values.dtype, len(values)))
@@ -97,7 +107,7 @@ class Reader:
                     _transfer(file.readinto, values)
                 yield Piece(name, offset, values)
 
-        return Weights(checked(table), pieces)
+        return Weights(quantizer.table(checked(table)), pieces)
 
     @contextmanager
     def _file_errors(self) -> Iterator[None]:
@@ -125,7 +135,7 @@ def checked(table: list[Entry]) -> list[Entry]:
     return table
 
 
-def _following(table: list[Entry], named: _Named) -> Weights:
+def _following(table: list[Entry], named: _Named, quantizer: Quantizer) -> Weights:
     """Tensors that are read after their table was fixed, and must agree with it."""
 
     def parts() -> Iterator[Part]:
@@ -142,7 +152,7 @@ def _following(table: list[Entry], named: _Named) -> Weights:
                 f"the weights lack {list_names(awaited)}: if that is meant, use allow_removal"
             )
 
-    return Weights(table, lambda: stage(parts(), CudaCopier()))
+    return Weights(quantizer.table(table), lambda: stage(parts(), CudaCopier(), quantizer))
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sparrowrl._weights.models import Part
+from sparrowrl._weights.quantizing import Quantizer
 
 # A whole number of the codec's blocks, and enough of them to occupy its threads.
 PIECE_ELEMENTS = 1 << 22
@@ -63,10 +64,12 @@ class _Copy(NamedTuple):
     wait: Callable[[], None]
 
 
-def stage(parts: Iterable[Part], copier: CudaCopier) -> Iterator[Piece]:
+def stage(
+    parts: Iterable[Part], copier: CudaCopier, quantizer: Quantizer | None = None
+) -> Iterator[Piece]:
     """A piece is valid until the next is asked for. Those of different devices may interleave."""
     copies: deque[_Copy] = deque()
-    for (name, dtype, _), start, values in parts:
+    for (name, dtype, _), start, values in _as_served(parts, copier, quantizer or Quantizer(None)):
         remote = copier.synchronize_if_remote(values)
         for offset, view in split(values, start):
             if not remote:
@@ -85,6 +88,13 @@ def stage(parts: Iterable[Part], copier: CudaCopier) -> Iterator[Piece]:
     for piece, _, wait in copies:
         wait()
         yield piece
+
+
+def _as_served(parts: Iterable[Part], copier: CudaCopier, quantizer: Quantizer) -> Iterator[Part]:
+    for part in parts:
+        # Quantizing reads the weights, so other streams must have finished with them.
+        copier.synchronize_if_remote(part.values)
+        yield from quantizer.parts(part)
 
 
 def _flatten(view: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,9 +1,10 @@
 """An engine for any causal language model built into Hugging Face transformers."""
 
+import functools
 import inspect
 import os
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -20,8 +21,10 @@ from sparrowrl._attention import without_cudnn_attention
 from sparrowrl._distribution import cut_off
 from sparrowrl._errors import EngineLostError
 from sparrowrl._rollouts import ALL_OPTIONS, Job, Rollout, Span
+from sparrowrl._weights.quantizing import SCALE_ENDING
 from sparrowrl._weights.reader import list_names
 from sparrowrl._weights.slots import Slot, Slots
+from sparrowrl.engines._dequantizing import QuantizedWeight, is_code, require_known_scheme
 from sparrowrl.engines._prompts import room_after, tokenize
 from sparrowrl.engines._stops import Stops
 
@@ -46,6 +49,10 @@ class TransformersEngine:
         self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._widens = self._device.type == "cpu"
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        scheme = vars(config).pop("quantization_config", None)
+        if scheme is not None:
+            require_known_scheme(scheme)
+        self._may_be_quantized = scheme is not None
         self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
         # Not the meta device: buffers that are never sent, such as RoPE's, must be computed.
@@ -65,7 +72,11 @@ class TransformersEngine:
 
         self._slots = Slots(self._model)
         self._written_dtypes: dict[str, torch.dtype] = {}
-        self._staged: list[tuple[Slot, Tensor, Tensor]] = []
+        self._quantized: dict[str, QuantizedWeight] = {}
+        self._layers = {
+            each.weight: each for each in self._model.modules() if isinstance(each, torch.nn.Linear)
+        }
+        self._staged: list[Callable[[], object]] = []
         self._all_written = False
         self._version: int | None = None
         self._in_use, self._next_in_line = threading.Lock(), threading.Lock()
@@ -82,6 +93,11 @@ class TransformersEngine:
 
     def _write_tensor(self, name: str, tensor: Tensor) -> None:
         """Replaces a whole tensor, given in its serving dtype."""
+        if self._may_be_quantized and (is_code(tensor) or _is_scale(name)):
+            self._write_quantized(name, tensor)
+            return
+        if name in self._quantized:
+            raise ValueError(f"{name} was quantized, and cannot take {tensor.dtype}")
         weight, region = slot = self._slot(name)
         if tensor.shape != region.shape:
             raise ValueError(f"{name} has shape {list(region.shape)}, not {list(tensor.shape)}")
@@ -95,11 +111,22 @@ class TransformersEngine:
         slot.view().copy_(tensor.detach())
         self._written_dtypes[name] = tensor.dtype
 
+    def _write_quantized(self, name: str, tensor: Tensor) -> None:
+        of_codes = name.removesuffix(SCALE_ENDING)
+        if of_codes not in self._quantized:
+            slot = self._slot(of_codes)
+            self._quantized[of_codes] = QuantizedWeight(
+                of_codes, slot, self._layers.get(slot.weight)
+            )
+        self._quantized[of_codes].write(name, tensor)
+
     def _read_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Copies out the weights in use, under the names and dtypes that they were written with."""
         self._require_all_written()
         for name, dtype in self._written_dtypes.items():
             yield name, _narrow_exactly(name, self._slot(name).view().cpu(), dtype)
+        for each in self._quantized.values():
+            yield from each.tensors()
 
     def stage(self, update: Update) -> None:
         """Checks the patches and copies them to the device. Whole tensors wait for the pause."""
@@ -115,8 +142,8 @@ class TransformersEngine:
             for name, tensor in update.tensors.items():
                 if self._has_use_for(name):
                     self._write_tensor(name, tensor)
-            for slot, indices, values in self._staged:
-                slot.view().put_(indices, values)
+            for write in self._staged:
+                write()
             self._staged = []
             self._require_all_written()
             self._version = update.version.number
@@ -129,7 +156,7 @@ class TransformersEngine:
     def close(self) -> None:
         with self._exclusive():
             if self._model is not None:
-                self._model, self._staged = None, []
+                self._model, self._staged, self._quantized, self._layers = None, [], {}, {}
                 del self._slots
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
@@ -144,13 +171,13 @@ class TransformersEngine:
         finally:
             self._in_use.release()
 
-    def _stage_patch(self, name: str, patch: Patch) -> tuple[Slot, Tensor, Tensor]:
-        slot = self._slot(name)
-        weight = slot.view()
-        if name not in self._written_dtypes:
+    def _stage_patch(self, name: str, patch: Patch) -> Callable[[], object]:
+        quantized = self._quantized.get(name.removesuffix(SCALE_ENDING))
+        weight = quantized.held(name) if quantized else self._slot(name).view()
+        if weight is None or not (quantized or name in self._written_dtypes):
             raise ValueError(f"cannot patch {name}, which was never written")
-        if patch.values.dtype != self._written_dtypes[name]:
-            raise ValueError(f"{name} is {self._written_dtypes[name]}, not {patch.values.dtype}")
+        if patch.values.dtype != (dtype := self._written_dtypes.get(name, weight.dtype)):
+            raise ValueError(f"{name} is {dtype}, not {patch.values.dtype}")
         if patch.indices.ndim != 1 or patch.indices.shape != patch.values.shape:
             raise ValueError(f"the patch for {name} must be flat, with one value for each index")
         # Checked first: a bad index would leave half a patch, or poison a CUDA context.
@@ -158,9 +185,14 @@ class TransformersEngine:
         if lowest < 0 or highest >= weight.numel():
             raise ValueError(f"the patch for {name} reaches outside its {weight.numel()} elements")
         indices = patch.indices.to(self._device, torch.int64, copy=True)
-        return slot, indices, patch.values.to(weight, copy=True)
+        values = patch.values.to(weight, copy=True)
+        if quantized:
+            return functools.partial(quantized.patch, name, indices, values)
+        slot = self._slot(name)
+        return lambda: slot.view().put_(indices, values)
 
     def _has_use_for(self, name: str) -> bool:
+        name = name.removesuffix(SCALE_ENDING) if _is_scale(name) else name
         return self._slots.find(name) is not None or not is_passed_over(self._model, name)
 
     def _slot(self, name: str) -> Slot:
@@ -177,7 +209,8 @@ class TransformersEngine:
         self._all_written = True
 
     def _list_unwritten(self) -> str:
-        return list_names(self._slots.missing(self._written_dtypes))
+        whole = [name for name, each in self._quantized.items() if each.is_whole]
+        return list_names(self._slots.missing([*self._written_dtypes, *whole]))
 
     @torch.inference_mode()
     @without_cudnn_attention()
@@ -227,6 +260,10 @@ class TransformersEngine:
 
         samples = zip(completions, logprobs, strict=True)
         return [_rollout(prompt, *each, versions, stops) for each in samples]
+
+
+def _is_scale(name: str) -> bool:
+    return name.endswith(".weight" + SCALE_ENDING)
 
 
 def _rollout(

@@ -85,6 +85,11 @@ def test_a_change_on_one_rank_during_the_read_reaches_all_and_commits_nothing(pu
     assert all(each.startswith("RefusedError") for each in noted(out, "awaited", FOUR))
 
 
+def test_uneven_shards_are_quantized_as_the_whole_is(published):
+    sharded, whole = noted_alike(published[0], "quantized", FOUR)
+    assert sharded == whole
+
+
 def test_a_group_need_not_be_the_world(published):
     out, _ = published
     assert noted_alike(out, "pair", [2, 3]) == command.digest(out / "ddp-start.safetensors")

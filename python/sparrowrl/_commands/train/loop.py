@@ -61,6 +61,7 @@ def train(flags: Namespace, task: Task) -> None:
             flags.hub,
             policy.model,
             files=policy.files,
+            quantize=flags.quantize,
             step=start.step,
             seed=flags.seed,
             max_attempts=flags.max_attempts,
@@ -302,6 +303,8 @@ class _Steps:
 
     def _save(self) -> None:
         digest = self.logged["digest"] if self.logged and self.logged["step"] == self.done else None
+        # An export of the checkpoint has full precision, so it is not that version.
+        digest = None if self.flags.quantize else digest
         state = self.run.state_dict() | {"step": self.done}
         progress = self.saved._replace(step=self.done, trainer=state, digest=digest)
         folder = checkpoints.save(

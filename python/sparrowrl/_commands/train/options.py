@@ -130,6 +130,7 @@ SECTIONS = {
         Option("max-lag", "N", "how many versions old a sample may be", _FROM_ZERO, 1),
         Option("mean-lag", "N", "below --max-lag: train on the first groups to finish", _FROM_ZERO),
         Option("in-flight", None, "let actors take a version in the middle of a rollout"),
+        Option("quantize", "FORMAT", "actors run the model in fp8 or int8", _one_of("fp8", "int8")),
         Option("skip-uniform", None, "replace the groups whose rewards are all equal"),
     ),
     "learning": (
