@@ -26,6 +26,8 @@ def show(results: Mapping[str, Result], image: Path) -> bool:
         print(f"The figure is {image}\n")
     if {"tails-in-order", "tails-first-to-finish"} <= results.keys():
         holds &= _tails(results["tails-in-order"], results["tails-first-to-finish"])
+    if formats := [each for name, each in results.items() if name.startswith("quantized-")]:
+        holds &= _formats(formats)
     if {"exact-adaptive", "exact-dense"} <= results.keys():
         holds &= _exactness(results["exact-adaptive"], results["exact-dense"])
     if shares := [each for name, each in results.items() if name.startswith("share-")]:
@@ -72,6 +74,33 @@ def _tails(in_order: Result, first_to_finish: Result) -> bool:
     return _verdict("the first groups to finish teach as well", ours > theirs - _SAME_REWARD)
 
 
+def _formats(runs: Sequence[Result]) -> bool:
+    def row(run: Result) -> list[object]:
+        scores = (f"{each['reward']:.3f}" for each in (*run["served"], run["trained"]))
+        log = run["log"]
+        largest = max(gap for line in log for gap in line["logprob_gaps"].values())
+        sent = f"{_mean(log, 'delta_bytes') / 1e3:.0f}"
+        gaps = f"{_mean_gap(log):.3f}", f"{largest:.3f}"
+        return [run.get("quantize", "bf16"), run["seed"], *scores, sent, *gaps, _faults(run)]
+
+    scores = ["Served, step 0", "Served, last", "Trainer's, last"]
+    header = ["Format", "Seed", *scores, "kB a step", "Mean gap", "Largest", "Refused"]
+    _table(header, map(row, runs))
+    plain = [run["trained"]["reward"] for run in runs if "quantize" not in run]
+    holds = _verdict("no actor is refused in any format", not any(map(_faults, runs)))
+    for run in runs:
+        if plain and "quantize" in run:
+            claim = f"{run['quantize']} rollouts teach no worse than the worst bf16 seed"
+            holds &= _verdict(claim, run["trained"]["reward"] >= min(plain))
+    return holds
+
+
+def _faults(run: Result) -> int:
+    status = run["status"]
+    named = sum(each["fault"] is not None for each in status["followers"])
+    return int(named + sum(status["refused"].values()))
+
+
 def _exactness(*runs: Result) -> bool:
     _table(
         ["Encoding", "Bytes a step", "Last digest"],
@@ -103,20 +132,15 @@ def _shares(runs: Sequence[Result]) -> None:
 
 
 def _honest_fleets(runs: Sequence[Result]) -> bool:
-    def faults(run: Result) -> int:
-        status = run["status"]
-        named = sum(each["fault"] is not None for each in status["followers"])
-        return int(named + sum(status["refused"].values()))
-
     def row(run: Result) -> list[object]:
         steps = [list(line["logprob_gaps"].values()) for line in run["log"]]
         largest = max(max(gaps) for gaps in steps)
         widest = max(max(gaps) / min(gaps) for gaps in steps if min(gaps) > _NO_GAP)
         gaps = f"{_mean_gap(run['log']):.3f}", f"{largest:.3f}", f"{widest:.1f}"
-        return [run["model"].partition("/")[2], run["max_lag"], *gaps, faults(run)]
+        return [run["model"].partition("/")[2], run["max_lag"], *gaps, _faults(run)]
 
     _table(["Model", "Lag", "Mean gap", "Largest", "Widest ratio", "Refused"], map(row, runs))
-    return _verdict("no honest actor is refused or rested", not any(map(faults, runs)))
+    return _verdict("no honest actor is refused or rested", not any(map(_faults, runs)))
 
 
 def _join(result: Result) -> bool:

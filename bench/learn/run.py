@@ -32,6 +32,18 @@ def learn(lab: Lab, **flags: Any) -> Result:  # noqa: ANN401
     return {"log": log, "held_out": [held_out.score(lab, version) for version in versions]}
 
 
+def quantized(lab: Lab, **flags: Any) -> Result:  # noqa: ANN401
+    import held_out
+
+    log = lab.train(actors=1, model=SMOLLM2, lr=RATE, steps=LEARNING_STEPS, batch_size=8, **flags)
+    return flags | {
+        "log": log,
+        "status": lab.status(),
+        "served": [held_out.score(lab, version) for version in (0, LEARNING_STEPS)],
+        "trained": held_out.score_checkpoint(lab, LEARNING_STEPS),
+    }
+
+
 def exact(encoding: str, lab: Lab) -> Result:
     """With no lag, which version samples a prompt does not depend on timing."""
     flags = {"model": SMOLLM2, "lr": RATE, "steps": EXACT_STEPS, "encoding": encoding}
@@ -79,6 +91,8 @@ CASES: dict[str, Callable[[Lab], Result]] = {
         f"tails-{name}": partial(learn, engine="stragglers:Straggling", in_flight=True, **lags)
         for name, lags in TAILS.items()
     },
+    **{f"quantized-none-{seed}": partial(quantized, seed=seed) for seed in range(3)},
+    **{f"quantized-{name}": partial(quantized, seed=0, quantize=name) for name in ("fp8", "int8")},
     "exact-adaptive": partial(exact, "adaptive"),
     "exact-dense": partial(exact, "dense"),
     "share-grpo": share,

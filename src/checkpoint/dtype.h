@@ -1,6 +1,7 @@
 /* The element types of safetensors. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct {
@@ -11,6 +12,11 @@ typedef struct {
     /* The position of a float's exponent. Zero bits if the codec does not use the exponent. */
     uint8_t exponent_shift, exponent_bits;
 } dtype;
+
+/* Whether quantized weights can be stored in it, other than as floats with an exponent. */
+static inline bool dtype_is_code(const dtype *type) {
+    return type->exponent_bits == 0 && type->width <= 4;
+}
 
 /* NULL if there is no such type. Types are compared by address. */
 const dtype *dtype_named(const char *name);

@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 /* Tensors, shards and files all begin with their name, so one comparison serves them all. */
@@ -185,12 +186,28 @@ static spw_status check_shards(const manifest *m, spw_error *err) {
     return SPW_OK;
 }
 
+static bool has_scale(const manifest *m, const tensor_info *tensor) {
+    if (!dtype_is_code(tensor->type))
+        return false;
+    char name[MAX_TENSOR_NAME + sizeof "_scale"];
+    snprintf(name, sizeof name, "%s_scale", tensor->name);
+    return manifest_tensor(m, name) != NULL;
+}
+
+bool manifest_has_integer_weights(const manifest *m) {
+    for (size_t i = 0; i < m->tensor_count; i++)
+        if (m->tensors[i].has_scale)
+            return true;
+    return false;
+}
+
 spw_status manifest_seal(manifest *m, spw_error *err) {
     TRY(check_shards(m, err));
     TRY(sort_unique(m->tensors, m->tensor_count, sizeof *m->tensors, "tensor", err));
     TRY(sort_unique(m->files, m->file_count, sizeof *m->files, "file", err));
     uint64_t chunks = 0;
     for (size_t i = 0; i < m->tensor_count; i++) {
+        m->tensors[i].has_scale = has_scale(m, &m->tensors[i]);
         m->tensors[i].first_chunk = chunks;
         chunks += (m->tensors[i].bytes + CHUNK_BYTES - 1) / CHUNK_BYTES;
     }

@@ -30,6 +30,7 @@ typedef struct {
     uint32_t shard;
     uint64_t bytes;
     uint64_t first_chunk; /* chunks are numbered through the whole model */
+    bool has_scale;       /* it holds integer codes, and NAME_scale is beside it */
 } tensor_info;
 
 /* One .safetensors file. */
@@ -88,6 +89,9 @@ const side_file *manifest_file_like(const manifest *m, const side_file *like);
 static inline bool manifest_is_sharded(const manifest *m) {
     return m->shard_count > 1 || strstr(m->shards[0].name, "-of-");
 }
+
+/* Whether any tensor `has_scale`. */
+bool manifest_has_integer_weights(const manifest *m);
 
 /* Whether the two would be saved as the same files, but for the tensors' contents. */
 bool manifest_same_layout(const manifest *a, const manifest *b);

@@ -11,6 +11,7 @@
 
 static void on_up(void *owner) {
     spw_publisher *p = owner;
+    p->hub_reads_integers = conn_features(p->client.link.up) & FEATURE_INTEGERS;
     batch_list_on_up(&p->batches);
     curves_on_up(&p->curves);
 }
@@ -165,7 +166,7 @@ static spw_status append_record(void *context, slice record, spw_error *err) {
                                                               : client_status(&p->client, err));
 }
 
-static spw_status open_upload(spw_publisher *p, const spw_publish_options *options,
+static spw_status open_upload(spw_publisher *p, const manifest *next, const spw_publish_options *options,
                               spw_error *err) {
     client *c = &p->client;
     const spw_version *held = &c->weights.held;
@@ -182,13 +183,17 @@ static spw_status open_upload(spw_publisher *p, const spw_publish_options *optio
         status = parcel_adopt(&c->loop, id, &spool, &opened, err);
     file_close(&spool);
     TRY(status);
+    const bool has_use_for_integers = held->number != SPW_NO_VERSION &&
+                                      c->options.encoding == SPW_ADAPTIVE &&
+                                      manifest_has_integer_weights(next);
     client_lock(c);
+    c->weights.replica.without_integers = !(has_use_for_integers && p->hub_reads_integers);
     upload_begin(
         &p->upload, opened,
         (msg_upload){.parent = {held->number != SPW_NO_VERSION, held->number, held->digest},
                      .step = options->step,
                      .encoding = c->options.encoding,
-                     .allow_removal = options->allow_removal});
+                     .allow_removal = options->allow_removal, .has_integers = !c->weights.replica.without_integers});
     return client_unlock(c, SPW_OK);
 }
 
@@ -219,7 +224,7 @@ static spw_status begin(spw_publisher *p, const manifest *next, const spw_publis
         return FAIL(err, SPW_INVALID, "a step's label must be below 2^63");
     if (!options->allow_removal)
         TRY(manifest_check_nothing_is_lost(&r->weights.manifest, next, err));
-    TRY(open_upload(p, options, err));
+    TRY(open_upload(p, next, options, err));
     return replica_begin_encoding(r, next, p->client.options.encoding,
                                   (record_sink){append_record, p}, err);
 }

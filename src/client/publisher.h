@@ -9,6 +9,7 @@
 struct spw_publisher {
     client client;
     outgoing_upload upload;
+    bool hub_reads_integers; /* as it said when it was last reached */
     batch_list batches;
     trainer_curves curves;
 };

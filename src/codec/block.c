@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 const char *block_encoding_name(block_encoding encoding) {
-    static const char *const names[] = {"same", "conditioned", "varint", "dense"};
+    static const char *const names[] = {"same", "conditioned", "varint", "dense", "integer"};
     return names[encoding];
 }
 
@@ -85,6 +85,8 @@ spw_status block_encode(block_coder *coder, block *b, spw_encoding wanted, const
     b->payload.size = SIZE_MAX;
     if (sparse && conditioned)
         keep_if_smaller(b, BLOCK_CONDITIONED, out, conditioned_encode(&scanner, coder, out), out);
+    if (sparse && wanted == SPW_ADAPTIVE && b->may_be_integer)
+        keep_if_smaller(b, BLOCK_INTEGER, out, integer_encode(coder, b, base, next, out), out);
     /* Varint and dense coding are tried only where they could be smaller. */
     if (sparse && b->payload.size > b->changed * (1U + type->width)) {
         uint8_t *trial = room_for_trial(coder, b, out);
@@ -112,6 +114,37 @@ void block_overwrite(block_coder *coder, uint8_t *data, const uint8_t *next, uns
     WITH_CONSTANT_WIDTH(width, overwrite(coder, data, next, WIDTH));
 }
 
+bit_reader block_bits(block_coder *coder, const block *b) {
+    memcpy(coder->payload, b->payload.data, b->payload.size);
+    memset(coder->payload + b->payload.size, 0, BITS_SLACK);
+    return (bit_reader){.data = coder->payload, .limit = 8 * b->payload.size};
+}
+
+ALWAYS_INLINE void write_in_order(block_coder *coder, const block *b, uint8_t *data,
+                                  const uint32_t *differences, const uint8_t *values,
+                                  range_hasher *hasher, unsigned width) {
+    const uint32_t *positions = coder->positions;
+    uint8_t *old_values = coder->old_values;
+    const size_t count = b->changed, span = CHUNK_BYTES / width;
+    for (size_t i = 0, end = span; i < count; end += span) {
+        for (; i < count && positions[i] < end; i++) {
+            const uint64_t old = element_load(data, positions[i], width);
+            element_store(data, positions[i], width,
+                          differences ? old + differences[i] : element_load(values, i, width));
+            element_store(old_values, i, width, old);
+        }
+        hasher_advance(hasher, min_u64(end, b->length) * width);
+    }
+    coder->changed = count;
+}
+
+void block_write_in_order(block_coder *coder, const block *b, uint8_t *data,
+                          const uint32_t *differences, const uint8_t *values,
+                          range_hasher *hasher) {
+    WITH_CONSTANT_WIDTH(b->tensor->type->width,
+                        write_in_order(coder, b, data, differences, values, hasher, WIDTH));
+}
+
 static spw_status decode_dense(block_coder *coder, const block *b, uint8_t *data, bool undoable,
                                spw_error *err) {
     if (!undoable)
@@ -130,7 +163,8 @@ spw_status block_decode(block_coder *coder, const block *b, uint8_t *data, bool 
     if (b->encoding == BLOCK_DENSE)
         TRY(decode_dense(coder, b, data, undoable, err));
     if ((b->encoding == BLOCK_CONDITIONED && !conditioned_decode(coder, b, data, hasher)) ||
-        (b->encoding == BLOCK_VARINT && !varint_decode(coder, b, data)))
+        (b->encoding == BLOCK_INTEGER && !integer_decode(coder, b, data, hasher)) ||
+        (b->encoding == BLOCK_VARINT && !varint_decode(coder, b, data, hasher)))
         return FAIL(err, SPW_FORMAT, "a %s block is damaged", block_encoding_name(b->encoding));
     hasher_advance(hasher, block_bytes(b));
     return SPW_OK;

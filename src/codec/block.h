@@ -15,6 +15,7 @@ typedef enum {
     BLOCK_CONDITIONED = 1,
     BLOCK_VARINT = 2,
     BLOCK_DENSE = 3,
+    BLOCK_INTEGER = 4,
     BLOCK_ENCODINGS
 } block_encoding;
 
@@ -24,6 +25,7 @@ typedef struct {
     size_t length, changed;
     block_encoding encoding;
     slice payload;
+    bool may_be_integer; /* for the encoder; the first release cannot read that encoding */
 } block;
 
 static inline size_t block_max_length(const dtype *type) {
@@ -41,6 +43,11 @@ static inline size_t block_bytes(const block *b) {
 /* No payload is larger, in any encoding. */
 static inline size_t block_payload_limit(const block *b) {
     return block_bytes(b) + b->length + 256;
+}
+
+static inline bool block_encoding_suits(block_encoding encoding, const dtype *type) {
+    return encoding == BLOCK_CONDITIONED ? type->exponent_bits != 0
+                                         : encoding != BLOCK_INTEGER || dtype_is_code(type);
 }
 
 const char *block_encoding_name(block_encoding encoding);

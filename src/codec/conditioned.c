@@ -70,18 +70,13 @@ size_t conditioned_encode(const conditioned_scanner *s, block_coder *coder, uint
             coder->kernel->put_class(&out, coder->class_ranks, coder->class_differences, count,
                                      coder->spare);
     }
-    if (out.at == out.limit)
-        return SIZE_MAX;
-    element_store(out.at, 0, 1, out.pending);
-    return (size_t)(out.at - payload) + (out.pending_count > 0);
+    return bits_finish(&out, payload);
 }
 
 /* Reads every class's ranks and differences, and fills `starts` with each class's offset. */
 static bool parse(block_coder *coder, const block *b, class_edges *classes,
                   size_t starts[CLASS_LIMIT]) {
-    memcpy(coder->payload, b->payload.data, b->payload.size);
-    memset(coder->payload + b->payload.size, 0, BITS_SLACK);
-    bit_reader in = {.data = coder->payload, .limit = 8 * b->payload.size};
+    bit_reader in = block_bits(coder, b);
     *classes = classes_get(&in);
     size_t left = b->changed, start = 0;
     for (unsigned class = 0; class < classes->count; class++) {
@@ -98,7 +93,7 @@ static bool parse(block_coder *coder, const block *b, class_edges *classes,
         start += count + 1;
         left -= count;
     }
-    return !bits_failed(&in) && in.limit - in.position < 8;
+    return bits_ended(&in);
 }
 
 ALWAYS_INLINE void add_differences(block_coder *coder, const uint32_t *differences, size_t count,

@@ -100,6 +100,7 @@ static spw_status encode_task(void *context, size_t index, unsigned worker, spw_
     if (old && (!config->held || coverage_has(config->held, old, b)))
         TRY(model_view(config->base, old, block_offset(b), block_bytes(b), coder->base, &base,
                        err));
+    b->may_be_integer = b->tensor->has_scale && !config->without_integers;
     t->hasher = hasher_start(b->tensor, block_offset(b), next, block_bytes(b));
     TRY(block_encode(coder, b, config->encoding, base, next, &t->hasher, t->out, err));
     return config->copy ? update_copy(config, coder, b, base != NULL, next, err) : SPW_OK;

@@ -14,6 +14,7 @@ typedef struct {
     spw_digest base_digest;
     const coverage *held; /* if given, the only ranges of `base` that exist */
     spw_encoding encoding;
+    bool without_integers; /* even for quantized weights, so that the first release can read it */
     record_sink sink;
     progress *progress;
     /* If given, a model in RAM, with `next` as its manifest, that becomes a copy of what is put.

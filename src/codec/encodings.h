@@ -21,9 +21,22 @@ void conditioned_scan(conditioned_scanner *s, block_coder *coder, size_t at, siz
 size_t conditioned_encode(const conditioned_scanner *s, block_coder *coder, uint8_t *out);
 bool conditioned_decode(block_coder *coder, const block *b, uint8_t *data, range_hasher *hasher);
 
+/* Returns the payload's size, or SIZE_MAX if it would be larger than the block. */
+size_t integer_encode(block_coder *coder, const block *b, const uint8_t *base, const uint8_t *next,
+                      uint8_t *out);
+bool integer_decode(block_coder *coder, const block *b, uint8_t *data, range_hasher *hasher);
+
 size_t varint_encode(const block_coder *coder, const block *b, const uint8_t *next, uint8_t *out);
 spw_status dense_encode(block_coder *coder, const block *b, const uint8_t *next, uint8_t *out,
                         size_t *size, spw_error *err);
 
-bool varint_decode(block_coder *coder, const block *b, uint8_t *data);
+bool varint_decode(block_coder *coder, const block *b, uint8_t *data, range_hasher *hasher);
 spw_status dense_decode(block_coder *coder, const block *b, uint8_t *data, spw_error *err);
+
+/* Reads a copy of the payload, which has room behind it for loads to overhang. */
+bit_reader block_bits(block_coder *coder, const block *b);
+
+/* Makes the block's changes, whose ascending positions are in the coder, and hashes behind them.
+ * Each adds its difference or, if those are NULL, writes its value. */
+void block_write_in_order(block_coder *coder, const block *b, uint8_t *data,
+                          const uint32_t *differences, const uint8_t *values, range_hasher *hasher);

@@ -148,6 +148,7 @@ static spw_status code_block(void *context, size_t index, unsigned worker, spw_e
     if (!w->config.is_excerpt) {
         const uint8_t *next;
         TRY(snapshot_view(&w->weights, b, coder->next, &next, err));
+        b->may_be_integer = b->tensor->has_scale && w->config.with_integers;
         hasher = hasher_start(b->tensor, block_offset(b), next, block_bytes(b));
         TRY(block_encode(coder, b, SPW_ADAPTIVE, t->old.tensor ? coder->base : NULL, next, &hasher,
                          w->output.data + t->out_at, err));

@@ -16,6 +16,7 @@ typedef struct {
     bool is_excerpt;
     slice chosen; /* a bit for each tensor */
     record_sink sink;
+    bool with_integers; /* whether quantized weights may have that encoding */
 } gradual_config;
 
 typedef struct gradual_writer gradual_writer;

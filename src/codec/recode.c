@@ -4,6 +4,7 @@ typedef struct {
     block_coder *coder;
     const model *base;
     spw_encoding encoding;
+    bool with_integers;
     buffer payload;
     segment_writer writer;
 } recoder;
@@ -22,6 +23,7 @@ static spw_status recode_block(recoder *r, block *b, spw_error *err) {
     if (!buffer_extend(&r->payload, block_payload_limit(b)))
         return FAIL_MEMORY(err);
     block sparse = *b;
+    sparse.may_be_integer = b->tensor->has_scale && r->with_integers;
     TRY(block_encode(coder, &sparse, r->encoding, base, coder->next, &idle, r->payload.data, err));
     b->changed = sparse.changed;
     /* A segment that grew could pass the limit on records. */
@@ -49,8 +51,8 @@ static spw_status recode(recoder *r, slice record, spw_error *err) {
 }
 
 spw_status segment_recode(block_coder *coder, const manifest *next, const model *base,
-                          spw_encoding encoding, slice record, buffer *out, spw_error *err) {
-    recoder r = {coder, base, encoding, .writer = {.manifest = next, .record = *out}};
+                          spw_encoding encoding, bool with_integers, slice record, buffer *out, spw_error *err) {
+    recoder r = {coder, base, encoding, with_integers, .writer = {.manifest = next, .record = *out}};
     spw_status status = recode(&r, record, err);
     *out = r.writer.record;
     buffer_free(&r.payload);

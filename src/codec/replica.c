@@ -172,6 +172,7 @@ spw_status replica_begin_encoding(replica *r, const manifest *next, spw_encoding
                              .base_digest = r->digest,
                              .held = r->partial ? &r->held : NULL,
                              .encoding = encoding,
+                             .without_integers = r->without_integers,
                              .sink = sink,
                              .progress = &r->progress,
                              .copy = &r->next,

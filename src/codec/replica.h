@@ -32,6 +32,7 @@ typedef struct {
     applier *applier;
     encoder *encoder;
     progress progress;     /* of the encoder; its owner may set it for a step */
+    bool without_integers; /* the same */
     spw_delta_stats stats; /* once the step is checked */
 } replica;
 

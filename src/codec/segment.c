@@ -88,7 +88,7 @@ static bool read_block(segment_reader *segment, unsigned tag, block *b) {
         b->payload = read_blob(in);
     }
     return !in->failed && b->length && b->payload.size <= block_payload_limit(b) &&
-           (b->encoding != BLOCK_CONDITIONED || b->tensor->type->exponent_bits);
+           block_encoding_suits(b->encoding, b->tensor->type);
 }
 
 spw_status segment_next(segment_reader *segment, block *b, spw_error *err) {

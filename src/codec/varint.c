@@ -18,20 +18,26 @@ size_t varint_encode(const block_coder *coder, const block *b, const uint8_t *ne
     WITH_CONSTANT_WIDTH(b->tensor->type->width, return encode(coder, next, out, WIDTH));
 }
 
-ALWAYS_INLINE bool decode(block_coder *coder, const block *b, uint8_t *data, unsigned width) {
-    reader in = reader_of(b->payload);
-    const uint8_t *values = read_slice(&in, b->changed * width).data;
-    for (size_t i = 0, at = 0; i < b->changed; i++, at++) {
-        at += read_bounded(&in, b->length);
-        if (in.failed || at >= b->length)
-            return false;
-        coder->positions[coder->changed++] = (uint32_t)at;
-        element_store(coder->old_values, i, width, element_load(data, at, width));
-        element_store(data, at, width, element_load(values, i, width));
-    }
-    return reader_finished(&in);
+/* Gaps of one byte and of two are both common, so a branch between them would be mispredicted. */
+ALWAYS_INLINE size_t read_gap(reader *in, size_t most) {
+    if (__builtin_expect(in->left < 2 || (in->at[0] & in->at[1] & 0x80), 0))
+        return read_bounded(in, most);
+    const size_t first = in->at[0], second = in->at[1], continues = first >> 7;
+    in->at += 1 + continues;
+    in->left -= 1 + continues;
+    return (first & 0x7F) | (second << 7 & -continues);
 }
 
-bool varint_decode(block_coder *coder, const block *b, uint8_t *data) {
-    WITH_CONSTANT_WIDTH(b->tensor->type->width, return decode(coder, b, data, WIDTH));
+bool varint_decode(block_coder *coder, const block *b, uint8_t *data, range_hasher *hasher) {
+    reader in = reader_of(b->payload);
+    const uint8_t *values = read_slice(&in, b->changed * b->tensor->type->width).data;
+    size_t after = 0;
+    for (size_t i = 0, count = b->changed, length = b->length; i < count; i++) {
+        after += read_gap(&in, length) + 1;
+        coder->positions[i] = (uint32_t)after - 1;
+    }
+    if (!reader_finished(&in) || after > b->length)
+        return false;
+    block_write_in_order(coder, b, data, NULL, values, hasher);
+    return true;
 }

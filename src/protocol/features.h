@@ -16,10 +16,11 @@ typedef uint64_t feature_set;
 #define FEATURE_BUCKET ((feature_set)1 << 7)    /* followers read files from a bucket */
 #define FEATURE_CURVES ((feature_set)1 << 8)  /* trainers report rewards, and time spent on them */
 #define FEATURE_SINGLES ((feature_set)1 << 9) /* trainers release jobs one by one */
+#define FEATURE_INTEGERS ((feature_set)1 << 10) /* deltas may have the block encoding `integer` */
 
 #define KNOWN_FEATURES                                                                             \
     (FEATURE_FRAGMENTS | FEATURE_RECALL | FEATURE_REFUSAL | FEATURE_TASKS | FEATURE_PASSES |       \
-     FEATURE_OUTDATED | FEATURE_JOINS | FEATURE_BUCKET | FEATURE_CURVES | FEATURE_SINGLES)
+     FEATURE_OUTDATED | FEATURE_JOINS | FEATURE_BUCKET | FEATURE_CURVES | FEATURE_SINGLES | FEATURE_INTEGERS)
 
 /* What one end announces in HELLO or WELCOME. The first release sends none of it: all zeros. */
 typedef struct {

@@ -266,12 +266,14 @@ static void code_upload(coder *c, message *m) {
     u->parcel = code_u64(c, u->parcel);
     code_holding(c, &u->parent);
     u->step = code_varint(c, u->step, INT64_MAX);
-    u->of_part = code_optional(c, u->of_part);
-    if (!u->of_part)
+    if (!code_optional(c, u->of_part || u->has_integers))
         return;
     u->round = code_varint(c, u->round, UINT64_MAX);
     u->encoding = (spw_encoding)code_varint(c, u->encoding, SPW_DENSE);
     u->allow_removal = code_flag(c, u->allow_removal);
+    if (code_optional(c, u->has_integers))
+        u->has_integers = code_flag(c, u->has_integers);
+    u->of_part = u->round || !u->has_integers;
 }
 
 static void code_ready(coder *c, message *m) {

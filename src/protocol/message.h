@@ -223,10 +223,11 @@ typedef struct {
     uint64_t parcel;
     holding parent;
     uint64_t step;
-    bool of_part;   /* only then are the fields below sent */
+    bool of_part;   /* the fields below are sent only then, or with `has_integers` */
     uint64_t round; /* parts count their attempts at a version from 1 */
     spw_encoding encoding;
     bool allow_removal;
+    bool has_integers; /* its blocks may be in that encoding */
 } msg_upload;
 
 typedef struct {

@@ -46,6 +46,7 @@ typedef struct {
     uint64_t upload;    /* the upload's id, which identifies a repeated upload */
     base_origin origin; /* only version 0 can have one */
     uint64_t skipped; /* numbers between its parent's and its own, which a lost hub may have used */
+    bool has_integers; /* its delta may have blocks in that encoding */
 } catalog_entry;
 
 /* SPW_NO_VERSION for version 0. */

@@ -86,10 +86,13 @@ static bool describe_from_files(const listing *l, int64_t number, catalog_entry 
     v.changed = found.stats.changed;
     v.dense_bytes = found.stats.dense_bytes;
     v.delta_bytes = found.stats.delta_bytes;
+    bool has_integers = false;
+    for (size_t i = 0; i < found.header.manifest.tensor_count; i++)
+        has_integers |= found.tensors[i].blocks[BLOCK_INTEGER] > 0;
     survey_free(&found);
     *entry = (catalog_entry){
         v, .upload = (uint64_t)hash_bytes(&v.digest, sizeof v.digest, (uint64_t)number),
-        .skipped = parent ? (uint64_t)(number - 1 - parent->version.number) : 0};
+        .skipped = parent ? (uint64_t)(number - 1 - parent->version.number) : 0, .has_integers = has_integers};
     return true;
 }
 

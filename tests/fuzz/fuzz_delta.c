@@ -133,7 +133,7 @@ static void pack_header(buffer *record, slice plain) {
 /* As the hub does for a part that has no base. What cannot be recoded stays as it is. */
 static void recode(buffer *record) {
     buffer out = {0};
-    if (segment_recode(follower.codec.coders, &base.manifest, &base, SPW_ADAPTIVE,
+    if (segment_recode(follower.codec.coders, &base.manifest, &base, SPW_ADAPTIVE, true,
                        buffer_slice(record), &out, &test_error) == SPW_OK) {
         buffer_clear(record);
         buffer_put(record, out.data, out.size);

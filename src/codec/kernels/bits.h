@@ -40,6 +40,14 @@ ALWAYS_INLINE void bits_put(bit_writer *out, uint64_t bits, unsigned count) {
     out->pending_count %= 8;
 }
 
+/* Pads the stream that began at `start`, and returns its size, or SIZE_MAX if it did not fit. */
+static inline size_t bits_finish(bit_writer *out, const uint8_t *start) {
+    if (out->at == out->limit)
+        return SIZE_MAX;
+    element_store(out->at, 0, 1, out->pending);
+    return (size_t)(out->at - start) + (out->pending_count > 0);
+}
+
 /* What follows a quotient's zeros: a one, then the remainder. */
 ALWAYS_INLINE uint64_t rice_tail(uint32_t value, unsigned k) {
     return 2 * (value & (((uint64_t)1 << k) - 1)) + 1;
@@ -67,6 +75,11 @@ typedef struct {
 
 static inline bool bits_failed(const bit_reader *in) {
     return in->position > in->limit;
+}
+
+/* Whether only padding is left. */
+static inline bool bits_ended(const bit_reader *in) {
+    return !bits_failed(in) && in->limit - in->position < 8;
 }
 
 static inline void bits_fail(bit_reader *in) {

@@ -209,8 +209,32 @@ static bool is_ahead_of_successor(const serving *s, const peer *p, const msg_nee
            n->held.version > storage_newest(s->storage) && storage_is_successor(s->storage);
 }
 
+static bool run_has_integers(const serving *s) {
+    const catalog *c = &s->storage->catalog;
+    bool found = s->upload->offer.has_integers;
+    for (size_t i = c->count; !found && i-- > 0;)
+        found = c->entries[i].has_integers;
+    return found;
+}
+
+/* It would take such a delta for damage, and ask for it again and again. */
+static void refuse_old_client(const serving *s, const peer *p, delivery *d) {
+    message m = {.type = MSG_DENY};
+    error_set(&m.deny, SPW_REFUSED,
+              "the deltas of this run's quantized weights need a newer Sparrow: install the hub's "
+              "release on %s",
+              p->hello.name);
+    log_line(s->log, "%s", m.deny.message);
+    peer_send(p, &m); /* The client hangs up on reading this. */
+    d->waiting = false;
+}
+
 static void find_answer(serving *s, const peer *p, delivery *d) {
     const catalog *c = &s->storage->catalog;
+    if (!peer_has(p, FEATURE_INTEGERS) && run_has_integers(s)) {
+        refuse_old_client(s, p, d);
+        return;
+    }
     if (is_ahead_of_successor(s, p, &d->need))
         return;
     const join_step step = choose(s, p);
