@@ -49,8 +49,12 @@ sources_of(core_sources base checkpoint codec codec/kernels protocol net client)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     set_source_files_properties(src/base/hash_avx2.c src/codec/kernels/avx2.c
         PROPERTIES COMPILE_OPTIONS "-mavx2;-mbmi;-mbmi2;-mpopcnt")
+    set(avx512 avx512f avx512bw avx512dq avx512vl avx512vbmi avx512vbmi2 avx512vpopcntdq bmi bmi2 popcnt)
+    list(TRANSFORM avx512 PREPEND -m)
+    set_source_files_properties(src/base/hash_avx512.c src/codec/kernels/avx512.c
+        PROPERTIES COMPILE_OPTIONS "${avx512}")
 else()
-    list(FILTER core_sources EXCLUDE REGEX "avx2\\.c$")
+    list(FILTER core_sources EXCLUDE REGEX "avx(2|512)\\.c$")
 endif()
 if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     list(FILTER core_sources EXCLUDE REGEX "neon\\.c$")

@@ -1,7 +1,7 @@
 # make test-neon   runs the NEON kernel on the kernel test's vectors, under qemu-user
 
 NEON_SOURCES := tests/neon/main.c tests/c/helpers/kernel_vectors.c src/base/cpu.c src/checkpoint/dtype.c \
-	$(filter-out %avx2.c,$(wildcard src/codec/kernels/*.c))
+	$(filter-out %avx2.c %avx512.c,$(wildcard src/codec/kernels/*.c))
 
 .PHONY: test-neon
 test-neon:

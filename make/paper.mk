@@ -3,8 +3,9 @@
 # make bench-paper-emulated     the same in miniature, on real processes; needs root; ARGS=--help
 # make bench-preemption         the 8B run in miniature, with actors that are killed; needs root
 # make bench-tails-emulated     the default scheduler and the best baseline on long tails; needs root
+# make bench-quantized          the 8B run at 30 Mbit/s in bf16, FP8 and INT8; needs root
 
-.PHONY: bench-tails-emulated bench-paper bench-paper-simulated bench-paper-emulated bench-preemption paper-lab
+.PHONY: bench-quantized bench-tails-emulated bench-paper bench-paper-simulated bench-paper-emulated bench-preemption paper-lab
 
 bench-paper: WRITE := --write
 bench-paper: bench-paper-simulated bench-paper-emulated
@@ -22,6 +23,9 @@ bench-preemption: paper-lab
 
 bench-tails-emulated: paper-lab all
 	@PYTHONPATH=bench/wan:bench/codec $(PYTHON) bench/paper/tails.py
+
+bench-quantized: paper-lab
+	@PYTHONPATH=bench/wan:bench/codec $(PYTHON) bench/paper/thin_link.py
 
 bench-paper-emulated: paper-lab
 	@PYTHONPATH=bench/wan:bench/codec $(PYTHON) bench/paper/emulated.py $(WRITE) $(ARGS)

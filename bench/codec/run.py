@@ -11,13 +11,14 @@ from pathlib import Path
 import tables
 from commands import note, output_of
 from files import measure_files
+from quantized import quantized_table
 from steps import Step, Trip, measure_patch_from, measure_step
 from synthetic import MODELS
 from targets import targets_table
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
-PARTS = ("ram", "zstd", "files")
+PARTS = ("ram", "zstd", "files", "quantized")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -28,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
         nargs="+",
         choices=PARTS,
         help="ram: Sparrow, the peers and memcmp; zstd: adds zstd --patch-from to ram's tables; "
-        "files: sparrow diff and apply (default: all)",
+        "files: sparrow diff and apply; quantized: the same steps in 8 bits (default: all)",
     )
     add("--quick", action="store_true", help="only Sparrow and memcmp, in RAM, for tuning")
     add("--cases", nargs="+", metavar="CASE", help="as record.py names them (default: all)")
@@ -111,6 +112,10 @@ def main() -> None:
         case = case_for_files(cases)
         runs = measure_files(arguments.sparrow, case, arguments.shapes, arguments.scratch)
         report.append(tables.files_table(runs))
+    if "quantized" in arguments.parts:
+        # GPT-2's layers are not named as projections.
+        suitable = [case for case in cases if not case.name.startswith("gpt2")]
+        report.append(quantized_table(arguments.sparrow, suitable, arguments.scratch))
     print(*report, targets_table(steps, runs), sep="\n\n")
 
 

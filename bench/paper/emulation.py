@@ -103,7 +103,6 @@ class Emulation:
             **asdict(case.work),
             **asdict(case.system),
             "speedup": scale.speedup,
-            "elements": weights.elements,
             "even": str(weights.even),
             "odd": str(weights.odd),
             "base": str(weights.base),

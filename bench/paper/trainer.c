@@ -2,6 +2,7 @@
  * and starts on an order. It reports each version, and each batch as it takes it.
  *
  * Versions after the one in the file "base" alternate between those in "odd" and "even". */
+#include "checkpoint/checkpoint.h"
 #include "checkpoint/digest.h"
 #include "scale.h"
 
@@ -23,38 +24,54 @@ static void require(spw_status status) {
     driver_check(status, &why);
 }
 
-/* The file is a checkpoint of one tensor, so it ends with the weights. */
-static slice map_weights(const char *path) {
-    size_t size = 2 * (size_t)setting("elements");
+#define MOST_TENSORS 3
+
+/* A checkpoint that ends with its tensors, in the order of their names. */
+typedef struct {
+    spw_tensor tensors[MOST_TENSORS];
+    size_t count;
+    model described;
+    slice data;
+} version_file;
+
+static version_file map_weights(const char *path) {
+    version_file v = {0};
+    require(checkpoint_open(&v.described, path, NULL, &why));
+    const manifest *m = &v.described.manifest;
+    if (m->tensor_count > MOST_TENSORS)
+        errx(1, "%s has too many tensors", path);
+    for (const tensor_info *t = m->tensors; t < m->tensors + m->tensor_count; t++)
+        v.tensors[v.count++] = (spw_tensor){t->name, t->type->name, t->shape, t->rank};
     int fd = open(path, O_RDONLY);
     if (fd < 0)
         err(1, "cannot open %s", path);
     size_t length = (size_t)lseek(fd, 0, SEEK_END);
     const uint8_t *data = mmap(NULL, length, PROT_READ, MAP_SHARED | MAP_POPULATE, fd, 0);
-    if (data == MAP_FAILED || length < size)
+    if (data == MAP_FAILED)
         errx(1, "cannot map the weights in %s", path);
     close(fd);
-    return (slice){data + length - size, size};
-}
-
-static void put(size_t offset, const void *data, size_t size) {
-    require(spw_publisher_put(publisher, "weight", offset, data, size, &why));
+    v.data = (slice){data + length - m->tensor_bytes, m->tensor_bytes};
+    return v;
 }
 
 /* The weights are handed over at an even pace, so sending overlaps the extraction. They run one
  * segment ahead: at full size the first leaves almost at once, and here it is an eighth of all. */
-static void publish(slice weights, uint16_t step, double extraction_seconds) {
-    const spw_tensor tensor = {"weight", "BF16", (const uint64_t[]){weights.size / 2}, 1};
+static void publish(const version_file *v, uint16_t step, double extraction_seconds) {
     double began = scaled_now();
-    require(spw_publisher_begin(publisher, &tensor, 1, NULL, &why));
+    require(spw_publisher_begin(publisher, v->tensors, v->count, NULL, &why));
     /* No two versions may be equal, or a follower that is behind would have nothing to fetch. */
-    uint16_t first = (uint16_t)(element_load(weights.data, 0, sizeof first) ^ step);
-    put(0, &first, sizeof first);
-    for (size_t at = sizeof first, end; at < weights.size; at = end) {
-        end = min_u64(weights.size, at - at % SLICE_BYTES + SLICE_BYTES);
-        double due = ((double)end - SEGMENT_WEIGHT_BYTES) / (double)weights.size;
-        scaled_wait_until(began + extraction_seconds * due);
-        put(at, weights.data + at, end - at);
+    uint16_t first = (uint16_t)(element_load(v->data.data, 0, sizeof first) ^ step);
+    require(spw_publisher_put(publisher, v->tensors[0].name, 0, &first, sizeof first, &why));
+    for (size_t i = 0, start = 0; i < v->count; i++) {
+        const size_t size = v->described.manifest.tensors[i].bytes;
+        for (size_t at = i ? 0 : sizeof first, end; at < size; at = end) {
+            end = min_u64(size, at - at % SLICE_BYTES + SLICE_BYTES);
+            double due = ((double)(start + end) - SEGMENT_WEIGHT_BYTES) / (double)v->data.size;
+            scaled_wait_until(began + extraction_seconds * due);
+            require(spw_publisher_put(publisher, v->tensors[i].name, at, v->data.data + start + at,
+                                      end - at, &why));
+        }
+        start += size;
     }
     scaled_wait_until(began + extraction_seconds);
     require(spw_publisher_end(publisher, &why));
@@ -112,11 +129,13 @@ int main(int argc, char **argv) {
     options.threads = 1;
     options.in_flight = setting("in_flight") != 0;
     options.encoding = chosen_encoding();
-    const slice weights[] = {map_weights(setting_text("even")), map_weights(setting_text("odd"))};
+    const version_file weights[] = {map_weights(setting_text("even")),
+                                    map_weights(setting_text("odd"))};
     const uint16_t steps = (uint16_t)setting("batches");
     require(spw_publisher_open(&options, &publisher, &why));
     require(spw_publisher_wait(publisher, PATIENCE_MS, NULL, &why));
-    publish(map_weights(setting_text("base")), 0, 0);
+    const version_file base = map_weights(setting_text("base"));
+    publish(&base, 0, 0);
     await_commit();
     driver_next_order();
     for (uint16_t step = 0, submitted = 0; step < steps; step++) {
@@ -128,7 +147,7 @@ int main(int argc, char **argv) {
         if (step > 0)
             await_commit();
         scaled_wait_until(taken_at + setting("train_seconds"));
-        publish(weights[(step + 1) % 2], step + 1, setting("extract_seconds"));
+        publish(&weights[(step + 1) % 2], step + 1, setting("extract_seconds"));
         spw_publisher_release(publisher, step);
     }
     spw_publisher_close(publisher);

@@ -8,6 +8,7 @@ typedef enum {
     ISA_NEON,
     ISA_AVX2_NO_PDEP, /* AMD's Zen 1 and 2 run pdep in microcode */
     ISA_AVX2,
+    ISA_AVX512, /* with its later byte and popcount instructions: Ice Lake and Zen 4 on */
     ISA_COUNT
 } isa;
 

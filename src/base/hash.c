@@ -7,6 +7,8 @@
 
 hash128 hash_bytes(const void *data, size_t size, uint64_t seed) {
 #if defined(__x86_64__)
+    if (isa_active() == ISA_AVX512)
+        return hash_bytes_avx512(data, size, seed);
     if (isa_active() >= ISA_AVX2_NO_PDEP)
         return hash_bytes_avx2(data, size, seed);
 #endif

@@ -7,5 +7,6 @@ __extension__ typedef unsigned __int128 hash128;
 
 hash128 hash_bytes(const void *data, size_t size, uint64_t seed);
 
-/* xxHash picks its instructions when compiled, so it is compiled a second time for AVX2. */
+/* xxHash picks its instructions when compiled, so it is compiled again for AVX2 and AVX-512. */
+hash128 hash_bytes_avx512(const void *data, size_t size, uint64_t seed);
 hash128 hash_bytes_avx2(const void *data, size_t size, uint64_t seed);

@@ -5,7 +5,6 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 /* Tensors, shards and files all begin with their name, so one comparison serves them all. */

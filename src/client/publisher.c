@@ -166,8 +166,8 @@ static spw_status append_record(void *context, slice record, spw_error *err) {
                                                               : client_status(&p->client, err));
 }
 
-static spw_status open_upload(spw_publisher *p, const manifest *next, const spw_publish_options *options,
-                              spw_error *err) {
+static spw_status open_upload(spw_publisher *p, const manifest *next,
+                              const spw_publish_options *options, spw_error *err) {
     client *c = &p->client;
     const spw_version *held = &c->weights.held;
     /* All parts derive the same id from their session and round. */
@@ -193,7 +193,8 @@ static spw_status open_upload(spw_publisher *p, const manifest *next, const spw_
         (msg_upload){.parent = {held->number != SPW_NO_VERSION, held->number, held->digest},
                      .step = options->step,
                      .encoding = c->options.encoding,
-                     .allow_removal = options->allow_removal, .has_integers = !c->weights.replica.without_integers});
+                     .allow_removal = options->allow_removal,
+                     .has_integers = !c->weights.replica.without_integers});
     return client_unlock(c, SPW_OK);
 }
 

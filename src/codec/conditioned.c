@@ -27,6 +27,7 @@ static void choose_classes_and_rank(conditioned_scanner *s, block_coder *coder, 
 
 void conditioned_start(conditioned_scanner *s, block_coder *coder, const block *b,
                        const uint8_t *base, const uint8_t *next) {
+    coder->index.ahead = (lookahead){base, next, 0, block_bytes(b)};
     *s = (conditioned_scanner){.block = b,
                                .changes = {.base = base,
                                            .next = next,
@@ -46,6 +47,7 @@ void conditioned_scan(conditioned_scanner *s, block_coder *coder, size_t at, siz
         coder->changed += k->scan_tile(base, next, length, &s->changes.sorter, &coder->index,
                                        (uint32_t)at, positions);
         k->rank(&coder->index, &s->changes, before, coder->changed);
+        lookahead_fetch(&coder->index.ahead, PH / 2, true);
         return;
     }
     coder->changed += k->find_changes(base, next, length, width, (uint32_t)at, positions);
@@ -86,7 +88,8 @@ static bool parse(block_coder *coder, const block *b, class_edges *classes,
         if (count > left || bits_failed(&in))
             return false;
         if (count && coder->kernel->get_class(&in, coder->class_ranks + start,
-                                              coder->class_differences + start, count) > b->length)
+                                              coder->class_differences + start, count,
+                                              &coder->index.ahead) > b->length)
             return false;
         starts[class] = start;
         coder->class_ranks[start + count] = END_MARK;
@@ -111,6 +114,7 @@ ALWAYS_INLINE void add_differences(block_coder *coder, const uint32_t *differenc
 bool conditioned_decode(block_coder *coder, const block *b, uint8_t *data, range_hasher *hasher) {
     class_edges classes;
     size_t next[CLASS_LIMIT];
+    coder->index.ahead = (lookahead){data, data, 0, block_bytes(b)};
     if (!parse(coder, b, &classes, next))
         return false;
     const classifier sorter = classes_sorter(&classes, b->tensor->type);
@@ -132,6 +136,7 @@ bool conditioned_decode(block_coder *coder, const block *b, uint8_t *data, range
             next[class] += count;
             earlier[class] += coder->index.totals[class];
         }
+        lookahead_fetch(&coder->index.ahead, PH, false);
         hasher_advance(hasher, (at + length) * width);
     }
     return coder->changed == b->changed;

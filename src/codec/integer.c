@@ -73,8 +73,8 @@ static bool parse(block_coder *coder, const block *b) {
         if (count > left || bits_failed(&in))
             return false;
         uint32_t *positions = coder->class_ranks + from;
-        const uint64_t span =
-            coder->kernel->get_class(&in, positions, coder->class_differences + from, count);
+        const uint64_t span = coder->kernel->get_class(
+            &in, positions, coder->class_differences + from, count, &coder->index.ahead);
         if (span > b->length - after)
             return false;
         for (size_t i = 0; i < count; i++)
@@ -85,6 +85,7 @@ static bool parse(block_coder *coder, const block *b) {
 }
 
 bool integer_decode(block_coder *coder, const block *b, uint8_t *data, range_hasher *hasher) {
+    coder->index.ahead = (lookahead){data, data, 0, block_bytes(b)};
     if (!parse(coder, b))
         return false;
     memcpy(coder->positions, coder->class_ranks, b->changed * sizeof *coder->positions);

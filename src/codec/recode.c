@@ -51,8 +51,10 @@ static spw_status recode(recoder *r, slice record, spw_error *err) {
 }
 
 spw_status segment_recode(block_coder *coder, const manifest *next, const model *base,
-                          spw_encoding encoding, bool with_integers, slice record, buffer *out, spw_error *err) {
-    recoder r = {coder, base, encoding, with_integers, .writer = {.manifest = next, .record = *out}};
+                          spw_encoding encoding, bool with_integers, slice record, buffer *out,
+                          spw_error *err) {
+    recoder r = {coder, base, encoding, with_integers,
+                 .writer = {.manifest = next, .record = *out}};
     spw_status status = recode(&r, record, err);
     *out = r.writer.record;
     buffer_free(&r.payload);

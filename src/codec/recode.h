@@ -6,4 +6,5 @@
 /* Writes to `out` a segment with the same blocks and check, in which those that were coded with no
  * base are coded against `base`. `next` is the manifest that the segment refers to. */
 spw_status segment_recode(block_coder *coder, const manifest *next, const model *base,
-                          spw_encoding encoding, bool with_integers, slice record, buffer *out, spw_error *err);
+                          spw_encoding encoding, bool with_integers, slice record, buffer *out,
+                          spw_error *err);

@@ -20,7 +20,8 @@ typedef uint64_t feature_set;
 
 #define KNOWN_FEATURES                                                                             \
     (FEATURE_FRAGMENTS | FEATURE_RECALL | FEATURE_REFUSAL | FEATURE_TASKS | FEATURE_PASSES |       \
-     FEATURE_OUTDATED | FEATURE_JOINS | FEATURE_BUCKET | FEATURE_CURVES | FEATURE_SINGLES | FEATURE_INTEGERS)
+     FEATURE_OUTDATED | FEATURE_JOINS | FEATURE_BUCKET | FEATURE_CURVES | FEATURE_SINGLES |        \
+     FEATURE_INTEGERS)
 
 /* What one end announces in HELLO or WELCOME. The first release sends none of it: all zeros. */
 typedef struct {

@@ -15,6 +15,11 @@ typedef struct {
 
 static const codec_pace encoding_pace = {0.112, 2.75, 1.45}, decoding_pace = {0.058, 4.2, 0.62};
 
+/* The quantized layers against the same in bf16: their changes, their delta, and their anchor. */
+static const struct {
+    double changes, delta, anchor;
+} formats[] = {[PLAN_FP8] = {1 / 11.9, 1 / 8.7, 0.62}, [PLAN_INT8] = {1 / 28.9, 1 / 15.0, 0.68}};
+
 /* A follower drafts its patch while it decodes, for up to DRAFTED_SHARE of the elements. The paces
  * are seconds per GB of model on one thread, if every element changed. */
 #define DRAFTED_SHARE 0.01
@@ -46,7 +51,7 @@ static double adaptive_bits(const plan_model *weights) {
     return ADAPTIVE_BITS + fmax(0, beyond) * (anchor_bits - ADAPTIVE_BITS);
 }
 
-plan_costs plan_costs_of(const plan_model *weights, plan_encoding encoding) {
+static plan_costs unquantized_costs(const plan_model *weights, plan_encoding encoding) {
     if (encoding == PLAN_RAW)
         return (plan_costs){.delta_bytes = weights->bytes, .anchor_bytes = weights->bytes};
     double bits = encoding == PLAN_VARINT ? varint_bits(weights) : adaptive_bits(weights);
@@ -62,4 +67,28 @@ plan_costs plan_costs_of(const plan_model *weights, plan_encoding encoding) {
         .anchor_decode_seconds = decoding_pace.most * gb,
         .anchor_encode_seconds = encoding_pace.most * gb,
         .strong_hash_seconds = STRONG_HASH_PACE * gb};
+}
+
+double plan_served_bytes(const plan_model *weights) {
+    return weights->bytes * (1 - weights->quantized_share / 2);
+}
+
+/* The codec's times stay those of bf16, since it classifies as many elements. */
+plan_costs plan_costs_of(const plan_model *weights, plan_encoding encoding) {
+    plan_costs costs = unquantized_costs(weights, encoding);
+    if (weights->format == PLAN_UNQUANTIZED)
+        return costs;
+    const double share = weights->quantized_share, served = plan_served_bytes(weights);
+    if (encoding == PLAN_RAW)
+        return (plan_costs){.delta_bytes = served, .anchor_bytes = served};
+    const plan_model codes = {.parameters = weights->parameters,
+                              .bytes = weights->parameters,
+                              .share_changed =
+                                  weights->share_changed * formats[weights->format].changes};
+    const double if_all_were = encoding == PLAN_VARINT
+                                   ? unquantized_costs(&codes, encoding).delta_bytes
+                                   : costs.delta_bytes * formats[weights->format].delta;
+    costs.delta_bytes = fmax(1, (1 - share) * costs.delta_bytes + share * if_all_were);
+    costs.anchor_bytes *= 1 - share + share * formats[weights->format].anchor;
+    return costs;
 }

@@ -91,10 +91,18 @@ typedef enum {
     PLAN_RAW
 } plan_encoding;
 
+typedef enum {
+    PLAN_UNQUANTIZED,
+    PLAN_FP8,
+    PLAN_INT8
+} plan_format;
+
 typedef struct {
     double parameters, bytes, share_changed;
     double adaptive_bits;    /* bits per change, measured from a real delta; or 0 */
     double cumulative_share; /* a cumulative delta's size, as a share of an anchor's */
+    plan_format format;
+    double quantized_share; /* of the parameters; the fields above are for the model unquantized */
 } plan_model;
 
 typedef struct {
@@ -102,4 +110,6 @@ typedef struct {
         anchor_decode_seconds, anchor_encode_seconds, strong_hash_seconds;
 } plan_costs;
 
+/* The model's size as it is published. */
+double plan_served_bytes(const plan_model *weights);
 plan_costs plan_costs_of(const plan_model *weights, plan_encoding encoding);

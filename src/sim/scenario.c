@@ -27,6 +27,7 @@
 #define PAUSE_S 1
 #define REQUEST_S 0.1
 #define CUMULATIVE_SHARE 0.11
+#define QUANTIZED_SHARE 0.85            /* Qwen3-8B's projections */
 #define PAPER_BYTES_PER_S (16.38e9 / 5) /* the paper reports 5 s for an 8B model */
 
 typedef struct {
@@ -63,7 +64,8 @@ static spw_status measure_delta(const char *path, plan_model *out, spw_error *er
     TRY(survey_delta(path, &survey, err));
     uint64_t adaptive_blocks = 0;
     for (size_t i = 0; i < survey.header.manifest.tensor_count; i++)
-        adaptive_blocks += survey.tensors[i].blocks[BLOCK_CONDITIONED];
+        adaptive_blocks +=
+            survey.tensors[i].blocks[BLOCK_CONDITIONED] + survey.tensors[i].blocks[BLOCK_INTEGER];
     const spw_delta_stats stats = survey.stats;
     bool is_step = survey.header.has_base && stats.changed;
     survey_free(&survey);
@@ -89,8 +91,25 @@ static void read_delta(const fields *f, const char *scenario_path, plan_model *o
         field_fail(f, "delta", "must be one step's delta: %s", why.message);
 }
 
-static plan_model read_model(const fields *root, const char *scenario_path) {
-    fields f = field_object(root, "model", "parameters, share_changed, delta, cumulative_share");
+static void read_format(const reading *r, const fields *f, plan_model *m) {
+    m->format = field_choice(f, "quantize", "none, fp8, int8");
+    const bool has_share = field_is_given(f, "quantized_share");
+    if (m->format == PLAN_UNQUANTIZED) {
+        if (has_share)
+            field_fail(f, "quantized_share", "needs quantize to be fp8 or int8");
+        return;
+    }
+    if (field_is_given(f, "delta"))
+        field_fail(f, "quantize", "goes with share_changed: a delta is taken as it is");
+    m->quantized_share = field_number(f, "quantized_share", 0.001, 1, QUANTIZED_SHARE);
+    if (!has_share)
+        json_object_set_new(r->plan->assumed, "quantized_share", json_real(QUANTIZED_SHARE));
+}
+
+static plan_model read_model(const reading *r, const fields *root, const char *scenario_path) {
+    fields f = field_object(
+        root, "model",
+        "parameters, share_changed, delta, cumulative_share, quantize, quantized_share");
     bool has_delta = field_is_given(&f, "delta");
     plan_model m = {.parameters = 1, .bytes = 2};
     if (has_delta)
@@ -103,6 +122,7 @@ static plan_model read_model(const fields *root, const char *scenario_path) {
     m.bytes *= parameters / m.parameters;
     m.parameters = parameters;
     m.cumulative_share = field_number(&f, "cumulative_share", 0.001, 1, CUMULATIVE_SHARE);
+    read_format(r, &f, &m);
     return m;
 }
 
@@ -113,7 +133,8 @@ static void read_trainer(reading *r, const fields *root) {
                             "train_seconds, copy_seconds, publish_behind, checksum_seconds, "
                             "mbit_per_second, usd_per_hour");
     r->plan->train_ms = to_ms(field_number(&f, "train_seconds", LEAST_S, MOST_S, FIELD_REQUIRED));
-    r->copy_seconds = read_or_assume(r, &f, "copy_seconds", r->model.bytes / COPY_BYTES_PER_S);
+    r->copy_seconds =
+        read_or_assume(r, &f, "copy_seconds", plan_served_bytes(&r->model) / COPY_BYTES_PER_S);
     const double checksum_seconds = r->model.bytes / CHECKSUM_BYTES_PER_S;
     const bool is_behind = field_switch(&f, "publish_behind", false);
     r->plan->checksum_ms =
@@ -224,7 +245,7 @@ static plan_system *add_system(const reading *r, const char *name, plan_encoding
     plan_costs costs = plan_costs_of(&r->model, encoding);
     *s = (plan_system){.delta_bytes = (uint64_t)llround(costs.delta_bytes),
                        .anchor_bytes = (uint64_t)llround(costs.anchor_bytes),
-                       .dense_bytes = (uint64_t)llround(r->model.bytes),
+                       .dense_bytes = (uint64_t)llround(plan_served_bytes(&r->model)),
                        .sync = {.streams = DEFAULT_STREAMS,
                                 .relays = true,
                                 .whole = encoding == PLAN_RAW,
@@ -293,7 +314,7 @@ static void read_scenario(reading *r, json_t *json, const char *path, spw_error 
         field_fail(&root, "format", "is newer than this release, which reads %d", PLAN_FORMAT);
     root = fields_of(json, "format, model, trainer, batch, regions, bucket, systems, steps, seed",
                      err);
-    r->model = read_model(&root, path);
+    r->model = read_model(r, &root, path);
     read_trainer(r, &root);
     read_work(r->plan, &root);
     read_bucket(r, &root);

@@ -92,7 +92,8 @@ static bool describe_from_files(const listing *l, int64_t number, catalog_entry 
     survey_free(&found);
     *entry = (catalog_entry){
         v, .upload = (uint64_t)hash_bytes(&v.digest, sizeof v.digest, (uint64_t)number),
-        .skipped = parent ? (uint64_t)(number - 1 - parent->version.number) : 0, .has_integers = has_integers};
+        .skipped = parent ? (uint64_t)(number - 1 - parent->version.number) : 0,
+        .has_integers = has_integers};
     return true;
 }
 

@@ -39,14 +39,15 @@ json_t *version_record_to_json(const catalog_entry *entry) {
     const spw_version *v = &entry->version;
     const base_origin *origin = entry->origin.repository[0] ? &entry->origin : NULL;
     return json_pack(
-        "{s:I,s:I,s:I,s:I,s:I,s:I,s:o,s:o,s:o,s:s*,s:s*,s:o*,s:o*}", "number", (json_int_t)v->number,
-        "step", (json_int_t)v->step, "elements", (json_int_t)v->elements, "changed",
-        (json_int_t)v->changed, "dense_bytes", (json_int_t)v->dense_bytes, "delta_bytes",
+        "{s:I,s:I,s:I,s:I,s:I,s:I,s:o,s:o,s:o,s:s*,s:s*,s:o*,s:o*}", "number",
+        (json_int_t)v->number, "step", (json_int_t)v->step, "elements", (json_int_t)v->elements,
+        "changed", (json_int_t)v->changed, "dense_bytes", (json_int_t)v->dense_bytes, "delta_bytes",
         (json_int_t)v->delta_bytes, "digest", json_hex(&v->digest, sizeof v->digest), "parent",
         json_hex(&v->parent, sizeof v->parent), "upload",
         json_hex(&entry->upload, sizeof entry->upload), "repository",
         origin ? origin->repository : NULL, "revision", origin ? origin->revision : NULL, "skipped",
-        entry->skipped ? json_integer((json_int_t)entry->skipped) : NULL, "integers", entry->has_integers ? json_true() : NULL);
+        entry->skipped ? json_integer((json_int_t)entry->skipped) : NULL, "integers",
+        entry->has_integers ? json_true() : NULL);
 }
 
 static spw_status parse(buffer *text, const char *path, catalog_entry *entry,

@@ -8,6 +8,7 @@ import pytest
 
 import command
 import sparrowrl
+from checkpoints import quantized_models, save_folder
 from cluster import wait_for
 from damage_lab import BusyRun
 from releases import NEW, OLD, other_than
@@ -75,6 +76,47 @@ def test_a_sharded_publisher(lab, programs, hub_release, parts):
     assert command.digest(follower.current) == running[0].log.split()[2]
     weights = bytes(i % 251 + (0 if i % 100 else 2) for i in range(200_000))
     assert (follower.current / "model.safetensors").read_bytes().endswith(weights)
+
+
+@pytest.fixture
+def quantized(lab):
+    return [save_folder(lab.folder / f"q{i}", each) for i, each in enumerate(quantized_models(4))]
+
+
+@pytest.mark.parametrize(
+    ("hub_release", "publisher", "flags"),
+    [(OLD, NEW, []), (NEW, OLD, []), (NEW, NEW, ["--encoding", "varint"])],
+    ids=["old-hub", "old-publisher", "varint"],
+)
+def test_quantized_weights_reach_an_old_follower(lab, quantized, hub_release, publisher, flags):
+    hub = hub_release.hub(lab)
+    follower = OLD.follow(lab, "old", hub.actor_url)
+    for number in range(3):
+        publisher.run("publish", quantized[number], "--hub", hub.trainer_url, *flags)
+        lab.assert_reaches(follower, number, quantized[number])
+
+
+def test_an_old_client_is_told_to_upgrade_and_is_never_sent_integer_blocks(lab, quantized):
+    hub = NEW.hub(lab)
+    old, new = (each.follow(lab, each.name, hub.actor_url) for each in (OLD, NEW))
+    hub.publish(quantized[0])
+    lab.assert_reaches(old, 0, quantized[0])
+    hub.publish(quantized[1])
+    lab.assert_reaches(new, 1, quantized[1])
+    assert "integer" in NEW.run("inspect", stored(hub, 1, "delta")).stdout
+    advice = "need a newer Sparrow: install the hub's release"
+    assert old.wait() == 1 and advice in old.log and "tag 4" not in old.log
+    assert_same(old.current, quantized[0])
+
+    # The hub knows it from the version's record, and without that from the delta itself.
+    for loses_record in (False, True):
+        hub.stop()
+        if loses_record:
+            stored(hub, 1, "json").write_text("")
+        hub.start()
+        line = ["export", 1, "-o", lab.folder / "out", "--hub", hub.actor_url]
+        assert advice in OLD.run(*line, status=1).stderr
+    lab.assert_exports(hub, 1, quantized[1])
 
 
 def test_the_status_shows_each_clients_release(lab):

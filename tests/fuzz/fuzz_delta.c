@@ -30,6 +30,10 @@ static const synthetic_tensor tensors[] = {
     {"d", "I64", 40},
     {"e", "F16", 0},
     {"f", "F16", 129},
+    {"g", "I8", 3000},
+    {"g_scale", "BF16", 3},
+    {"h", "I32", 200},
+    {"h_scale", "BF16", 1},
 };
 
 static model base;

@@ -39,6 +39,8 @@ static void make_base(model *out, const dtype *type, uint64_t length, slice patt
     manifest m = {0};
     assert_ok(manifest_add_shard(&m, DEFAULT_SHARD, "", &test_error));
     assert_ok(manifest_add_tensor(&m, "weight", type, &length, 1, 0, &test_error));
+    const uint64_t none = 0;
+    assert_ok(manifest_add_tensor(&m, "weight_scale", type, &none, 1, 0, &test_error));
     assert_ok(manifest_seal(&m, &test_error));
     assert_ok(model_allocate(out, &m, NULL, &test_error));
     const size_t size = length * type->width;

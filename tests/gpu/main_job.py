@@ -61,7 +61,7 @@ class MainJob(contextlib.AbstractContextManager):
         assert trainer.returncode == 0, "the trainer failed"
         return messages.read_text()
 
-    def check(self, *, steps):
+    def check(self, *, steps, fp8=False):
         """Stops the actor, and compares its engine with the trainer."""
         log = list(map(json.loads, (self._folder / "train/log.jsonl").read_text().splitlines()))
         note(f"Measured:\n\n{table([*COLUMNS, 'logprob_gaps'], map(_row, log))}")
@@ -73,9 +73,11 @@ class MainJob(contextlib.AbstractContextManager):
         assert self._actor.log.count("building an engine") == 1, "the actor replaced its engine"
 
         masters = self._folder / f"train/checkpoint-{steps:06}/masters-0.safetensors"
-        checks.require_same_bits(masters, self._engine_file)
+        (checks.require_same_codes if fp8 else checks.require_same_bits)(masters, self._engine_file)
         note("The engine holds the trainer's weights, bit for bit.")
-        checks.require_sound_steps(log, steps)
+        checks.require_sound_steps(
+            log, steps, checks.MAX_FP8_GAP if fp8 else checks.MAX_LOGPROB_GAP
+        )
 
     def __exit__(self, *exception):
         self._actor.kill()

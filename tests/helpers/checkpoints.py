@@ -50,6 +50,18 @@ def small_models(count=2):
     return models(specs, count)
 
 
+def quantized_models(count=2):
+    """Each step moves a few codes by one, and rescales a row."""
+    random = np.random.default_rng(0)
+    codes, found = np.round(random.normal(0, 30, (100, 600))), []
+    for step, scales in enumerate(versions("BF16", (100, 1), count=count)):
+        codes += random.choice([-1, 0, 1], codes.shape, p=[0.001, 0.998, 0.001])
+        codes[step] = np.round(codes[step] * 0.9)
+        weight = Tensor("I8", codes.shape, codes.clip(-127, 127).astype(np.int8).tobytes())
+        found.append({"up.weight": weight, "up.weight_scale": scales})
+    return found
+
+
 def every_dtype(elements, count=2):
     return models(
         {dtype.lower(): (dtype, (elements // 4, 4)) for dtype in DTYPES}, count, share=0.05

@@ -87,26 +87,45 @@ def coded_list(values, random):
     return out
 
 
+def coded_changes(moves, width, random):
+    """`moves` has each unit's new value less its old one."""
+    ranks, half = [rank for rank, move in enumerate(moves) if move], 256**width // 2
+    moves = [(move + half) % (2 * half) - half for move in moves if move]
+    out = coded_list(to_gaps(ranks), random) + [int(move < 0) for move in moves]
+    return out + coded_list([abs(move) - 1 for move in moves], random)
+
+
+def to_bytes(stream):
+    starts = range(0, len(stream), 8)
+    return bytes(sum(bit << i for i, bit in enumerate(stream[at : at + 8])) for at in starts)
+
+
+def integer_payload(width, old, new, positions, random):
+    moves, out, start = [b - a for a, b in zip(old, new, strict=True)], [], 0
+    while positions:
+        count = random.randint(1, len(positions))
+        is_stated = count < len(positions) or random.random() < 0.2
+        out += [1, *rice(count - 1, (len(positions) // 4).bit_length())] if is_stated else [0]
+        out += coded_changes(moves[start : positions[count - 1] + 1], width, random)
+        start, positions = positions[count - 1] + 1, positions[count:]
+    return to_bytes(out)
+
+
 def conditioned_payload(tensor, old, new, changed, random):
     lowest = min(max(tensor.exponent(random.choice(old)) - 7, 1), 241)
     edges = sorted(random.sample(range(lowest, lowest + 15), random.randrange(8)))
     out = bits(len(edges), 3) + (bits(edges[0], 8) if edges else [])
     for gap in to_gaps(edges)[1:]:
         out += rice(gap, 0)
-    modulus = 256**tensor.width
     classes = [sum(edge <= tensor.exponent(unit) for edge in edges) for unit in old]
     for current in range(len(edges) + 1):
         moves = [b - a for a, b, c in zip(old, new, classes, strict=True) if c == current]
-        ranks = [rank for rank, move in enumerate(moves) if move]
-        moves = [(move + modulus // 2) % modulus - modulus // 2 for move in moves if move]
+        count = sum(move != 0 for move in moves)
         if current < len(edges):
-            out += rice(len(moves), (changed // (len(edges) + 1) // 2).bit_length())
-        if moves:
-            out += coded_list(to_gaps(ranks), random) + [int(move < 0) for move in moves]
-            out += coded_list([abs(move) - 1 for move in moves], random)
-    return bytes(
-        sum(bit << i for i, bit in enumerate(out[at : at + 8])) for at in range(0, len(out), 8)
-    )
+            out += rice(count, (changed // (len(edges) + 1) // 2).bit_length())
+        if count:
+            out += coded_changes(moves, tensor.width, random)
+    return to_bytes(out)
 
 
 def dense_payload(width, new):
@@ -127,6 +146,8 @@ def block(base, tensors, name, first, length, encoding, random=None):
     out = block_head(encoding, in_order(tensors).index(name), first, length)
     if encoding == "conditioned":
         payload = conditioned_payload(tensor, old, new, len(positions), random)
+    elif encoding == "integer":
+        payload = integer_payload(tensor.width, old, new, positions, random)
     elif encoding == "varint":
         values = b"".join(number(new[i], tensor.width) for i in positions)
         payload = values + b"".join(map(varint, to_gaps(positions)))
@@ -150,6 +171,7 @@ def cut_at_random(base, tensors, random):
         for first, end in itertools.pairwise(cuts):
             choices = ["varint"] + ["dense"] * (end - first < 300)
             choices += ["conditioned"] * 4 * (DTYPES[tensor.dtype][1] is not None)
+            choices += ["integer"] * 4 * (DTYPES[tensor.dtype][1] is None and tensor.width <= 4)
             if base[name].units(first, end - first) == tensor.units(first, end - first):
                 choices.append("same")
             encoding = random.choice(choices)

@@ -28,7 +28,7 @@ DTYPES = {
     **dict.fromkeys(["U32", "I32"], (32, None)),
     **dict.fromkeys(["U64", "I64", "F64", "C64"], (64, None)),
 }
-ENCODINGS = ["same", "conditioned", "varint", "dense"]
+ENCODINGS = ["same", "conditioned", "varint", "dense", "integer"]
 
 
 @dataclass
@@ -165,6 +165,13 @@ class Bits:
             return [value ^ usual for value in self.sparse(count)]
         return [self.rice(k) for _ in range(count)]
 
+    def changes(self, count):
+        ranks = from_gaps(self.list(count))
+        signs = [self.bits(1) for _ in range(count)]
+        sizes = zip(signs, self.list(count), strict=True)
+        moves = [-(size + 1) if sign else size + 1 for sign, size in sizes]
+        return [*zip(ranks, moves, strict=True)]
+
     def sparse(self, count):
         values = [0] * count
         nonzero = self.rice(0)
@@ -267,6 +274,8 @@ class Decoder:
             self.read_varint(Bytes(payload), tensor.width, changed, units)
         if encoding == "conditioned":
             self.read_conditioned(Bits(payload, self.seen), tensor, changed, units)
+        if encoding == "integer":
+            self.read_integer(Bits(payload, self.seen), tensor, changed, units)
         return units
 
     def read_varint(self, payload, width, changed, units):
@@ -303,9 +312,18 @@ class Decoder:
             if count == 0:
                 self.seen.add("class with no change")
                 continue
-            ranks = from_gaps(payload.list(count))
-            signs = [payload.bits(1) for _ in range(count)]
-            for rank, sign, size in zip(ranks, signs, payload.list(count), strict=True):
-                moved = units[positions[rank]] + (-(size + 1) if sign else size + 1)
-                units[positions[rank]] = moved % 2 ** (8 * tensor.width)
+            for rank, move in payload.changes(count):
+                units[positions[rank]] = (units[positions[rank]] + move) % 2 ** (8 * tensor.width)
         assert len(payload.stream) - payload.at < 8
+
+    def read_integer(self, payload, tensor, changed, units):
+        assert DTYPES[tensor.dtype][1] is None and tensor.width <= 4
+        left, start = changed, 0
+        while left > 0:
+            count = payload.rice((left // 4).bit_length()) + 1 if payload.bits(1) else left
+            self.seen.add("last run" if count == left else "earlier run")
+            changes = payload.changes(count)
+            for rank, move in changes:
+                units[start + rank] = (units[start + rank] + move) % 2 ** (8 * tensor.width)
+            left, start = left - count, start + changes[-1][0] + 1
+        assert left == 0 and len(payload.stream) - payload.at < 8

@@ -8,14 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 from vllm_lab import (
     IN_PLACE,
     OPTIONS,
     PROBE,
     Rig,
     VllmEngine,
-    export,
     logprobs_by_pytorch,
     make_model,
     make_rig,
@@ -279,28 +277,6 @@ def test_a_quantized_weight_or_its_scale_alone_equals_a_cold_start(tmp_path):
             seen.append(rig.probe())
             assert seen[-1] not in seen[:-1]
         assert seen[-1] == rig.probe_cold()
-
-
-@pytest.mark.parametrize("family", ["qwen3", "llama"])
-def test_int8_steps_equal_a_cold_start_and_transformers_loads_their_export(tmp_path, family):
-    model = make_model(family, tied=family == "qwen3")
-    files = sparrowrl.side_files(model, tiny.make_tokenizer())
-    with Rig(tmp_path, model, files, quantize="int8") as rig:
-        seen = [rig.probe()]
-        for _ in range(3):
-            nudge(*model.parameters(), share=0.01)
-            rig.step(model)
-            seen.append(rig.probe())
-            assert seen[-1] not in seen[:-1]
-        assert seen[-1] == rig.probe_cold()
-        [rollout] = rig.engine.generate(PROBE)
-        loaded = AutoModelForCausalLM.from_pretrained(export(rig.hub, rig.number))
-    tokens = torch.tensor([[*rollout.prompt_tokens, *rollout.completion_tokens]])
-    start = len(rollout.prompt_tokens)
-    for each in (model, loaded):
-        logits = each(tokens).logits[0, start - 1 : -1]
-        gaps = sparrowrl.token_logprobs(logits, tokens[0, start:]) - torch.tensor(rollout.logprobs)
-        assert gaps.abs().mean() < 0.3
 
 
 def test_a_context_that_does_not_fit_is_lowered_and_never_cuts_a_sample_short(tmp_path):

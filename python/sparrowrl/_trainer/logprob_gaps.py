@@ -20,9 +20,18 @@ if TYPE_CHECKING:
 
     Scored = tuple[Group, Rollout, Sequence[float] | torch.Tensor]
 
-# In nats per token. Healthy runs in bf16, with one step of lag, mostly give 0.02 to 0.06.
-_HARMLESS_GAP = 0.1
-_GAP_OF_ANOTHER_MODEL = 0.5
+
+class _Limits(NamedTuple):
+    """In nats per token."""
+
+    harmless: float
+    of_another_model: float
+
+
+# Healthy runs in bf16, with one step of lag, mostly give 0.02 to 0.06.
+_PLAIN = _Limits(0.1, 0.5)
+# In 8 bits they give about 0.1, and far less on a GPU that does not round the activations too.
+_QUANTIZED = _Limits(0.3, 1.0)
 _TIMES_THE_OTHERS = 3
 _LEAST_TOKENS = 32
 
@@ -47,7 +56,10 @@ class _Tally(NamedTuple):
 class Gaps:
     """The gaps of one batch's groups. Every rank has the same."""
 
-    def __init__(self, scored: Iterable[Scored], ranks: Ranks, newest: int) -> None:
+    def __init__(
+        self, scored: Iterable[Scored], ranks: Ranks, newest: int, *, quantized: bool = False
+    ) -> None:
+        self.limits = _QUANTIZED if quantized else _PLAIN
         with ranks.together():
             own = json.dumps([_tally(*each, newest) for each in scored]).encode()
         groups: dict[tuple[int, str, int], list[_Tally]] = defaultdict(list)
@@ -65,7 +77,7 @@ class Gaps:
 
     def warn(self) -> None:
         for actor in self._by_actor:
-            _warn_if_it_stands_out(actor, self._by_actor)
+            _warn_if_it_stands_out(actor, self._by_actor, self.limits)
 
     def tallies(self) -> list[_Tally]:
         return [each for tallies in self._by_actor.values() for each in tallies]
@@ -88,7 +100,7 @@ class GapJudge:
         tallies, found = gaps.tallies(), {}
         for actor, lag in sorted({(each.actor, each.lag) for each in tallies}):
             own = [each for each in tallies if (each.actor, each.lag) == (actor, lag)]
-            if evidence := self._find_evidence(own, tallies):
+            if evidence := self._find_evidence(own, tallies, gaps.limits):
                 found[actor] = _mean(own), evidence
         for each in tallies:
             self._suspects.pop(each.actor, None)
@@ -98,9 +110,9 @@ class GapJudge:
             self._passed.extend(tallies)
         return {actor: evidence for actor, (_, evidence) in found.items()}
 
-    def _find_evidence(self, own: list[_Tally], batch: list[_Tally]) -> str | None:
+    def _find_evidence(self, own: list[_Tally], batch: list[_Tally], limits: _Limits) -> str | None:
         actor, lag, gap = own[0].actor, own[0].lag, _mean(own)
-        if gap <= _HARMLESS_GAP:
+        if gap <= limits.harmless:
             return None
 
         def comparable(tallies: Iterable[_Tally]) -> list[_Tally]:
@@ -115,14 +127,16 @@ class GapJudge:
         if not peers:
             is_as_before = gap > self._suspects.get(actor, math.inf) / 2
             return f"{evidence}, as before" if is_as_before else None
-        if not _stands_out(own, peers, is_suspect=actor in self._suspects):
+        if not _stands_out(own, peers, limits, is_suspect=actor in self._suspects):
             return None
         usual = statistics.median(_mean([each]) for each in peers)
         return f"{evidence}, against {usual:.3g} for the others"
 
 
-def _stands_out(own: list[_Tally], peers: list[_Tally], *, is_suspect: bool) -> bool:
-    is_plain = is_suspect or _mean(own) > _GAP_OF_ANOTHER_MODEL
+def _stands_out(
+    own: list[_Tally], peers: list[_Tally], limits: _Limits, *, is_suspect: bool
+) -> bool:
+    is_plain = is_suspect or _mean(own) > limits.of_another_model
     if len(peers) < _LEAST_GROUPS_TO_COMPARE and not is_plain:
         return False
     theirs = [_log_gap(each) for each in peers]
@@ -158,10 +172,10 @@ def _mean(tallies: Sequence[_Tally]) -> float:
     return sum(each.total for each in tallies) / sum(each.tokens for each in tallies)
 
 
-def _warn_if_it_stands_out(actor: str, by_actor: dict[str, list[_Tally]]) -> None:
+def _warn_if_it_stands_out(actor: str, by_actor: dict[str, list[_Tally]], limits: _Limits) -> None:
     own = by_actor[actor]
     gap = _mean(own)
-    if gap <= _HARMLESS_GAP or sum(each.tokens for each in own) < _LEAST_TOKENS:
+    if gap <= limits.harmless or sum(each.tokens for each in own) < _LEAST_TOKENS:
         return
     # Lag widens the gap, so an actor is compared only with samples that are as old as its own.
     lag = max(each.lag for each in own)
@@ -171,7 +185,7 @@ def _warn_if_it_stands_out(actor: str, by_actor: dict[str, list[_Tally]]) -> Non
         if other != actor and (as_old := [each for each in tallies if each.lag >= lag])
     ]
     usual = statistics.median(others) if others else None
-    if gap > _GAP_OF_ANOTHER_MODEL or (usual is not None and gap > _TIMES_THE_OTHERS * usual):
+    if gap > limits.of_another_model or (usual is not None and gap > _TIMES_THE_OTHERS * usual):
         logger.warning(
             "the logprobs of actor %r are %.3g a token from the trainer's%s: check its engine",
             actor,

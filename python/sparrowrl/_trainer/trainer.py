@@ -382,7 +382,7 @@ class Trainer(PublisherBase):
 
         With `refuse`, it calls refuse() for the groups of each actor whose gap shows other weights.
         """
-        gaps = Gaps(scored, self._ranks, self._number)
+        gaps = Gaps(scored, self._ranks, self._number, quantized=self._quantize is not None)
         if self._ranks.rank == 0:
             gaps.warn()
         if refuse and self._passes:

@@ -24,8 +24,8 @@ static void put_class(bit_writer *out, uint32_t *restrict gaps, uint32_t *restri
 }
 
 static uint64_t get_class(bit_reader *in, uint32_t *restrict ranks, uint32_t *restrict differences,
-                          size_t count) {
-    list_get(in, ranks, count);
+                          size_t count, lookahead *ahead) {
+    list_get(in, ranks, count, ahead);
     uint64_t after = 0;
     for (size_t i = 0; i < count; i++) {
         after += (uint64_t)ranks[i] + 1;
@@ -34,7 +34,7 @@ static uint64_t get_class(bit_reader *in, uint32_t *restrict ranks, uint32_t *re
 
     bit_reader signs = *in;
     bits_skip(in, count);
-    list_get(in, differences, count);
+    list_get(in, differences, count, ahead);
     for (size_t at = 0; at < count; at += CLASS_SLACK) {
         uint32_t negative = bits_get(&signs, (unsigned)min_u64(CLASS_SLACK, count - at));
         uint32_t *run = differences + at;

@@ -5,6 +5,8 @@
 const kernel *kernel_active(void) {
     switch (isa_active()) {
 #if defined(__x86_64__)
+    case ISA_AVX512:
+        return &kernel_avx512;
     case ISA_AVX2:
         return &kernel_avx2;
     case ISA_AVX2_NO_PDEP:

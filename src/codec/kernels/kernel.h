@@ -3,6 +3,7 @@
 #pragma once
 
 #include "codec/kernels/bits.h"
+#include "codec/kernels/fetch.h"
 
 #define CLASS_LIMIT 8
 #define CLASS_PLANES 3
@@ -12,7 +13,7 @@
 /* Small enough that a tile and its index stay in the L1 and L2 caches. */
 #define TILE_ELEMENTS ((size_t)GROUP_ELEMENTS * TILE_GROUPS)
 /* The calls that list positions may write this many entries past their result. */
-#define POSITION_SLACK 8
+#define POSITION_SLACK 16
 #define CLASS_SLACK 32
 
 /* Sorts floats into classes: class_of[clamp(exponent - lowest, 0, 15)]. */
@@ -24,13 +25,14 @@ typedef struct {
 
 /* Turns a position in a tile into its rank among the elements of its class, and back. */
 typedef struct {
-    /* Bit i of planes[g][p] is bit p of the class of element 64 g + i. */
-    _Alignas(64) uint64_t planes[TILE_GROUPS][CLASS_PLANES];
+    /* Bit i of planes[p][g] is bit p of the class of element 64 g + i. */
+    _Alignas(64) uint64_t planes[CLASS_PLANES][TILE_GROUPS];
     /* How many elements of each class lie before each group, and before every 16th group. */
     int16_t before[CLASS_LIMIT][TILE_GROUPS];
     int16_t before_sixteenth[CLASS_LIMIT][TILE_GROUPS / 16];
     /* A short tile counts as if it were filled up with zeros to a whole group. */
     uint32_t totals[CLASS_LIMIT];
+    lookahead ahead; /* of the block that the tile is in; its owner sets it */
 } tile_index;
 
 /* A block's changes in order of position, as the encoder works through its tiles. */
@@ -72,12 +74,12 @@ typedef struct {
 
     /* Ranks the changes from `from` up to `to`, which lie in the tile that was indexed, and adds
      * the tile to `earlier`. */
-    void (*rank)(const tile_index *index, ranked_changes *changes, size_t from, size_t to);
+    void (*rank)(tile_index *index, ranked_changes *changes, size_t from, size_t to);
 
     /* The inverse of rank(), for one class: turns ranks into `first` plus a position. `ranks` must
      * reach beyond this tile. It stops there, and returns how many it converted. */
-    size_t (*select)(const tile_index *index, unsigned class, uint32_t earlier,
-                     const uint32_t *ranks, uint32_t first, uint32_t *positions);
+    size_t (*select)(tile_index *index, unsigned class, uint32_t earlier, const uint32_t *ranks,
+                     uint32_t first, uint32_t *positions);
 
     /* Of the first `count` changes, copies out one class's, with gaps in place of ranks, and
      * returns how many. It may read `classes` up to a multiple of 64. */
@@ -91,10 +93,11 @@ typedef struct {
 
     /* Decodes what put_class() wrote, and may write CLASS_SLACK entries past `count`. Returns the
      * last rank plus one, which the caller must check, as damaged input can give any number. */
-    uint64_t (*get_class)(bit_reader *in, uint32_t *ranks, uint32_t *differences, size_t count);
+    uint64_t (*get_class)(bit_reader *in, uint32_t *ranks, uint32_t *differences, size_t count,
+                          lookahead *ahead);
 } kernel;
 
-extern const kernel kernel_portable, kernel_avx2, kernel_avx2_no_pdep, kernel_neon;
+extern const kernel kernel_portable, kernel_avx2, kernel_avx2_no_pdep, kernel_avx512, kernel_neon;
 
 const kernel *kernel_active(void);
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "codec/kernels/bits.h"
+#include "codec/kernels/fetch.h"
 
 #define MAX_RICE_PARAMETER 31
 /* A list's Rice parameter is itself Rice-coded, with this parameter. */
@@ -194,7 +195,8 @@ ALWAYS_INLINE bool get_quickly(bit_reader *in, uint32_t *values, unsigned k) {
     return true;
 }
 
-static inline void list_get(bit_reader *shared, uint32_t *values, size_t count) {
+static inline void list_get(bit_reader *shared, uint32_t *values, size_t count,
+                            lookahead *shared_ahead) {
     if (bits_get(shared, 1)) {
         get_sparse(shared, values, count);
         return;
@@ -208,11 +210,14 @@ static inline void list_get(bit_reader *shared, uint32_t *values, size_t count) 
         return;
     }
     bit_reader in = *shared;
+    lookahead ahead = *shared_ahead;
     for (size_t i = 0; i < count;) {
+        lookahead_fetch(&ahead, PG, false);
         if (i + QUICK_CODES <= count && get_quickly(&in, values + i, k))
             i += QUICK_CODES;
         else
             values[i++] = bits_get_rice(&in, k);
     }
     *shared = in;
+    *shared_ahead = ahead;
 }

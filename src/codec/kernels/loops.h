@@ -1,10 +1,10 @@
-/* The loops that every kernel shares. A kernel's file includes this, defines the four primitives
- * declared in it, and so gets the loops compiled for its instruction set. */
+/* The loops of the kernels that lack AVX-512. Such a file includes this, defines the four
+ * primitives declared in it, and so gets the loops compiled for its instruction set. */
 #pragma once
 
 #include "codec/kernels/class_codes.h"
+#include "codec/kernels/ranks.h"
 
-#define FETCH_AHEAD_BYTES 2048
 /* The address that a position is stored at depends on the changes before it. Where speculative
  * store bypass is disabled, every later load waits for that address. So positions are listed this
  * many groups behind the comparison, by when the address is known. */
@@ -22,20 +22,6 @@ ALWAYS_INLINE unsigned count_at_most(const int16_t *counts, uint32_t rank);
 
 /* Writes the running sum before each of the counts, and returns their total. */
 ALWAYS_INLINE uint32_t running_sums(const uint8_t counts[TILE_GROUPS], int16_t before[TILE_GROUPS]);
-
-/* As WITH_CONSTANT_WIDTH, for the widths that are coded by their exponent. */
-#define WITH_FLOAT_WIDTH(width, statement)                                                         \
-    do {                                                                                           \
-        if ((width) != 1 && (width) != 2 && (width) != 4)                                          \
-            __builtin_unreachable();                                                               \
-        WITH_CONSTANT_WIDTH(width, statement);                                                     \
-    } while (0)
-
-/* The processor's own prefetching falls behind a loop that has much to compute. */
-ALWAYS_INLINE void fetch_group_ahead(const uint8_t *group, unsigned width) {
-    for (size_t line = 0; line < width; line++)
-        __builtin_prefetch(group + FETCH_AHEAD_BYTES + 64 * line);
-}
 
 /* Lists the set bits. Most groups have under four changes, so four entries are always written: a
  * branch for each bit would be mispredicted half the time. */
@@ -89,7 +75,7 @@ ALWAYS_INLINE void index_group(const uint8_t *base, const classifier *sorter, un
                                         p[2], p[0] & p[2], p[1] & p[2], p[0] & p[1] & p[2]};
 #pragma GCC unroll 3
     for (int plane = 0; plane < CLASS_PLANES; plane++)
-        index->planes[group][plane] = p[plane];
+        index->planes[plane][group] = p[plane];
 #pragma GCC unroll 7
     for (int set = 1; set < CLASS_LIMIT; set++)
         overlaps[set][group] = (uint8_t)__builtin_popcountll(sets[set]);
@@ -130,11 +116,11 @@ ALWAYS_INLINE size_t scan_tile_of(const uint8_t *base, const uint8_t *next, size
     _Alignas(64) overlap_counts overlaps;
     uint32_t *out = positions;
     uint64_t differences[TILE_GROUPS];
+    scan_pace pace = lookahead_pace(&index->ahead, base, length / GROUP_ELEMENTS, width);
     size_t group = 0, at = 0;
     for (; group < length / GROUP_ELEMENTS; group++, at += GROUP_ELEMENTS) {
-        fetch_group_ahead(base + at * width, width);
+        pace_fetch(&pace, width, comparing);
         if (comparing) {
-            fetch_group_ahead(next + at * width, width);
             differences[group] = group_differences(base + at * width, next + at * width, width);
             if (group >= LISTING_LAG)
                 out = list_bits(differences[group - LISTING_LAG],
@@ -167,47 +153,6 @@ static size_t scan_tile(const uint8_t *base, const uint8_t *next, size_t length,
                         uint32_t *positions) {
     WITH_FLOAT_WIDTH(sorter->width, return scan_tile_of(base, next, length, sorter, WIDTH, true,
                                                         index, first, positions));
-}
-
-/* XORed into a group's planes, these leave ones where an element is of the class. */
-#define FLIPS(class) {((class) & 1) - 1ULL, ((class) >> 1 & 1) - 1ULL, ((class) >> 2) - 1ULL}
-static const uint64_t class_flips[CLASS_LIMIT][4] = {FLIPS(0), FLIPS(1), FLIPS(2), FLIPS(3),
-                                                     FLIPS(4), FLIPS(5), FLIPS(6), FLIPS(7)};
-
-ALWAYS_INLINE uint64_t class_members(const uint64_t *planes, const uint64_t *flips) {
-    return (planes[0] ^ flips[0]) & (planes[1] ^ flips[1]) & (planes[2] ^ flips[2]);
-}
-
-ALWAYS_INLINE void describe_changes(const ranked_changes *c, size_t from, size_t to,
-                                    unsigned width) {
-    const uint8_t *base = c->base, *next = c->next;
-    const uint32_t *positions = c->positions;
-    uint32_t *restrict differences = c->differences;
-    uint8_t *restrict classes = c->classes;
-    const unsigned shift = c->sorter.exponent_shift, mask = c->sorter.exponent_mask;
-    for (size_t i = from; i < to; i++) {
-        size_t at = positions[i];
-        uint8_t class = c->class_of_exponent[element_load(base, at, width) >> shift & mask];
-        differences[i] = (uint32_t)pattern_difference(base, next, at, width);
-        classes[i] = class;
-    }
-}
-
-/* Two short loops overlap their loads better than one long one. */
-static void rank(const tile_index *index, ranked_changes *c, size_t from, size_t to) {
-    WITH_FLOAT_WIDTH(c->sorter.width, describe_changes(c, from, to, WIDTH));
-    const uint32_t *positions = c->positions;
-    const uint8_t *classes = c->classes;
-    uint32_t *restrict ranks = c->ranks;
-    for (size_t i = from; i < to; i++) {
-        size_t at = positions[i], group = at / GROUP_ELEMENTS % TILE_GROUPS, class = classes[i];
-        uint64_t before = class_members(index->planes[group], class_flips[class])
-                          << 1 << (~at % GROUP_ELEMENTS);
-        ranks[i] = c->earlier[class] + (uint32_t)index->before[class][group] +
-                   (uint32_t)__builtin_popcountll(before);
-    }
-    for (unsigned class = 0; class < CLASS_LIMIT; class ++)
-        c->earlier[class] += index->totals[class];
 }
 
 static size_t pick_class(const ranked_changes *c, size_t count, unsigned class,
@@ -243,24 +188,27 @@ ALWAYS_INLINE unsigned nth_bit_plainly(uint64_t bits, unsigned rank) {
     return position;
 }
 
-ALWAYS_INLINE size_t select_with(unsigned (*nth_bit)(uint64_t, unsigned), const tile_index *index,
+ALWAYS_INLINE size_t select_with(unsigned (*nth_bit)(uint64_t, unsigned), tile_index *index,
                                  unsigned class, uint32_t earlier, const uint32_t *ranks,
                                  uint32_t first, uint32_t *restrict positions) {
     const uint64_t flips[] = {class_flips[class][0], class_flips[class][1], class_flips[class][2]};
     const int16_t *before = index->before[class];
     const uint32_t total = index->totals[class];
+    lookahead ahead = index->ahead;
     size_t count = 0;
     for (uint32_t rank; (rank = ranks[count] - earlier) < total; count++) {
+        lookahead_fetch(&ahead, 1, false);
         size_t group = (size_t)16 * (count_at_most(index->before_sixteenth[class], rank) - 1);
         group += count_at_most(before + group, rank) - 1;
         positions[count] =
             first + (uint32_t)group * GROUP_ELEMENTS +
-            nth_bit(class_members(index->planes[group], flips), rank - (uint32_t)before[group]);
+            nth_bit(class_members(index, group, flips), rank - (uint32_t)before[group]);
     }
+    index->ahead.at = ahead.at;
     return count;
 }
 
-static size_t select_plainly(const tile_index *index, unsigned class, uint32_t earlier,
+static size_t select_plainly(tile_index *index, unsigned class, uint32_t earlier,
                              const uint32_t *ranks, uint32_t first, uint32_t *positions) {
     return select_with(nth_bit_plainly, index, class, earlier, ranks, first, positions);
 }

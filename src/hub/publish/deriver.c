@@ -175,9 +175,13 @@ static const derived_file *start_file(deriver *d, derived_file *out, uint64_t id
         return NULL;
     buffer_put(&j->chosen, chosen.data, chosen.size);
     j->base = store_path(&d->storage->blobs, key_of_anchor(base));
-    j->config = (gradual_config){
-        d->replica, j->base.text, base->digest, to->number == 0, buffer_slice(&j->chosen),
-        {append, j}, catalog_head(&d->storage->catalog)->has_integers};
+    j->config = (gradual_config){d->replica,
+                                 j->base.text,
+                                 base->digest,
+                                 to->number == 0,
+                                 buffer_slice(&j->chosen),
+                                 {append, j},
+                                 catalog_head(&d->storage->catalog)->has_integers};
     const file_key key = {{0, base->digest}, {to->number, to->digest}};
     if (j->chosen.failed || storage_open_derived(d->storage, id, key, &j->parcel, NULL) != SPW_OK) {
         free_derivation(d->queue[--d->count]);

@@ -155,7 +155,8 @@ static spw_status recode_task(void *context, size_t index, unsigned thread, spw_
     merger *m = context;
     replica *r = m->replica;
     TRY(segment_recode(&r->codec.coders[thread], &r->next.manifest, &r->weights,
-                       m->upload->offer.encoding, m->upload->offer.has_integers, m->batch[index], &m->recoded[index], err));
+                       m->upload->offer.encoding, m->upload->offer.has_integers, m->batch[index],
+                       &m->recoded[index], err));
     m->batch[index] = buffer_slice(&m->recoded[index]);
     return SPW_OK;
 }

@@ -48,7 +48,8 @@ static void refuse(sharded_publisher *s, const peer *p, const msg_upload *offer,
 static void join_upload(sharded_publisher *s, peer *p, const msg_upload *own) {
     const incoming_upload *u = s->upload;
     if (p->hello.parts != u->portion_count || own->step != u->offer.step ||
-        own->encoding != u->offer.encoding || own->allow_removal != u->offer.allow_removal || own->has_integers != u->offer.has_integers) {
+        own->encoding != u->offer.encoding || own->allow_removal != u->offer.allow_removal ||
+        own->has_integers != u->offer.has_integers) {
         refuse(s, p, own,
                &(spw_error){
                    SPW_INVALID,

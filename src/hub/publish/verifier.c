@@ -110,7 +110,8 @@ static void request_commit(verifier *v, incoming_upload *u) {
         (catalog_entry){{.size = sizeof(spw_version), .number = u->number, .step = u->offer.step},
                         u->parcel->id,
                         u->origin,
-                        (uint64_t)(u->number - 1 - storage_newest(v->storage)), u->offer.has_integers};
+                        (uint64_t)(u->number - 1 - storage_newest(v->storage)),
+                        u->offer.has_integers};
     request(v, commit_upload, on_upload_done);
 }
 

@@ -29,10 +29,11 @@ static blob_path record_path(const scrubber *s) {
 
 static bool entries_agree(const catalog_entry *a, const catalog_entry *b) {
     const spw_version *v = &a->version, *w = &b->version;
-    return a->upload == b->upload && a->skipped == b->skipped && a->has_integers == b->has_integers && v->step == w->step &&
-           v->elements == w->elements && v->changed == w->changed &&
-           v->dense_bytes == w->dense_bytes && v->delta_bytes == w->delta_bytes &&
-           digest_equal(&v->digest, &w->digest) && digest_equal(&v->parent, &w->parent) &&
+    return a->upload == b->upload && a->skipped == b->skipped &&
+           a->has_integers == b->has_integers && v->step == w->step && v->elements == w->elements &&
+           v->changed == w->changed && v->dense_bytes == w->dense_bytes &&
+           v->delta_bytes == w->delta_bytes && digest_equal(&v->digest, &w->digest) &&
+           digest_equal(&v->parent, &w->parent) &&
            memcmp(&a->origin, &b->origin, sizeof a->origin) == 0;
 }
 

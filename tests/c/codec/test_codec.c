@@ -85,6 +85,8 @@ static void every_dtype_length_share_and_encoding_round_trips(void **state) {
             {"f", type, 100 + i * 13},
             {"g", type, TILE_ELEMENTS + seeded_below(&random, 3) - 1},
             {"h", type, 2 * TILE_ELEMENTS + i * 101},
+            {"c_scale", "BF16", 1},
+            {"h_scale", "BF16", 3},
         };
         for (size_t j = 0; dtype_named(type)->bits < 8 && j < COUNT_OF(tensors); j++)
             tensors[j].elements *= 4;
@@ -94,11 +96,12 @@ static void every_dtype_length_share_and_encoding_round_trips(void **state) {
 
 static void the_largest_blocks_round_trip(void **state) {
     (void)state;
-    const char *const widths[] = {"F8_E4M3", "BF16", "F32", "I64"};
+    const char *const widths[] = {"F8_E4M3", "BF16", "F32", "I64", "I8"};
     for (size_t i = 0; i < COUNT_OF(widths); i++) {
         for (size_t j = 2; j < COUNT_OF(shares); j++) {
             const uint64_t length = block_max_length(dtype_named(widths[i])) + j % 2;
-            round_trip_every_way(&(synthetic_tensor){"weight", widths[i], length}, 1, shares[j], j);
+            const synthetic_tensor tensors[] = {{"w", widths[i], length}, {"w_scale", "F32", 1}};
+            round_trip_every_way(tensors, 2, shares[j], j);
         }
     }
 }
@@ -168,7 +171,9 @@ static void clustered_changes_and_outliers_round_trip(void **state) {
 static size_t payload_size(const model *base, const model *next, spw_encoding encoding) {
     static uint8_t out[2 * BLOCK_MAX_BYTES];
     const tensor_info *tensor = next->manifest.tensors;
-    block b = {.tensor = tensor, .length = tensor_length(tensor)};
+    block b = {.tensor = tensor,
+               .length = tensor_length(tensor),
+               .may_be_integer = dtype_is_code(tensor->type)};
     range_hasher hasher = hasher_start(tensor, 0, next->places[0].memory, tensor->bytes);
     assert_ok(block_encode(follower.codec.coders, &b, encoding, base->places[0].memory,
                            next->places[0].memory, &hasher, out, &test_error));

@@ -10,8 +10,10 @@
 static void each_kernel_agrees_with_the_naive_model(void **state) {
     (void)state;
     for (isa set = ISA_PORTABLE; set < ISA_COUNT; set++) {
-        if (!isa_supported(set))
+        if (!isa_supported(set)) {
+            print_message("not run: this processor cannot run the kernel %s\n", isa_name(set));
             continue;
+        }
         isa_activate(set);
         assert_int_equal(kernel_active() == &kernel_portable, set == ISA_PORTABLE);
         const char *fault = kernel_first_fault(kernel_active());

@@ -131,8 +131,8 @@ static void rank_naively(ranking *r, seeded *random, const classifier *sorter, c
     }
 }
 
-static bool selects(const kernel *k, const tile_index *index, const ranking *r, unsigned class) {
-    static uint32_t ranks[TILE_ELEMENTS + 2 * POSITION_SLACK], wanted[TILE_ELEMENTS],
+static bool selects(const kernel *k, tile_index *index, const ranking *r, unsigned class) {
+    static uint32_t ranks[TILE_ELEMENTS + 2 + CLASS_SLACK], wanted[TILE_ELEMENTS],
         found[TILE_ELEMENTS + POSITION_SLACK];
     size_t count = 0;
     for (size_t i = 0; i < r->count; i++) {
@@ -157,7 +157,7 @@ static bool picks_and_codes(const kernel *k, const ranked_changes *changes, size
         bit_writer out = {.at = bits, .limit = bits + sizeof bits - BITS_SLACK};
         k->put_class(&out, gaps, differences, picked, ranks);
         bit_reader in = {.data = bits, .limit = 8 * (size_t)(out.at - bits) + out.pending_count};
-        uint64_t after = k->get_class(&in, ranks, differences, picked);
+        uint64_t after = k->get_class(&in, ranks, differences, picked, &(lookahead){0});
         if (after != ranks[picked - 1] + 1 || in.position != in.limit)
             return false;
     }
@@ -194,6 +194,7 @@ static const char *check_tile(const kernel *k, const ranking *wanted, const uint
     static tile_index index;
     static uint32_t found[TILE_ELEMENTS + POSITION_SLACK];
     const size_t count = wanted->count;
+    index.ahead = (lookahead){changes->base, changes->next, 0, length * changes->sorter.width};
     if (k->scan_tile(changes->base, changes->next, length, &changes->sorter, &index, FIRST,
                      found) != count ||
         !same_words(index.totals, wanted->totals, CLASS_LIMIT))
@@ -207,6 +208,7 @@ static const char *check_tile(const kernel *k, const ranking *wanted, const uint
         !same_words(changes->differences, differences, count))
         return "rank";
     memset(&index, 0xFF, sizeof index);
+    index.ahead = (lookahead){changes->base, changes->base, 0, 0};
     k->index_tile(changes->base, length, &changes->sorter, &index);
     for (unsigned class = 0; class < CLASS_LIMIT; class++) {
         if (changes->earlier[class] != wanted->earlier[class] + wanted->totals[class])

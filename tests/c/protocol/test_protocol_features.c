@@ -57,6 +57,10 @@ static void check_meaning_for_singles(const message *m) {
     }
 }
 
+static void check_meaning_for_integers(const message *m) {
+    assert_true(m->upload.has_integers && m->upload.of_part == (m->upload.round == 2));
+}
+
 static void check_meaning_for_joins(const message *m) {
     if (m->type == MSG_HELLO && m->hello.purpose == FOR_PUBLISHER) {
         assert_string_equal(m->hello.origin.repository, "my/model");
@@ -142,6 +146,8 @@ static void golden_frames_are_read_and_written_as_they_were(void **state) {
         check_frames(GOLDEN_FOLDER "/frames-curves-1/frames.txt", check_meaning_for_curves), 2);
     assert_int_equal(
         check_frames(GOLDEN_FOLDER "/frames-singles-1/frames.txt", check_meaning_for_singles), 2);
+    assert_int_equal(
+        check_frames(GOLDEN_FOLDER "/frames-integers-1/frames.txt", check_meaning_for_integers), 2);
 }
 
 static void a_hub_cannot_name_a_path_as_a_base_model(void **state) {

@@ -1,6 +1,7 @@
 """Deltas with right checksums and wrong contents stay in their folder, and within the limits."""
 
 import resource
+from random import Random
 
 import pytest
 
@@ -28,6 +29,12 @@ def with_block(data):
 
 def with_payload(encoding, changed, payload):
     return with_block(writer.block_head(encoding, 1, 0, 4) + varint(changed) + blob(payload))
+
+
+def with_integers(bits):
+    """A delta whose block for "v" has one change, coded in these bits."""
+    data = writer.block_head("integer", 0, 0, 4) + varint(1) + blob(writer.to_bytes(bits))
+    return [HEADER, writer.segment((data, block("v")[1]), block()), TRAILER]
 
 
 def with_header(**options):
@@ -106,13 +113,22 @@ FAULTS = {
     "two headers": ([HEADER, HEADER, SEGMENT, TRAILER], "out of order"),
     "a segment twice": ([HEADER, SEGMENT, SEGMENT, TRAILER], "given twice"),
     "a hole": (with_block(block(length=3)[0]), 'part of tensor "w" is missing'),
-    "an unknown encoding": (with_block(b"\4"), "newer Sparrow"),
+    "an unknown encoding": (with_block(b"\5"), "newer Sparrow"),
     "a block of no tensor": (with_block(writer.block_head("same", 2, 0, 4)), "does not fit"),
     "a block past the end": (with_block(writer.block_head("same", 1, 1, 4)), "does not fit"),
     "a block that wraps": (with_block(writer.block_head("same", 1, 2**64 - 1, 4)), "does not fit"),
     "too many changes": (with_payload("varint", 5, bytes(15)), "does not fit"),
     "a change past the end": (with_payload("varint", 1, b"79\4"), "varint block is damaged"),
     "an endless code": (with_payload("conditioned", 1, bytes(99)), "conditioned block is damaged"),
+    "floats as integers": (with_payload("integer", 1, b"\0"), "does not fit"),
+    "a run beyond the changes": (
+        with_integers([1, *writer.rice(1, 0)]),
+        "integer block is damaged",
+    ),
+    "a run past the end": (
+        with_integers([0, *writer.coded_changes([0, 0, 0, 0, 1], 1, Random(0))]),
+        "integer block is damaged",
+    ),
     "a plane that outgrows its block": (
         with_payload("dense", 4, 2 * blob(writer.packed(bytes(2**21))[4:])),
         "dense block is damaged",

@@ -7,35 +7,43 @@ import pytest
 
 import delta_writer as writer
 import reference_decoder as reference
-from checkpoints import INDEX, every_dtype, load, models, save, side_files
+from checkpoints import INDEX, every_dtype, load, models, quantized_models, save, side_files
 from command import ROOT, digest, run
 
 GOLDEN = ROOT / "tests" / "golden" / "delta-1"
 DIGESTS = json.loads((GOLDEN / "digests.json").read_text())
 
+INTEGER_DIGESTS = json.loads((GOLDEN.with_name("delta-integer-1") / "digests.json").read_text())
+
+
+def folder_of(name):
+    return GOLDEN if name in DIGESTS else GOLDEN.with_name("delta-integer-1")
+
 
 def decode_golden(name):
-    delta = (GOLDEN / f"{name}.delta").read_bytes()
-    return reference.Decoder(delta, load(GOLDEN / "base"), side_files(GOLDEN / "base"))
+    delta = (folder_of(name) / f"{name}.delta").read_bytes()
+    base = folder_of(name) / "base"
+    return reference.Decoder(delta, load(base), side_files(base))
 
 
 @pytest.mark.parametrize("kernel", ["portable", "best"])
-@pytest.mark.parametrize("name", DIGESTS)
+@pytest.mark.parametrize("name", DIGESTS | INTEGER_DIGESTS)
 def test_both_decoders_agree_on_a_golden_file(tmp_path, monkeypatch, name, kernel):
     monkeypatch.setenv("SPARROW_KERNEL", kernel)
     expected, out = decode_golden(name), tmp_path / "out"
-    printed = run("apply", GOLDEN / "base", GOLDEN / f"{name}.delta", "-o", out).stdout
-    assert printed.strip() == digest(out) == DIGESTS[name]
+    folder = folder_of(name)
+    printed = run("apply", folder / "base", folder / f"{name}.delta", "-o", out).stdout
+    assert printed.strip() == digest(out) == (DIGESTS | INTEGER_DIGESTS)[name]
     assert load(out) == expected.tensors
     lone = "lone file" in expected.seen
-    assert side_files(out) == (side_files(GOLDEN / "base") if lone else expected.files)
+    assert side_files(out) == (side_files(folder / "base") if lone else expected.files)
     assert {path.name for path in out.glob("*.safetensors")} == set(expected.shards)
     if len(expected.shards) > 1:
         assert json.loads((out / INDEX).read_text())["weight_map"] == expected.shard_of
 
 
 def test_the_golden_files_use_the_whole_format():
-    seen = set().union(*(decode_golden(name).seen for name in DIGESTS))
+    seen = set().union(*(decode_golden(name).seen for name in DIGESTS | INTEGER_DIGESTS))
     floats = [dtype for dtype, (_, exponent) in reference.DTYPES.items() if exponent]
     assert seen >= {
         *reference.ENCODINGS,
@@ -44,6 +52,8 @@ def test_the_golden_files_use_the_whole_format():
         *(("conditioned", dtype) for dtype in floats),
         *(f"{count} classes" for count in range(1, 9)),
         *["plain list", "sparse list", "steady list", "list of zeros"],
+        *(("integer", dtype) for dtype in ["I8", "U8", "F4", "I16", "I32"]),
+        *["earlier run", "last run"],
         *["escape", "class with no change"],
         *["zstd plane", "raw plane", "stated place", "stated length"],
         *["anchor", "has a base", "lone file", "folder", "included file", "file from the base"],
@@ -59,6 +69,21 @@ def test_the_reference_reads_what_the_encoder_writes_today(tmp_path, encoding):
     paths = save(tmp_path / "base", base), save(tmp_path / "next", stepped)
     run("diff", *paths, "-o", tmp_path / "delta", "--encoding", encoding)
     assert reference.Decoder((tmp_path / "delta").read_bytes(), base, {}).tensors == stepped
+
+
+def test_only_integers_with_a_scale_get_their_own_encoding_and_it_halves_their_delta(tmp_path):
+    def coded(base, stepped):
+        paths = save(tmp_path / "base", base), save(tmp_path / "next", stepped)
+        run("diff", *paths, "-o", tmp_path / "delta")
+        decoded = reference.Decoder((tmp_path / "delta").read_bytes(), base, {})
+        assert decoded.tensors == stepped
+        report = json.loads(run("inspect", "--json", tmp_path / "delta").stdout)
+        return decoded.seen, report["tensors"][0]["bytes"]
+
+    seen, size = coded(*quantized_models())
+    unscaled, more = coded(*({"up.weight": each["up.weight"]} for each in quantized_models()))
+    assert {"integer", "earlier run"} <= seen and "integer" not in unscaled
+    assert size < more / 2
 
 
 @pytest.mark.parametrize("seed", range(5))

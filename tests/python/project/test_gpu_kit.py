@@ -74,7 +74,7 @@ def test_every_part_passes_at_a_tiny_size(start_kit, tmp_path):
     report, outcomes = finish(start_kit(KIT, "--device=cpu", "--seconds=3000"), tmp_path, status=0)
     parts = [path.stem.removeprefix("part_") for path in KIT.glob("part_*.py")]
     assert outcomes == dict.fromkeys(["host", *parts], "passed")
-    assert report.count("holds the trainer's weights, bit for bit") == 2
+    assert report.count("holds the trainer's weights, bit for bit") == 3
     for row in ("Compare and nonzero", "publish()", "Full reload from RAM", "Writing the patch"):
         assert f"| {row} | " in report
     assert "| `publish(behind=optimizer)` | " in report

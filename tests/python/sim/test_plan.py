@@ -144,6 +144,20 @@ def test_the_docs_example_prints_what_they_show(write):
     assert list(map(float, number.findall(printed))) == shown
 
 
+@pytest.mark.parametrize(("quantize", "times_smaller"), [("fp8", 8.7), ("int8", 15)])
+def test_quantizing_shrinks_only_the_projections(write, quantize, times_smaller):
+    def sizes(**model):
+        scenario = changed("model", SMALL["model"] | model)
+        systems = systems_of(write({key: scenario[key] for key in scenario.keys() - {"systems"}}))
+        return systems["dense"]["delta_bytes"], systems["sparrow"]["delta_bytes"]
+
+    whole, delta = sizes()
+    expected = 0.6 * whole, 0.2 * delta + 0.8 * delta / times_smaller
+    assert sizes(quantize=quantize, quantized_share=0.8) == pytest.approx(expected, rel=1e-4)
+    assumed = run_json("plan", write(changed("model.quantize", quantize)))["assumed"]
+    assert assumed["quantized_share"] == 0.85
+
+
 def test_what_was_assumed_is_said(write):
     assert run_json("plan", write(SMALL))["assumed"] == {"copy_seconds": 0.08, "pause_seconds": 1}
     assert run_json("plan", write(changed("trainer.copy_seconds", 2)))["assumed"] == {
@@ -170,8 +184,10 @@ def test_a_file_may_have_comments_and_trailing_commas(write, encoding):
             "model",
             "8B",
             "must be an object with fields from parameters, share_changed, delta, "
-            "cumulative_share, not",
+            "cumulative_share, quantize, quantized_share, not",
         ),
+        ("model.quantize", "int4", "must be one of none, fp8, int8"),
+        ("model.quantized_share", 0.5, "needs quantize to be fp8 or int8"),
         ("model.parameters", 8, "must be a number from 10000 to 1e+14, not 8"),
         ("model.share_changed", 1.2, "must be a number from 1e-06 to 1, not 1.2"),
         (
@@ -247,5 +263,6 @@ def test_sizes_come_from_a_real_delta(write, tmp_path):
         ({"delta": "0.anchor"}, "is an anchor"),
         ({"delta": "2.delta"}, "model.delta must be one step's delta"),
         ({"delta": "1.delta", "share_changed": 0.1}, "give only one"),
+        ({"delta": "1.delta", "quantize": "fp8"}, "a delta is taken as it is"),
     ]:
         assert message in failure("plan", write(changed("model", model)))

@@ -154,7 +154,7 @@ def test_only_a_gap_that_stands_out_from_the_batch_is_refused(hub, run, add_acto
     assert "logprobs that are 0.3 a token" in hub.followers()["odd"]["fault"]["why"]
 
 
-def judged(judge, **gaps):
+def judged(judge, quantized=False, **gaps):
     """Each keyword is an actor, with the lag and the gap of each of its groups."""
     scored = []
     for actor, groups in gaps.items():
@@ -162,7 +162,7 @@ def judged(judge, **gaps):
             group = SimpleNamespace(index=len(scored), actor=actor, version=9 - lag)
             rollout = SimpleNamespace(logprobs=[-1.0] * 64, loss_mask=[1] * 64)
             scored.append((group, rollout, [-1 - gap] * 64))
-    return set(judge.judge(Gaps(scored, Ranks(None, 1), 9)))
+    return set(judge.judge(Gaps(scored, Ranks(None, 1), 9, quantized=quantized)))
 
 
 def test_a_plainly_wrong_actor_is_refused_in_a_small_batch_and_in_one_that_it_fills():
@@ -175,6 +175,13 @@ def test_a_plainly_wrong_actor_is_refused_in_a_small_batch_and_in_one_that_it_fi
     assert judged(judge, late=[(1, 0.9)] * 4) == {"late"}
     assert judged(judge, bad=[(2, 0.2)]) == set()
     assert judged(judge, other=[(3, 0.6)] * 4) == set()
+
+
+def test_in_8_bits_an_actor_that_rounds_its_activations_too_is_not_refused():
+    fleet = {"weights_only": [(0, 0.03)] * 8, "both": [(0, 0.2)] * 8}
+    assert judged(GapJudge(), **fleet) == {"both"}
+    assert judged(GapJudge(), quantized=True, **fleet) == set()
+    assert judged(GapJudge(), quantized=True, **fleet, bad=[(0, 2)] * 4) == {"bad"}
 
 
 def with_tool(job, sampler):

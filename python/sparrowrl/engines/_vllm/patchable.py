@@ -8,6 +8,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from sparrowrl.engines._vllm.placement import NotPatchableError
+from sparrowrl.engines._vllm.quantized import computes_from_codes, is_unquantized_cache
 
 _UNQUANTIZED = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod, UnquantizedFusedMoEMethod)
 # MoE backends that compute directly from the parameters.
@@ -25,7 +26,8 @@ def require_in_place_weights(model: nn.Module) -> None:
         if isinstance(module, QuantizeMethodBase):
             continue
         method = getattr(module, "quant_method", None)
-        if method is not None and type(method) not in _UNQUANTIZED:
+        is_plain = method is None or type(method) in _UNQUANTIZED or is_unquantized_cache(method)
+        if not (is_plain or computes_from_codes(module)):
             raise NotPatchableError(f"{name} uses {type(method).__name__}")
         if getattr(module, "cpu_linear", None) not in (None, nn.functional.linear):
             raise NotPatchableError(f"the CPU backend keeps a packed copy of {name}")

@@ -101,14 +101,18 @@ def write_located(weight: Tensor, indices: Tensor, values: Tensor) -> None:
     elements = weight.untyped_storage().nbytes() // weight.element_size()
     storage = weight.data.as_strided((elements,), (1,), 0)
     for where, new in zip(_chunks(indices), _chunks(values), strict=True):
-        storage.index_copy_(0, where.to(storage.device).long(), new.to(storage))
+        # As integers, since PyTorch cannot scatter FP8.
+        _bits(storage).index_copy_(0, where.to(storage.device).long(), _bits(new.to(storage)))
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
-    bits = getattr(torch, f"int{8 * first.element_size()}")
-    return torch.equal(first.view(bits), second.view(bits))
+    return torch.equal(_bits(first), _bits(second))
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
 
 
 class _Tracer(TorchDispatchMode):

@@ -23,6 +23,7 @@ from sparrowrl.engines._vllm.placement import (
     trace_layout,
     write_located,
 )
+from sparrowrl.engines._vllm.quantized import loadable_again
 from sparrowrl.engines._vllm.reloading import reload_model, require_reloadable
 
 _logger = logging.getLogger("vllm.sparrow")
@@ -82,7 +83,8 @@ class Receiver(WeightTransferEngine):  # type: ignore[misc]
         self._weights = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         try:
             require_in_place_weights(self.model)
-            self._layout = trace_layout(self.model.load_weights, tensors, self._weights)
+            with loadable_again(self.model):
+                self._layout = trace_layout(self.model.load_weights, tensors, self._weights)
         except NotPatchableError as error:
             return {"obstacle": str(error)}
         except Exception as error:

@@ -1,0 +1,56 @@
+/* Ranks a tile's changes within their classes. Every kernel's file includes this. */
+#pragma once
+
+#include "codec/kernels/kernel.h"
+
+/* As WITH_CONSTANT_WIDTH, for the widths that are coded by their exponent. */
+#define WITH_FLOAT_WIDTH(width, statement)                                                         \
+    do {                                                                                           \
+        if ((width) != 1 && (width) != 2 && (width) != 4)                                          \
+            __builtin_unreachable();                                                               \
+        WITH_CONSTANT_WIDTH(width, statement);                                                     \
+    } while (0)
+
+/* XORed into a group's planes, these leave ones where an element is of the class. */
+#define FLIPS(class) {((class) & 1) - 1ULL, ((class) >> 1 & 1) - 1ULL, ((class) >> 2) - 1ULL}
+static const uint64_t class_flips[CLASS_LIMIT][4] = {FLIPS(0), FLIPS(1), FLIPS(2), FLIPS(3),
+                                                     FLIPS(4), FLIPS(5), FLIPS(6), FLIPS(7)};
+
+ALWAYS_INLINE uint64_t class_members(const tile_index *index, size_t group, const uint64_t *flips) {
+    return (index->planes[0][group] ^ flips[0]) & (index->planes[1][group] ^ flips[1]) & (index->planes[2][group] ^ flips[2]);
+}
+
+ALWAYS_INLINE void describe_changes(const ranked_changes *c, size_t from, size_t to,
+                                    unsigned width) {
+    const uint8_t *base = c->base, *next = c->next;
+    const uint32_t *positions = c->positions;
+    uint32_t *restrict differences = c->differences;
+    uint8_t *restrict classes = c->classes;
+    const unsigned shift = c->sorter.exponent_shift, mask = c->sorter.exponent_mask;
+    for (size_t i = from; i < to; i++) {
+        size_t at = positions[i];
+        uint8_t class = c->class_of_exponent[element_load(base, at, width) >> shift & mask];
+        differences[i] = (uint32_t)pattern_difference(base, next, at, width);
+        classes[i] = class;
+    }
+}
+
+/* Two short loops overlap their loads better than one long one. */
+static void rank(tile_index *index, ranked_changes *c, size_t from, size_t to) {
+    WITH_FLOAT_WIDTH(c->sorter.width, describe_changes(c, from, to, WIDTH));
+    const uint32_t *positions = c->positions;
+    const uint8_t *classes = c->classes;
+    uint32_t *restrict ranks = c->ranks;
+    lookahead ahead = index->ahead;
+    for (size_t i = from; i < to; i++) {
+        lookahead_fetch(&ahead, 1, true);
+        size_t at = positions[i], group = at / GROUP_ELEMENTS % TILE_GROUPS, class = classes[i];
+        uint64_t before = class_members(index, group, class_flips[class])
+                          << 1 << (~at % GROUP_ELEMENTS);
+        ranks[i] = c->earlier[class] + (uint32_t)index->before[class][group] +
+                   (uint32_t)__builtin_popcountll(before);
+    }
+    index->ahead.at = ahead.at;
+    for (unsigned class = 0; class < CLASS_LIMIT; class ++)
+        c->earlier[class] += index->totals[class];
+}
