@@ -31,7 +31,7 @@ def take_steps(rig, model, way):
 
 
 def assert_all_agree(rig, model):
-    """Its logprobs are near the trainer's, and the export's in transformers, as a wrong scale's are not."""
+    """Its logprobs are nearer the trainer's, and the export's, than those with a wrong scale."""
     [rollout] = rig.engine.generate(PROBE)
     loaded = AutoModelForCausalLM.from_pretrained(export(rig.hub, rig.number))
     tokens = torch.tensor([[*rollout.prompt_tokens, *rollout.completion_tokens]])

@@ -363,12 +363,12 @@ static void lists_of_any_32_bit_values_round_trip(void **state) {
         list_put(&out, copy, count, spare);
         bit_reader in = {.data = stream,
                          .limit = 8 * (size_t)(out.at - stream) + out.pending_count};
-        list_get(&in, found, count);
+        list_get(&in, found, count, &(lookahead){0});
         assert_int_equal(in.position, in.limit);
         assert_memory_equal(found, values, count * sizeof *values);
 
         in = (bit_reader){.data = stream, .limit = seeded_below(&random, in.limit)};
-        list_get(&in, found, count);
+        list_get(&in, found, count, &(lookahead){0});
         assert_true(bits_failed(&in));
     }
 }

@@ -17,7 +17,7 @@ from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 
 from sparrowrl.engines._vllm.placement import NotPatchableError
 
-# With a scale for each row and symmetric, dynamic inputs, these only transpose a view of the weight.
+# With a scale for each row and symmetric, dynamic inputs, these at most transpose a view.
 _HARMLESS_HOOKS = [
     kind.process_weights_after_loading
     for kind in (
