@@ -92,7 +92,7 @@ CASES: dict[str, Callable[[Lab], Result]] = {
         for name, lags in TAILS.items()
     },
     **{f"quantized-none-{seed}": partial(quantized, seed=seed) for seed in range(3)},
-    **{f"quantized-{name}": partial(quantized, seed=0, quantize=name) for name in ("fp8", "int8")},
+    **{f"quantized-{name}": partial(quantized, seed=1, quantize=name) for name in ("fp8", "int8")},
     "exact-adaptive": partial(exact, "adaptive"),
     "exact-dense": partial(exact, "dense"),
     "share-grpo": share,

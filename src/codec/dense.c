@@ -1,30 +1,30 @@
 /* Every element, as byte planes under zstd. Rotating left by one bit first puts the whole
  * exponent of a BF16 or F32 into the top plane, the only one that compresses. */
 #include "codec/encodings.h"
+#include "codec/exponents.h"
 
-#include <stdlib.h>
-/* Stable since zstd 1.4, though its name, ZSTD_c_literalCompressionMode, is for static links. */
-#define LITERAL_COMPRESSION ZSTD_c_experimentalParam5
-#define ENABLED 1
+#define SAMPLE_RUNS ((size_t)64)
+#define RUN_BYTES ((size_t)64)
+#define SAMPLES (SAMPLE_RUNS * RUN_BYTES)
 
-#define SAMPLE_RUNS 32
-#define SAMPLE_RUN_BYTES 64
+/* Words of any alignment. Compilers vectorise a loop over these, but not one that copies bytes. */
+typedef uint16_t loose_word __attribute__((aligned(1), may_alias));
+
+static void split_words(const loose_word *restrict data, size_t length, uint8_t *restrict low,
+                        uint8_t *restrict high) {
+    for (size_t i = 0; i < length; i++) {
+        low[i] = (uint8_t)(data[i] << 1 | data[i] >> 15);
+        high[i] = (uint8_t)(data[i] >> 7);
+    }
+}
 
 ALWAYS_INLINE void split(const uint8_t *restrict data, size_t length, uint8_t *restrict planes,
                          unsigned width) {
-    for (size_t i = 0; i < length; i++) {
-        if (width == 2) {
-            /* Compilers vectorise this common case better as words. */
-            const uint16_t unit = (uint16_t)element_load(data, i, 2);
-            planes[i] = (uint8_t)(unit << 1 | unit >> 15);
-            planes[length + i] = (uint8_t)(unit >> 7);
-            continue;
-        }
+    for (size_t i = 0; i < length; i++)
         for (size_t plane = 0; plane < width; plane++)
             planes[plane * length + i] =
                 (uint8_t)(data[i * width + plane] << 1 |
                           data[i * width + (plane + width - 1) % width] >> 7);
-    }
 }
 
 ALWAYS_INLINE void join(const uint8_t *restrict planes, size_t length, uint8_t *restrict data,
@@ -43,24 +43,46 @@ static ZSTD_CCtx *create_compressor(void) {
         ZSTD_CCtx_setParameter(compressor, ZSTD_c_compressionLevel, 1);
         ZSTD_CCtx_setParameter(compressor, ZSTD_c_minMatch, 7);
         ZSTD_CCtx_setParameter(compressor, ZSTD_c_hashLog, 6);
-        /* A stride would otherwise turn off the Huffman codes, which are all of the gain. */
-        if (!ZSTD_isError(ZSTD_CCtx_setParameter(compressor, LITERAL_COMPRESSION, ENABLED)))
-            ZSTD_CCtx_setParameter(compressor, ZSTD_c_targetLength, 256);
     }
     return compressor;
 }
 
-/* Whether a sample's bytes are equal about as seldom as random ones, as a mantissa's are. */
-static bool looks_random(const uint8_t *plane, size_t length) {
-    const size_t samples = (size_t)SAMPLE_RUNS * SAMPLE_RUN_BYTES;
-    if (length < 8 * samples)
+/* False if the plane is too short to be worth sampling, or has long runs, as padding does. */
+static bool take_sample(const uint8_t *plane, size_t length, byte_sample *sample) {
+    *sample = (byte_sample){0};
+    if (length < 4 * SAMPLES)
         return false;
-    uint16_t counts[256] = {0};
-    size_t pairs = 0;
-    for (size_t run = 0; run < SAMPLE_RUNS; run++)
-        for (size_t i = 0; i < SAMPLE_RUN_BYTES; i++)
-            pairs += counts[plane[run * (length / SAMPLE_RUNS) + i]]++;
-    return pairs < samples * samples / 2 / 256 * 9 / 8;
+    for (size_t i = 0; i < SAMPLE_RUNS; i++) {
+        const uint8_t *run = plane + (length - RUN_BYTES) * i / (SAMPLE_RUNS - 1);
+        if (memcmp(run, run + 1, RUN_BYTES - 1) == 0)
+            return false;
+        for (size_t at = 0; at < RUN_BYTES; at++)
+            sample->counts[run[at]]++;
+    }
+    return true;
+}
+
+/* Whether two of its bytes are equal about as seldom as random ones, as in a mantissa. */
+static bool looks_random(const byte_sample *sample) {
+    uint64_t equal = 0;
+    for (size_t value = 0; value < 256; value++)
+        equal += (uint64_t)sample->counts[value] * sample->counts[value];
+    return equal - SAMPLES < SAMPLES * SAMPLES / 256 * 17 / 16;
+}
+
+/* Compresses into the coder's `spare`. Returns a size, which is `length` or more if that does not
+ * pay, or one of zstd's errors. */
+static size_t compress_plane(block_coder *coder, const uint8_t *plane, size_t length) {
+    byte_sample sample;
+    if (take_sample(plane, length, &sample)) {
+        if (looks_random(&sample))
+            return length;
+        const size_t size =
+            exponents_compress(plane, length, &sample, coder->ranks, (uint8_t *)coder->spare);
+        if (size)
+            return size;
+    }
+    return ZSTD_compress2(coder->compressor, coder->spare, sizeof coder->spare, plane, length);
 }
 
 spw_status dense_encode(block_coder *coder, const block *b, const uint8_t *next, uint8_t *payload,
@@ -68,14 +90,14 @@ spw_status dense_encode(block_coder *coder, const block *b, const uint8_t *next,
     if (!coder->compressor && !(coder->compressor = create_compressor()))
         return FAIL_MEMORY(err);
     const unsigned width = b->tensor->type->width;
-    WITH_CONSTANT_WIDTH(width, split(next, b->length, coder->planes, WIDTH));
+    if (width == 2)
+        split_words((const loose_word *)next, b->length, coder->planes, coder->planes + b->length);
+    else
+        WITH_CONSTANT_WIDTH(width, split(next, b->length, coder->planes, WIDTH));
     uint8_t *out = payload;
     for (size_t i = 0; i < width; i++) {
         const uint8_t *plane = coder->planes + i * b->length;
-        size_t packed = looks_random(plane, b->length)
-                            ? b->length
-                            : ZSTD_compress2(coder->compressor, coder->spare, sizeof coder->spare,
-                                             plane, b->length);
+        size_t packed = compress_plane(coder, plane, b->length);
         if (ZSTD_isError(packed))
             return FAIL(err, SPW_NO_MEMORY, "zstd failed: %s", ZSTD_getErrorName(packed));
         bool raw = packed >= b->length;

@@ -145,9 +145,10 @@ ALWAYS_INLINE __m512i count_eight_groups(const tile_index *index, size_t group, 
 static void count_classes(size_t groups, tile_index *index) {
     _Alignas(64) uint64_t counts[TILE_GROUPS];
     for (size_t group = 0; group < TILE_GROUPS; group += 8)
-        _mm512_store_si512(counts + group,
-                           count_eight_groups(index, group,
-                                              (__mmask8)lowest_bits(groups - min_u64(group, groups))));
+        _mm512_store_si512(
+            counts + group,
+            count_eight_groups(index, group,
+                               (__mmask8)lowest_bits(groups - min_u64(group, groups))));
     /* Gives the eight groups of class 0, then those of class 1, and so on. */
     const __m512i by_class = _mm512_or_si512(
         _mm512_and_si512(_mm512_slli_epi16(counting_bytes(), 3), _mm512_set1_epi8(0x38)),
@@ -167,7 +168,7 @@ static void count_classes(size_t groups, tile_index *index) {
             const __m512i before = _mm512_add_epi16(carried[half], _mm512_sub_epi16(sums, own));
             carried[half] = _mm512_add_epi16(carried[half],
                                              _mm512_shuffle_epi8(sums, _mm512_set1_epi16(0x0F0E)));
-            int16_t(*rows)[TILE_GROUPS] = index->before + 4 * half;
+            int16_t (*rows)[TILE_GROUPS] = index->before + 4 * half;
             _mm_store_si128((__m128i *)(rows[0] + group), _mm512_castsi512_si128(before));
             _mm_store_si128((__m128i *)(rows[1] + group), _mm512_extracti32x4_epi32(before, 1));
             _mm_store_si128((__m128i *)(rows[2] + group), _mm512_extracti32x4_epi32(before, 2));
@@ -183,8 +184,8 @@ static void count_classes(size_t groups, tile_index *index) {
 
 /* It compares if `next` is given, and indexes if `given` is. Both are known when it is compiled. */
 ALWAYS_INLINE size_t scan(const uint8_t *base, const uint8_t *next, size_t length, unsigned width,
-                          bool comparing, const classifier *given, tile_index *index,
-                          bool indexing, uint32_t first, uint32_t *positions) {
+                          bool comparing, const classifier *given, tile_index *index, bool indexing,
+                          uint32_t first, uint32_t *positions) {
     vector_sorter sorter = {0};
     if (indexing)
         sorter = (vector_sorter){
@@ -224,9 +225,9 @@ static size_t find_changes(const uint8_t *base, const uint8_t *next, size_t leng
                            uint32_t first, uint32_t *positions) {
     size_t count = 0;
     for (size_t at = 0; at < length; at += TILE_ELEMENTS)
-        count += find_in_tile(base + at * width, next + at * width,
-                              min_u64(TILE_ELEMENTS, length - at), width, first + (uint32_t)at,
-                              positions + count);
+        count +=
+            find_in_tile(base + at * width, next + at * width, min_u64(TILE_ELEMENTS, length - at),
+                         width, first + (uint32_t)at, positions + count);
     return count;
 }
 
@@ -249,9 +250,9 @@ static size_t pick_class(const ranked_changes *c, size_t count, unsigned class,
                          uint32_t *restrict gaps, uint32_t *restrict differences) {
     size_t picked = 0;
     for (size_t at = 0; at < count; at += GROUP_ELEMENTS) {
-        const uint64_t members =
-            _mm512_mask_cmpeq_epi8_mask(lowest_bits(count - at), _mm512_loadu_si512(c->classes + at),
-                                        _mm512_set1_epi8((char)class));
+        const uint64_t members = _mm512_mask_cmpeq_epi8_mask(lowest_bits(count - at),
+                                                             _mm512_loadu_si512(c->classes + at),
+                                                             _mm512_set1_epi8((char)class));
 #pragma GCC unroll 4
         for (size_t i = 0; i < GROUP_ELEMENTS; i += 16) {
             const __mmask16 some = (__mmask16)(members >> i);
@@ -319,15 +320,17 @@ static size_t select_ranks(tile_index *index, unsigned class, uint32_t earlier,
         if (!found)
             break;
         lookahead_fetch(&ahead, PS, false);
-        __m512i within = _mm512_permutex2var_epi16(low, _mm512_slli_epi16(counting_words(), 1), high);
+        __m512i within =
+            _mm512_permutex2var_epi16(low, _mm512_slli_epi16(counting_words(), 1), high);
         _Alignas(64) uint16_t groups[WORD_LANES], rests[WORD_LANES];
         _mm512_store_si512(groups, find_groups(index->before[class], &within));
         _mm512_store_si512(rests, within);
         for (size_t i = 0; i < found; i++) {
             lookahead_fetch(&ahead, PT, false);
             const uint64_t members = class_members(index, groups[i], flips);
-            positions[count + i] = first + groups[i] * (uint32_t)GROUP_ELEMENTS +
-                                   (uint32_t)_tzcnt_u64(_pdep_u64((uint64_t)1 << rests[i], members));
+            positions[count + i] =
+                first + groups[i] * (uint32_t)GROUP_ELEMENTS +
+                (uint32_t)_tzcnt_u64(_pdep_u64((uint64_t)1 << rests[i], members));
         }
     }
     index->ahead.at = ahead.at;

@@ -63,7 +63,8 @@ ALWAYS_INLINE scan_pace lookahead_pace(lookahead *ahead, const uint8_t *tile, si
                                        unsigned width) {
     const size_t start = (size_t)(tile - ahead->base), size = groups * LINE_BYTES * width;
     const size_t at = max_u64(ahead->at, start + FETCH_AHEAD_BYTES);
-    const size_t wanted = max_u64(start + size + FETCH_AHEAD_BYTES, min_u64(at + size * SLOW / 8, ahead->end));
+    const size_t wanted =
+        max_u64(start + size + FETCH_AHEAD_BYTES, min_u64(at + size * SLOW / 8, ahead->end));
     ahead->at = max_u64(at, wanted);
     return (scan_pace){ahead->base, ahead->next, at, (ahead->at - at) / max_u64(groups, 1)};
 }

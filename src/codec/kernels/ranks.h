@@ -17,7 +17,8 @@ static const uint64_t class_flips[CLASS_LIMIT][4] = {FLIPS(0), FLIPS(1), FLIPS(2
                                                      FLIPS(4), FLIPS(5), FLIPS(6), FLIPS(7)};
 
 ALWAYS_INLINE uint64_t class_members(const tile_index *index, size_t group, const uint64_t *flips) {
-    return (index->planes[0][group] ^ flips[0]) & (index->planes[1][group] ^ flips[1]) & (index->planes[2][group] ^ flips[2]);
+    return (index->planes[0][group] ^ flips[0]) & (index->planes[1][group] ^ flips[1]) &
+           (index->planes[2][group] ^ flips[2]);
 }
 
 ALWAYS_INLINE void describe_changes(const ranked_changes *c, size_t from, size_t to,

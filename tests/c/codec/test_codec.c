@@ -1,5 +1,6 @@
 /* Seeded properties of encoding and decoding. */
 #include "base/cpu.h"
+#include "codec/exponents.h"
 #include "codec/kernels/list.h"
 #include "deltas.h"
 #include "synthetic.h"
@@ -235,6 +236,58 @@ static void unrelated_weights_take_at_most_a_hundredth_above_raw(void **state) {
     }
 }
 
+/* The sample may be of other data, which gives common symbols the longest codes. */
+static void zstd_reads_every_frame_of_exponents(void **state) {
+    (void)state;
+    static uint8_t plane[BLOCK_MAX_LENGTH], frame[2 * BLOCK_MAX_LENGTH], back[BLOCK_MAX_LENGTH];
+    static uint32_t pairs[PAIR_TABLE_ENTRIES];
+    const size_t lengths[] = {1024, 1027, 20000, 128 * KIB, 128 * KIB + 1, BLOCK_MAX_LENGTH};
+    seeded random = {4};
+    unsigned written = 0;
+    for (unsigned trial = 0; trial < 240; trial++) {
+        const size_t length = lengths[trial % 8 % COUNT_OF(lengths)];
+        const size_t highest = trial % 5 ? 1 + seeded_below(&random, 128) : 128;
+        const size_t spread = 1 + seeded_below(&random, trial % 3 ? 4 : 129);
+        byte_sample sample = {0};
+        for (size_t i = 0; i < length; i++) {
+            const size_t below = trial % 2 ? trailing_zeros(seeded_next(&random)) * spread / 2
+                                           : seeded_below(&random, spread);
+            plane[i] = (uint8_t)(highest - min_u64(below, highest));
+            sample.counts[trial % 7 ? plane[i] : plane[i] ^ 3] += i < 4096;
+        }
+        const size_t size = exponents_compress(plane, length, &sample, pairs, frame);
+        written += size > 0;
+        if (size) {
+            assert_int_equal(ZSTD_decompress(back, length, frame, size), length);
+            assert_memory_equal(back, plane, length);
+        }
+        plane[seeded_below(&random, length)] = 129;
+        assert_int_equal(exponents_compress(plane, length, &sample, pairs, frame), 0);
+    }
+    assert_in_range(written, 200, 240);
+}
+
+static void an_anchor_is_within_a_hundredth_of_zstd_and_keeps_padding_small(void **state) {
+    (void)state;
+    static uint8_t exponents[BLOCK_MAX_LENGTH], frame[BLOCK_MAX_LENGTH];
+    synthetic s;
+    synthetic_open_bf16(&s, BLOCK_MAX_LENGTH, 1);
+    uint8_t *data = s.weights.places[0].memory;
+    ZSTD_CCtx *zstd = ZSTD_createCCtx();
+    ZSTD_CCtx_setParameter(zstd, ZSTD_c_compressionLevel, 1);
+    ZSTD_CCtx_setParameter(zstd, ZSTD_c_minMatch, 7);
+    ZSTD_CCtx_setParameter(zstd, ZSTD_c_hashLog, 6);
+    for (size_t i = 0; i < BLOCK_MAX_LENGTH; i++)
+        exponents[i] = (uint8_t)(element_load(data, i, 2) >> 7);
+    const size_t usual =
+        BLOCK_MAX_LENGTH + ZSTD_compress2(zstd, frame, sizeof frame, exponents, sizeof exponents);
+    assert_in_range(round_trip(NULL, &s.weights, SPW_ADAPTIVE).delta_bytes, 1, usual * 101 / 100);
+    memset(data + BLOCK_MAX_BYTES / 8 * 7, 0, BLOCK_MAX_BYTES / 8);
+    assert_in_range(round_trip(NULL, &s.weights, SPW_ADAPTIVE).delta_bytes, 1, usual * 89 / 100);
+    ZSTD_freeCCtx(zstd);
+    synthetic_close(&s);
+}
+
 static void assert_same_records(const record_list *a, const record_list *b) {
     assert_int_equal(a->count, b->count);
     for (size_t i = 0; i < a->count; i++) {
@@ -382,6 +435,8 @@ int main(void) {
         cmocka_unit_test(an_adaptive_block_is_no_larger_than_the_forced_ones),
         cmocka_unit_test(a_late_step_takes_under_8_bits_a_change),
         cmocka_unit_test(unrelated_weights_take_at_most_a_hundredth_above_raw),
+        cmocka_unit_test(zstd_reads_every_frame_of_exponents),
+        cmocka_unit_test(an_anchor_is_within_a_hundredth_of_zstd_and_keeps_padding_small),
         cmocka_unit_test(the_bytes_depend_on_neither_kernel_nor_threads),
         cmocka_unit_test(pieces_encoded_apart_and_shuffled_give_the_same_digest),
         cmocka_unit_test(lists_of_any_32_bit_values_round_trip),

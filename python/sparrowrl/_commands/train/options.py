@@ -130,7 +130,7 @@ SECTIONS = {
         Option("max-lag", "N", "how many versions old a sample may be", _FROM_ZERO, 1),
         Option("mean-lag", "N", "below --max-lag: train on the first groups to finish", _FROM_ZERO),
         Option("in-flight", None, "let actors take a version in the middle of a rollout"),
-        Option("quantize", "FORMAT", "actors run the model in fp8 or int8", _one_of("fp8", "int8")),
+        Option("quantize", "FORMAT", "fp8 or int8 on the actors; widens the clip", _one_of("fp8", "int8")),
         Option("skip-uniform", None, "replace the groups whose rewards are all equal"),
     ),
     "learning": (
@@ -170,6 +170,9 @@ SECTIONS = {
 }
 # fmt: on
 _BY_NAME = {option.name: option for section in SECTIONS.values() for option in section}
+# Rounding to 8 bits moves the ratio five times as far as a step of lag does. The usual bounds would
+# then drop a tenth of the tokens, and those with the largest gradients.
+_QUANTIZED_DEFAULTS = {"clip_low": 0.65, "clip_high": 2.0}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -196,7 +199,8 @@ def resolve(given: argparse.Namespace) -> argparse.Namespace:
         *replaced, flags["reward"] = flags["reward"]
         if replaced:
             logger.warning("only the last --reward counts: to add rewards up, write --reward A B")
-    values |= (_read(given.config) if given.config else {}) | flags
+    chosen = (_read(given.config) if given.config else {}) | flags
+    values |= (_QUANTIZED_DEFAULTS if chosen.get("quantize") else {}) | chosen
     if missing := [f"--{name}" for name in _REQUIRED if values[name] is None]:
         raise UsageError(f"the following arguments are required: {', '.join(missing)}")
     return argparse.Namespace(**values)
