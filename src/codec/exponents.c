@@ -2,7 +2,8 @@
 
 #include "codec/kernels/bits.h"
 
-/* A table that is not itself compressed has no higher symbol. In BF16, that is any weight below 4. */
+/* A table that is not itself compressed has no higher symbol. In BF16, that is any weight below 4.
+ */
 #define HIGHEST_SYMBOL 128
 #define LONGEST_CODE 11
 #define PART_BYTES (128 * KIB)
@@ -47,7 +48,8 @@ static void choose_shares(const byte_sample *sample, code_shape *shape) {
         uint64_t best_gain = 0;
         for (unsigned i = 0; i < shape->count; i++) {
             const uint64_t gain = (2 * (uint64_t)sample->counts[shape->symbols[i]] + 1)
-                                  << LONGEST_CODE >> trailing_zeros(shares[i]);
+                                      << LONGEST_CODE >>
+                                  trailing_zeros(shares[i]);
             if (shares[i] <= room && shares[i] < shape->total / 2 && gain > best_gain) {
                 best = i;
                 best_gain = gain;
@@ -154,7 +156,8 @@ size_t exponents_compress(const uint8_t *plane, size_t length, const byte_sample
     memcpy(out, head, sizeof head);
     element_store(out + sizeof head, 0, 4, length);
     uint8_t *at = out + sizeof head + 4;
-    /* The parts are zstd's blocks. They are of one size, so that none is too short for 4 streams. */
+    /* The parts are zstd's blocks. They are of one size, so that none is too short for 4 streams.
+     */
     const size_t parts = (length + PART_BYTES - 1) / PART_BYTES;
     for (size_t part = 0; part < parts; part++) {
         const size_t from = length * part / parts, count = length * (part + 1) / parts - from;

@@ -130,7 +130,8 @@ SECTIONS = {
         Option("max-lag", "N", "how many versions old a sample may be", _FROM_ZERO, 1),
         Option("mean-lag", "N", "below --max-lag: train on the first groups to finish", _FROM_ZERO),
         Option("in-flight", None, "let actors take a version in the middle of a rollout"),
-        Option("quantize", "FORMAT", "fp8 or int8 on the actors; widens the clip", _one_of("fp8", "int8")),
+        Option("quantize", "FORMAT", "fp8 or int8 on the actors; widens the clip",
+               _one_of("fp8", "int8")),
         Option("skip-uniform", None, "replace the groups whose rewards are all equal"),
     ),
     "learning": (
