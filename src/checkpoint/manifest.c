@@ -267,6 +267,12 @@ spw_status manifest_check_nothing_is_lost(const manifest *parent, const manifest
     }
     if (lost == 0)
         return SPW_OK;
+    if (strstr(names, ".weight_scale"))
+        return FAIL(err, SPW_INVALID,
+                    "this version lacks %zu of its parent's tensors, among them the scales of "
+                    "quantized weights: quantize it too (--quantize, or quantize=), or start a new "
+                    "hub folder",
+                    lost);
     return FAIL(err, SPW_INVALID,
                 "this version lacks %zu of its parent's tensors (%s%s): allow their removal if "
                 "that is meant (--allow-removal, or allow_removal)",

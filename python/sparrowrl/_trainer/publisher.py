@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -64,8 +63,9 @@ class PublisherBase:
         # The newest version's number, counting one that is still being sent.
         self._number = abi.NO_VERSION
         self._numbering = Numbering()
-        # That of its own last version, if it has made one.
-        self._formats: list[str | None] = []
+        # The formats of the last version that it had committed, and of the one being sent.
+        self._last_format: str | None = None
+        self._next_format: str | None = None
         self._scratch = scratch
         self._reader: Reader | None = None
         self._behind = Behind(self._ranks, timeout)
@@ -124,6 +124,8 @@ class PublisherBase:
             self._numbering.note(
                 newest.number if is_own else max(newest.number, self._number), is_own=is_own
             )
+            if self._sending:
+                self._last_format = self._next_format
             self._sending, self._number = False, newest.number
         return None if newest.number == abi.NO_VERSION else read_version(newest)
 
@@ -179,7 +181,7 @@ class PublisherBase:
 
                 sent = Quantizer(quantize).files(sent, table)
             elif files is None and newest:
-                self._require_same_format(quantize, table, newest)
+                self._require_same_format(quantize)
             return _publish_options(label, sent or {}, allow_removal=allow_removal)
 
         with self._lock:
@@ -195,19 +197,14 @@ class PublisherBase:
                 raise InvalidError(
                     "a checkpoint is published as it is: give no dtype, files or quantize"
                 )
-            self._sending, self._number, self._formats = True, self._number + 1, [quantize]
+            self._sending, self._number, self._next_format = True, self._number + 1, quantize
             return self._number
 
-    def _require_same_format(
-        self, quantize: str | None, table: list[Entry], newest: Version
-    ) -> None:
+    def _require_same_format(self, quantize: str | None) -> None:
         """The last files are kept, and their config would misdescribe another format."""
-        size = sum(math.prod(each.shape) * each.dtype.itemsize for each in table)
-        if quantize not in (self._formats or [quantize]) or (
-            quantize and size != newest.dense_bytes
-        ):
+        if quantize != self._last_format:
             raise InvalidError(
-                "the last version has another format: give files=, such as side_files(model, "
+                "the last version may have another format: give files=, such as side_files(model, "
                 "tokenizer), or files={} if the run has no config"
             )
 
@@ -317,7 +314,8 @@ class Publisher(PublisherBase):
         A version may lack tensors of the one before only with `allow_removal`.
 
         With `quantize` as "fp8" or "int8", the version is a compressed-tensors checkpoint, with the
-        layers' projections in that format. The weights that were given stay as they are.
+        layers' projections in that format. The weights that were given stay as they are. Give
+        `files` the first time, and whenever the format changes, so that the config says so.
 
         With an optimizer as `behind`, it returns before the weights are read, and that optimizer's
         next step() waits until they are. With True, call wait() before changing them. Any other

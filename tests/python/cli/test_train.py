@@ -9,6 +9,7 @@ import threading
 import pandas
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import command
 import sparrowrl
@@ -153,6 +154,26 @@ def test_a_run_that_only_gets_worse_says_so(finish, model, tmp_path):
     errors = finish(SPARROW, *flags)
     assert "the best checkpoint is of step 1" in errors
     assert "the starting model did better: 0.000 to -1.000" in errors
+
+
+def test_a_quantized_run_exports_both_models_and_cannot_forget_its_format(finish, model, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,weight\na,1\nb,1\n")
+    (tmp_path / "rewards.py").write_text(REWARD.replace('group.fields["weight"]', "1"))
+    flags = f"""train --model {model} --prompts a.csv --dir run --raw --reward rewards:score
+        --batch-size 2 --group 4 --max-new-tokens 4 --lr 1e-3""".split()
+    errors = finish(SPARROW, *flags, "--steps=2", "--quantize=int8")
+    assert "to save the model unquantized" in errors and "to save the model in int8" in errors
+    log = read_log(tmp_path / "run")
+    assert all(line["share_changed"] > 0 and 0 < line["logprob_gaps"]["A"] < 0.1 for line in log)
+    command.run("export", "latest", "-o", tmp_path / "served")
+    finish(SPARROW, "export", "latest", "-o", "trained", "--dir", "run")
+    name = "model.layers.0.mlp.up_proj.weight"
+    served, trained = (load_file(tmp_path / n / "model.safetensors") for n in ("served", "trained"))
+    assert trained[name].dtype == torch.bfloat16 and served[name].dtype == torch.int8
+    assert torch.equal(
+        (trained[name] / served[f"{name}_scale"].float()).round(), served[name].float()
+    )
+    assert "quantize it too" in finish(SPARROW, *flags, "--steps=3", status=1)
 
 
 def test_the_gsm8k_recipe_on_a_data_set_of_the_same_shape(finish, model, tmp_path, monkeypatch):

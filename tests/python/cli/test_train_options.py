@@ -54,11 +54,13 @@ def test_flags_override_the_file_and_the_saved_file_gives_the_same(tmp_path, enc
     assert resolve("--config", path) == argparse.Namespace(**vars(flags) | {"hub": None})
 
 
-def test_quantizing_widens_only_the_clip_bounds_that_were_not_given():
+def test_quantizing_widens_only_the_clip_bounds_that_were_not_given(caplog):
     required = "--model=m", "--dir=d", "--prompts=p", "--reward=math"
     assert (resolve(*required).clip_low, resolve(*required).clip_high) == (0.2, 0.2)
     flags = resolve(*required, "--quantize=int8", "--clip-high=0.2")
     assert (flags.clip_low, flags.clip_high) == (0.65, 0.2)
+    assert caplog.text.count("so narrow a clip") == 1
+    assert resolve(*required, "--quantize=none") == resolve(*required)
 
 
 def test_a_later_reward_flag_replaces_an_earlier_one(caplog):

@@ -106,7 +106,7 @@ def test_an_engine_that_follows_equals_one_that_starts_cold(hub, tmp_path, quant
     assert "lm_head" in config["quantization_config"]["ignore"]
 
 
-def test_what_cannot_be_quantized_is_refused_and_publishes_nothing(publisher, tmp_path):
+def test_what_cannot_be_quantized_is_refused_and_publishes_nothing(hub, publisher, tmp_path):
     model = tiny.make_model()
     for weights, options, words in [
         (model, {"quantize": "int4"}, 'quantize is "fp8", "int8" or None'),
@@ -122,3 +122,9 @@ def test_what_cannot_be_quantized_is_refused_and_publishes_nothing(publisher, tm
         with pytest.raises(sparrowrl.InvalidError, match="another format: give files="):
             publisher.publish(model, quantize=other)
     assert publisher.publish(model, quantize="fp8") == 1
+    publisher.wait()
+    with sparrowrl.Publisher(hub.trainer_url) as restarted:
+        with pytest.raises(sparrowrl.InvalidError, match="another format: give files="):
+            restarted.publish(model, quantize="int8")
+        with pytest.raises(sparrowrl.InvalidError, match="quantize it too"):
+            restarted.publish(model)

@@ -79,6 +79,8 @@ def train(flags: Namespace, task: Task) -> None:
                 logger.info("resuming after step %d", start.step)
             else:
                 logger.info("starting at step 1, as %s has no checkpoint", flags.dir)
+            if flags.quantize:
+                logger.info("the actors run the model in %s", flags.quantize)
             reports.begin(run, start.step, last)
             stop = threading.Event()
             batches = run.batches(
@@ -101,7 +103,13 @@ def train(flags: Namespace, task: Task) -> None:
             if world.add_up(torch.tensor(int(_newest(run).step != steps.done))):
                 run.publish(step=steps.done)
             newest = _newest(run).number
-    logger.info("done; to save the model: %s", _export_command(newest, flags.hub))
+    if flags.quantize:
+        saving = shlex.join(
+            ["sparrow", "export", "latest", "-o", "FOLDER", "--dir", str(flags.dir)]
+        )
+        logger.info("to save the model unquantized: %s", saving)
+    what = f"the model in {flags.quantize}" if flags.quantize else "the model"
+    logger.info("done; to save %s: %s", what, _export_command(newest, flags.hub))
     held_out.tell_the_best()
 
 

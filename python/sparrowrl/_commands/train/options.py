@@ -130,8 +130,8 @@ SECTIONS = {
         Option("max-lag", "N", "how many versions old a sample may be", _FROM_ZERO, 1),
         Option("mean-lag", "N", "below --max-lag: train on the first groups to finish", _FROM_ZERO),
         Option("in-flight", None, "let actors take a version in the middle of a rollout"),
-        Option("quantize", "FORMAT", "fp8 or int8 on the actors; widens the clip",
-               _one_of("fp8", "int8")),
+        Option("quantize", "FORMAT", "fp8, int8 or none: what the actors run",
+               _one_of("fp8", "int8", "none")),
         Option("skip-uniform", None, "replace the groups whose rewards are all equal"),
     ),
     "learning": (
@@ -143,8 +143,8 @@ SECTIONS = {
                _one_of("none", "linear", "cosine"), "none"),
         Option("weight-decay", "X", "AdamW's, for matrices", _NOT_NEGATIVE, 0.0),
         Option("kl", "X", "the weight of the KL to the starting model", _NOT_NEGATIVE, 0.0),
-        Option("clip-low", "X", "the ratio is clipped at 1 - X", number(0, 1), 0.2),
-        Option("clip-high", "X", "and at 1 + X", _NOT_NEGATIVE, 0.2),
+        Option("clip-low", "X", "the ratio is clipped at 1 - X; 0.65 in 8 bits", number(0, 1), 0.2),
+        Option("clip-high", "X", "and at 1 + X; 2 in 8 bits", _NOT_NEGATIVE, 0.2),
         Option("average", "NAME", "of the loss: token, sequence or constant",
                _one_of("token", "sequence", "constant"), "token"),
         Option("mini-batches", "N", "split each batch into N updates", _COUNT, 1),
@@ -201,7 +201,13 @@ def resolve(given: argparse.Namespace) -> argparse.Namespace:
         if replaced:
             logger.warning("only the last --reward counts: to add rewards up, write --reward A B")
     chosen = (_read(given.config) if given.config else {}) | flags
-    values |= (_QUANTIZED_DEFAULTS if chosen.get("quantize") else {}) | chosen
+    if chosen.get("quantize") == "none":
+        del chosen["quantize"]
+    values |= (_QUANTIZED_DEFAULTS if "quantize" in chosen else {}) | chosen
+    if values["quantize"] and any(values[n] < wide / 2 for n, wide in _QUANTIZED_DEFAULTS.items()):
+        logger.warning(
+            "in 8 bits, so narrow a clip slows learning: try --clip-low 0.65 --clip-high 2"
+        )
     if missing := [f"--{name}" for name in _REQUIRED if values[name] is None]:
         raise UsageError(f"the following arguments are required: {', '.join(missing)}")
     return argparse.Namespace(**values)

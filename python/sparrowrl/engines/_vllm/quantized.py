@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.kernels.linear.scaled_mm import cutlass, pytorch, triton
@@ -30,7 +31,7 @@ _HARMLESS_HOOKS = [
 
 
 def computes_from_codes(layer: nn.Module) -> bool:
-    scheme = getattr(layer, "scheme", None)
+    scheme: Any = getattr(layer, "scheme", None)
     if type(scheme) is schemes.CompressedTensorsW8A8Int8 and scheme.input_symmetric:
         kernel = scheme.kernel
     elif type(scheme) is schemes.CompressedTensorsW8A8Fp8:
@@ -74,4 +75,4 @@ def _show_as_built(layer: nn.Module, name: str, view: Tensor) -> None:
     view = restore_layer_refs(view, layer)
     # A reload by layers leaves its own loader there, which would put the copy off.
     view.weight_loader = _get_original_loader(view)  # type: ignore[attr-defined]
-    layer._parameters[name] = view  # noqa: SLF001
+    layer._parameters[name] = view  # type: ignore[assignment]  # noqa: SLF001
