@@ -17,6 +17,7 @@ DIRECTIONS: dict[str, Callable[[Trip], float]] = {
     "Encode": attrgetter("encode_seconds"),
     "Decode and apply": attrgetter("apply_seconds"),
 }
+OF_MEMCMP = {"Encode": 0.5, "Decode and apply": 0.65}
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,15 @@ def judge_speed(step: Step) -> Iterator[Finding]:
     if not is_near_one_percent(step):
         return
     rivals = [trip for trip in step.peers.values() if trip.compressing_peer]
+    if rivals:
+        ratio = step.trips[PAPER].apply_seconds / step.trips["Sparrow, varint"].apply_seconds
+        target = "Apply `varint` at 0.8 of the speed of the paper's encoding"
+        yield Finding(target, step.name, f"{ratio:.2f}", ratio >= 0.8)
     for direction, seconds_of in DIRECTIONS.items():
         seconds = seconds_of(step.trips[SPARROW])
         ratio = step.memcmp_seconds / seconds
-        target = f"{direction} at half the speed of `memcmp`"
-        yield Finding(target, step.name, f"{ratio:.2f}", ratio >= 0.5)
+        target = f"{direction} at {OF_MEMCMP[direction]} of the speed of `memcmp`"
+        yield Finding(target, step.name, f"{ratio:.2f}", ratio >= OF_MEMCMP[direction])
         if rivals:
             lead = min(map(seconds_of, rivals)) / seconds
             target = f"{direction} faster than every peer that compresses"

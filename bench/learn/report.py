@@ -90,8 +90,11 @@ def _formats(runs: Sequence[Result]) -> bool:
     holds = _verdict("no actor is refused in any format", not any(map(_faults, runs)))
     for run in runs:
         if plain and "quantize" in run:
-            claim = f"{run['quantize']} rollouts teach no worse than the worst bf16 seed"
-            holds &= _verdict(claim, run["trained"]["reward"] >= min(plain))
+            name, reward = run["quantize"], run["trained"]["reward"]
+            # A target, and not a claim: one run of an equally good method misses it a time in four.
+            _verdict(f"{name} rollouts teach as well as the worst bf16 seed", reward >= min(plain))
+            claim = f"{name} rollouts come within {_SAME_REWARD} of the bf16 seeds' mean"
+            holds &= _verdict(claim, reward > statistics.fmean(plain) - _SAME_REWARD)
     return holds
 
 

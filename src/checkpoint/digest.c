@@ -8,14 +8,18 @@
 #define BATCH_PIECES 256
 
 void hasher_advance(range_hasher *h, size_t size) {
+    hasher_advance_and_fetch(h, size, NULL);
+}
+
+void hasher_advance_and_fetch(range_hasher *h, size_t size, lookahead *ahead) {
     while (h->done < h->end) {
         uint64_t chunk = h->done / CHUNK_BYTES;
         uint64_t chunk_end = min_u64((chunk + 1) * CHUNK_BYTES, h->tensor->bytes);
         uint64_t stop = min_u64(chunk_end, h->end);
         if (stop > h->start + size)
             return;
-        hash128 hash = hash_bytes(h->data + (h->done - h->start), stop - h->done,
-                                  h->tensor->first_chunk + chunk);
+        hash128 hash = hash_bytes_and_fetch(h->data + (h->done - h->start), stop - h->done,
+                                            h->tensor->first_chunk + chunk, ahead);
         bool whole = h->done % CHUNK_BYTES == 0 && stop == chunk_end;
         *(whole ? &h->whole : &h->partial) += hash;
         h->done = stop;

@@ -24,6 +24,8 @@ static inline range_hasher hasher_start(const tensor_info *tensor, uint64_t offs
 
 /* Hashes as far as it can, given that the first `size` bytes of the range are now final. */
 void hasher_advance(range_hasher *hasher, size_t size);
+/* The same, for a scan that has more to read. */
+void hasher_advance_and_fetch(range_hasher *hasher, size_t size, lookahead *ahead);
 
 spw_status digest_finish(const manifest *m, hash128 chunk_sum, spw_digest *out, spw_error *err);
 

@@ -47,7 +47,8 @@ static void scan(block_coder *coder, const block *b, const uint8_t *base, const 
             coder->changed +=
                 coder->kernel->find_changes(base + at * width, next + at * width, length, width,
                                             (uint32_t)at, coder->positions + coder->changed);
-        hasher_advance(hasher, (at + length) * width);
+        hasher_advance_and_fetch(hasher, (at + length) * width,
+                                 scanner ? &coder->index.ahead : NULL);
     }
 }
 
@@ -74,7 +75,6 @@ spw_status block_encode(block_coder *coder, block *b, spw_encoding wanted, const
     coder->changed = 0;
     if (base)
         scan(coder, b, base, next, hasher, conditioned ? &scanner : NULL);
-    hasher_advance(hasher, block_bytes(b));
     b->changed = base ? coder->changed : b->length;
     b->encoding = BLOCK_SAME;
     b->payload = (slice){out, 0};
@@ -95,9 +95,10 @@ spw_status block_encode(block_coder *coder, block *b, spw_encoding wanted, const
     if (!sparse || (wanted == SPW_ADAPTIVE && b->payload.size > block_bytes(b) / 16)) {
         size_t size;
         uint8_t *trial = room_for_trial(coder, b, out);
-        TRY(dense_encode(coder, b, next, trial, &size, err));
+        TRY(dense_encode(coder, b, next, hasher, trial, &size, err));
         keep_if_smaller(b, BLOCK_DENSE, trial, size, out);
     }
+    hasher_advance(hasher, block_bytes(b));
     return SPW_OK;
 }
 

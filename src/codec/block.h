@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/digest.h"
+#include "codec/exponents.h"
 #include "codec/kernels/kernel.h"
 
 #include <zstd.h>
@@ -52,7 +53,7 @@ static inline bool block_encoding_suits(block_encoding encoding, const dtype *ty
 
 const char *block_encoding_name(block_encoding encoding);
 
-/* One thread's working memory: 19 MiB, of which sparse blocks touch little. */
+/* One thread's working memory: 20 MiB, of which sparse blocks touch little. */
 typedef struct {
     tile_index index;
     const kernel *kernel;
@@ -74,6 +75,7 @@ typedef struct {
     uint32_t spare[BLOCK_MAX_LENGTH];
 
     uint8_t planes[BLOCK_MAX_BYTES];
+    uint64_t pairs[PAIR_TABLE_ENTRIES];
     uint8_t payload[BLOCK_MAX_BYTES + BLOCK_MAX_LENGTH + 512];
     /* Scratch space into which the caller reads blocks of weights that are in files. */
     uint8_t base[BLOCK_MAX_BYTES], next[BLOCK_MAX_BYTES];

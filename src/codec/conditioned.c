@@ -27,7 +27,7 @@ static void choose_classes_and_rank(conditioned_scanner *s, block_coder *coder, 
 
 void conditioned_start(conditioned_scanner *s, block_coder *coder, const block *b,
                        const uint8_t *base, const uint8_t *next) {
-    coder->index.ahead = (lookahead){base, next, 0, block_bytes(b)};
+    coder->index.ahead = lookahead_start(base, next, block_bytes(b));
     *s = (conditioned_scanner){.block = b,
                                .changes = {.base = base,
                                            .next = next,
@@ -47,7 +47,6 @@ void conditioned_scan(conditioned_scanner *s, block_coder *coder, size_t at, siz
         coder->changed += k->scan_tile(base, next, length, &s->changes.sorter, &coder->index,
                                        (uint32_t)at, positions);
         k->rank(&coder->index, &s->changes, before, coder->changed);
-        lookahead_fetch(&coder->index.ahead, PH / 2, true);
         return;
     }
     coder->changed += k->find_changes(base, next, length, width, (uint32_t)at, positions);
@@ -111,33 +110,33 @@ ALWAYS_INLINE void add_differences(block_coder *coder, const uint32_t *differenc
     coder->changed += count;
 }
 
+/* A short tile's last group is filled up with zeros, which a damaged rank can name. */
+static bool lie_within(const uint32_t *positions, size_t count, size_t length) {
+    for (size_t i = 0; i < count; i++)
+        if (positions[i] >= length)
+            return false;
+    return true;
+}
+
 bool conditioned_decode(block_coder *coder, const block *b, uint8_t *data, range_hasher *hasher) {
     class_edges classes;
-    size_t next[CLASS_LIMIT];
-    coder->index.ahead = (lookahead){data, data, 0, block_bytes(b)};
-    if (!parse(coder, b, &classes, next))
+    parsed_changes changes = {.ranks = coder->class_ranks, .differences = coder->class_differences};
+    coder->index.ahead = lookahead_start(data, data, block_bytes(b));
+    if (!parse(coder, b, &classes, changes.next))
         return false;
+    changes.classes = classes.count;
     const classifier sorter = classes_sorter(&classes, b->tensor->type);
     const unsigned width = sorter.width;
-    uint32_t earlier[CLASS_LIMIT] = {0};
     for (size_t at = 0; at < b->length && coder->changed < b->changed; at += TILE_ELEMENTS) {
         size_t length = min_u64(TILE_ELEMENTS, b->length - at);
         coder->kernel->index_tile(data + at * width, length, &sorter, &coder->index);
-        for (unsigned class = 0; class < classes.count; class++) {
-            uint32_t *positions = coder->positions + coder->changed;
-            size_t count =
-                coder->kernel->select(&coder->index, class, earlier[class],
-                                      coder->class_ranks + next[class], (uint32_t)at, positions);
-            if (count && positions[count - 1] >= b->length)
-                return false;
-            WITH_CONSTANT_WIDTH(
-                width,
-                add_differences(coder, coder->class_differences + next[class], count, data, WIDTH));
-            next[class] += count;
-            earlier[class] += coder->index.totals[class];
-        }
-        lookahead_fetch(&coder->index.ahead, PH, false);
-        hasher_advance(hasher, (at + length) * width);
+        uint32_t *positions = coder->positions + coder->changed;
+        size_t count = coder->kernel->select(&coder->index, &changes, (uint32_t)at, positions,
+                                             coder->differences);
+        if (length % GROUP_ELEMENTS && !lie_within(positions, count, b->length))
+            return false;
+        WITH_CONSTANT_WIDTH(width, add_differences(coder, coder->differences, count, data, WIDTH));
+        hasher_advance_and_fetch(hasher, (at + length) * width, &coder->index.ahead);
     }
     return coder->changed == b->changed;
 }

@@ -7,17 +7,6 @@
 #define RUN_BYTES ((size_t)64)
 #define SAMPLES (SAMPLE_RUNS * RUN_BYTES)
 
-/* Words of any alignment. Compilers vectorise a loop over these, but not one that copies bytes. */
-typedef uint16_t loose_word __attribute__((aligned(1), may_alias));
-
-static void split_words(const loose_word *restrict data, size_t length, uint8_t *restrict low,
-                        uint8_t *restrict high) {
-    for (size_t i = 0; i < length; i++) {
-        low[i] = (uint8_t)(data[i] << 1 | data[i] >> 15);
-        high[i] = (uint8_t)(data[i] >> 7);
-    }
-}
-
 ALWAYS_INLINE void split(const uint8_t *restrict data, size_t length, uint8_t *restrict planes,
                          unsigned width) {
     for (size_t i = 0; i < length; i++)
@@ -78,31 +67,47 @@ static size_t compress_plane(block_coder *coder, const uint8_t *plane, size_t le
         if (looks_random(&sample))
             return length;
         const size_t size =
-            exponents_compress(plane, length, &sample, coder->ranks, (uint8_t *)coder->spare);
+            exponents_compress(plane, length, &sample, coder->pairs, (uint8_t *)coder->spare);
         if (size)
             return size;
     }
     return ZSTD_compress2(coder->compressor, coder->spare, sizeof coder->spare, plane, length);
 }
 
-spw_status dense_encode(block_coder *coder, const block *b, const uint8_t *next, uint8_t *payload,
-                        size_t *size, spw_error *err) {
+/* Hashes each chunk while it is in the cache. */
+static void split_words(block_coder *coder, const block *b, const uint8_t *next, uint8_t *low,
+                        range_hasher *hasher) {
+    lookahead ahead = lookahead_start(next, next, block_bytes(b));
+    for (size_t at = 0; at < b->length; at += TILE_ELEMENTS) {
+        const size_t length = min_u64(TILE_ELEMENTS, b->length - at);
+        coder->kernel->split_words(next + 2 * at, length, low + at, coder->planes + b->length + at);
+        ahead.at = 2 * (at + length);
+        ahead.end = ahead.size;
+        hasher_advance_and_fetch(hasher, ahead.at, &ahead);
+    }
+}
+
+spw_status dense_encode(block_coder *coder, const block *b, const uint8_t *next,
+                        range_hasher *hasher, uint8_t *payload, size_t *size, spw_error *err) {
     if (!coder->compressor && !(coder->compressor = create_compressor()))
         return FAIL_MEMORY(err);
     const unsigned width = b->tensor->type->width;
+    /* The low bytes of 16-bit weights seldom compress, so they go straight to where they stay. */
+    uint8_t *lowest = width == 2 ? payload + 1 : coder->planes;
     if (width == 2)
-        split_words((const loose_word *)next, b->length, coder->planes, coder->planes + b->length);
+        split_words(coder, b, next, lowest, hasher);
     else
         WITH_CONSTANT_WIDTH(width, split(next, b->length, coder->planes, WIDTH));
     uint8_t *out = payload;
     for (size_t i = 0; i < width; i++) {
-        const uint8_t *plane = coder->planes + i * b->length;
+        const uint8_t *plane = i ? coder->planes + i * b->length : lowest;
         size_t packed = compress_plane(coder, plane, b->length);
         if (ZSTD_isError(packed))
             return FAIL(err, SPW_NO_MEMORY, "zstd failed: %s", ZSTD_getErrorName(packed));
         bool raw = packed >= b->length;
         out = varint_store(out, raw ? 0 : packed);
-        memcpy(out, raw ? plane : (const uint8_t *)coder->spare, raw ? b->length : packed);
+        if (!raw || plane != out)
+            memcpy(out, raw ? plane : (const uint8_t *)coder->spare, raw ? b->length : packed);
         out += raw ? b->length : packed;
     }
     *size = (size_t)(out - payload);

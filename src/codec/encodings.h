@@ -27,8 +27,9 @@ size_t integer_encode(block_coder *coder, const block *b, const uint8_t *base, c
 bool integer_decode(block_coder *coder, const block *b, uint8_t *data, range_hasher *hasher);
 
 size_t varint_encode(const block_coder *coder, const block *b, const uint8_t *next, uint8_t *out);
-spw_status dense_encode(block_coder *coder, const block *b, const uint8_t *next, uint8_t *out,
-                        size_t *size, spw_error *err);
+/* It may run `hasher` over some of `next`. */
+spw_status dense_encode(block_coder *coder, const block *b, const uint8_t *next,
+                        range_hasher *hasher, uint8_t *out, size_t *size, spw_error *err);
 
 bool varint_decode(block_coder *coder, const block *b, uint8_t *data, range_hasher *hasher);
 spw_status dense_decode(block_coder *coder, const block *b, uint8_t *data, spw_error *err);

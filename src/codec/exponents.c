@@ -1,6 +1,6 @@
 #include "codec/exponents.h"
 
-#include "codec/kernels/bits.h"
+#include "codec/kernels/kernel.h"
 
 /* A table that is not itself compressed has no higher symbol. In BF16, that is any weight below 4.
  */
@@ -10,28 +10,22 @@
 #define STREAMS 4
 #define PART_HEAD_BYTES 3
 #define LITERALS_HEAD_BYTES 5
-#define LENGTH_BITS 5
 
 /* A symbol's share is how many of the longest codes would fit in the place of its own. */
 typedef struct {
     uint8_t symbols[HIGHEST_SYMBOL + 1];
-    unsigned count;
+    unsigned count, highest;
     unsigned shares[HIGHEST_SYMBOL + 1];
     unsigned total;
 } code_shape;
 
 /* The sample misses rare exponents, so all from the lowest to the highest get a code, and zero. */
 static bool list_symbols(const uint8_t *plane, size_t length, code_shape *shape) {
-    uint8_t below_lowest = UINT8_MAX, highest = 0;
-    for (size_t i = 0; i < length; i++) {
-        const uint8_t below = (uint8_t)(plane[i] - 1);
-        below_lowest = below < below_lowest ? below : below_lowest;
-        highest = plane[i] > highest ? plane[i] : highest;
-    }
-    if (highest == 0 || highest > HIGHEST_SYMBOL)
+    const byte_range range = kernel_active()->range_of_bytes(plane, length);
+    if (range.highest == 0 || range.highest > HIGHEST_SYMBOL)
         return false;
-    *shape = (code_shape){.count = 1};
-    for (unsigned symbol = below_lowest + 1U; symbol <= highest; symbol++)
+    *shape = (code_shape){.count = 1, .highest = range.highest};
+    for (unsigned symbol = range.lowest; symbol <= range.highest; symbol++)
         shape->symbols[shape->count++] = (uint8_t)symbol;
     return true;
 }
@@ -67,29 +61,30 @@ static void choose_shares(const byte_sample *sample, code_shape *shape) {
     shape->total >>= trailing_zeros(all);
 }
 
-/* An entry is a code above its length. A stream is read backwards, so the later symbol is lower. */
-static void fill_tables(const code_shape *shape, uint32_t singles[256], uint32_t *pairs) {
+/* A stream is read backwards, so the later symbol is lower. */
+static void fill_tables(const code_shape *shape, code_tables *codes) {
+    uint64_t *singles = codes->singles;
     for (unsigned share = 1, taken = 0; share < shape->total; share *= 2) {
         for (unsigned i = 0; i < shape->count; i++) {
             if (shape->shares[i] != share)
                 continue;
-            singles[shape->symbols[i]] =
-                taken / share << LENGTH_BITS | trailing_zeros(shape->total / share);
+            singles[shape->symbols[i]] = (uint64_t)taken << (64 - trailing_zeros(shape->total)) |
+                                         trailing_zeros(shape->total / share);
             taken += share;
         }
     }
     for (const uint8_t *later = shape->symbols; later < shape->symbols + shape->count; later++) {
-        const uint32_t low = singles[*later], shift = low % (1U << LENGTH_BITS);
+        const uint64_t low_length = (uint8_t)singles[*later], low = singles[*later] - low_length;
         for (const uint8_t *each = shape->symbols; each < shape->symbols + shape->count; each++) {
-            const uint32_t length = singles[*each] % (1U << LENGTH_BITS);
-            pairs[*later << 8 | *each] = ((singles[*each] - length) << shift) + low + length;
+            codes->pairs[*later << 8 | *each] =
+                singles[*each] + (low >> singles[*each] % 64) + low_length;
         }
     }
 }
 
 /* Four bits for each symbol but the highest, whose share is what the others leave. */
 static uint8_t *put_table(const code_shape *shape, uint8_t *out) {
-    const unsigned listed = shape->symbols[shape->count - 1], bytes = (listed + 1) / 2;
+    const unsigned listed = shape->highest, bytes = (listed + 1) / 2;
     *out++ = (uint8_t)(127 + listed);
     memset(out, 0, bytes);
     for (unsigned i = 0; i + 1 < shape->count; i++) {
@@ -99,43 +94,23 @@ static uint8_t *put_table(const code_shape *shape, uint8_t *out) {
     return out + bytes;
 }
 
-ALWAYS_INLINE void put_entry(bit_writer *out, uint32_t entry) {
-    bits_put(out, entry >> LENGTH_BITS, entry % (1U << LENGTH_BITS));
-}
-
-static uint8_t *put_stream(const uint8_t *symbols, size_t left, const uint32_t singles[256],
-                           const uint32_t *pairs, uint8_t *start) {
-    bit_writer out = {.at = start, .limit = start + 2 * left + 1};
-    for (; left >= 8; left -= 8) {
-        uint64_t bits = 0;
-        unsigned length = 0;
-#pragma GCC unroll 4
-        for (size_t i = 0; i < 4; i++) {
-            const uint32_t entry = pairs[element_load(symbols + left - 8, i, 2)];
-            bits = bits << entry % (1U << LENGTH_BITS) | entry >> LENGTH_BITS;
-            length += entry % (1U << LENGTH_BITS);
-        }
-        if (__builtin_expect(length <= 56, 1))
-            bits_put(&out, bits, length);
-        else
-            for (size_t i = 4; i-- > 0;)
-                put_entry(&out, pairs[element_load(symbols + left - 8, i, 2)]);
-    }
-    while (left)
-        put_entry(&out, singles[symbols[--left]]);
+static uint8_t *put_stream(const uint8_t *symbols, size_t count, const code_tables *codes,
+                           uint8_t *start) {
+    bit_writer out = {.at = start, .limit = start + 2 * count + 1};
+    kernel_active()->put_backwards(&out, symbols, count, codes);
     bits_put(&out, 1, 1);
     return start + bits_finish(&out, start);
 }
 
 /* Three sizes, and then four streams that each have a quarter of the symbols. */
-static uint8_t *put_streams(const uint8_t *symbols, size_t length, const uint32_t singles[256],
-                            const uint32_t *pairs, uint8_t *sizes) {
+static uint8_t *put_streams(const uint8_t *symbols, size_t length, const code_tables *codes,
+                            uint8_t *sizes) {
     const size_t quarter = (length + STREAMS - 1) / STREAMS;
     uint8_t *out = sizes + (STREAMS - 1) * sizeof(uint16_t);
     for (size_t i = 0; i < STREAMS; i++) {
         uint8_t *start = out;
-        out = put_stream(symbols + i * quarter, min_u64(quarter, length - i * quarter), singles,
-                         pairs, start);
+        out =
+            put_stream(symbols + i * quarter, min_u64(quarter, length - i * quarter), codes, start);
         if (i + 1 < STREAMS)
             element_store(sizes, i, sizeof(uint16_t), (uint64_t)(out - start));
     }
@@ -143,13 +118,13 @@ static uint8_t *put_streams(const uint8_t *symbols, size_t length, const uint32_
 }
 
 size_t exponents_compress(const uint8_t *plane, size_t length, const byte_sample *sample,
-                          uint32_t pairs[PAIR_TABLE_ENTRIES], uint8_t *out) {
+                          uint64_t pairs[PAIR_TABLE_ENTRIES], uint8_t *out) {
     code_shape shape;
     if (!list_symbols(plane, length, &shape))
         return 0;
     choose_shares(sample, &shape);
-    uint32_t singles[256] = {0};
-    fill_tables(&shape, singles, pairs);
+    code_tables codes = {.pairs = pairs};
+    fill_tables(&shape, &codes);
 
     /* The magic number, and a frame of one segment whose size takes four bytes. */
     static const uint8_t head[] = {0x28, 0xB5, 0x2F, 0xFD, 0xA0};
@@ -163,7 +138,7 @@ size_t exponents_compress(const uint8_t *plane, size_t length, const byte_sample
         const size_t from = length * part / parts, count = length * (part + 1) / parts - from;
         uint8_t *body = at + PART_HEAD_BYTES + LITERALS_HEAD_BYTES;
         uint8_t *end =
-            put_streams(plane + from, count, singles, pairs, part ? body : put_table(&shape, body));
+            put_streams(plane + from, count, &codes, part ? body : put_table(&shape, body));
         /* Coded literals, with a table of their own or the last part's, and sizes of 18 bits. */
         const uint64_t literals =
             (part ? 3 : 2) | 3 << 2 | count << 4 | (uint64_t)(end - body) << 22;

@@ -16,4 +16,4 @@ typedef struct {
 /* Returns the frame's size, or zero if the plane does not suit. `out` needs twice the plane's
  * length, which is at least 1,024. `pairs` is scratch space. */
 size_t exponents_compress(const uint8_t *plane, size_t length, const byte_sample *sample,
-                          uint32_t pairs[PAIR_TABLE_ENTRIES], uint8_t *out);
+                          uint64_t pairs[PAIR_TABLE_ENTRIES], uint8_t *out);

@@ -85,7 +85,7 @@ static bool parse(block_coder *coder, const block *b) {
 }
 
 bool integer_decode(block_coder *coder, const block *b, uint8_t *data, range_hasher *hasher) {
-    coder->index.ahead = (lookahead){data, data, 0, block_bytes(b)};
+    coder->index.ahead = lookahead_start(data, data, block_bytes(b));
     if (!parse(coder, b))
         return false;
     memcpy(coder->positions, coder->class_ranks, b->changed * sizeof *coder->positions);

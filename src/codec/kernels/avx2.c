@@ -118,9 +118,9 @@ ALWAYS_INLINE unsigned nth_bit_by_pdep(uint64_t bits, unsigned rank) {
     return (unsigned)_tzcnt_u64(_pdep_u64((uint64_t)1 << rank, bits));
 }
 
-static size_t select_by_pdep(tile_index *index, unsigned class, uint32_t earlier,
-                             const uint32_t *ranks, uint32_t first, uint32_t *positions) {
-    return select_with(nth_bit_by_pdep, index, class, earlier, ranks, first, positions);
+static size_t select_by_pdep(tile_index *index, parsed_changes *changes, uint32_t first,
+                             uint32_t *positions, uint32_t *differences) {
+    return select_with(nth_bit_by_pdep, index, changes, first, positions, differences);
 }
 
 const kernel kernel_avx2 = KERNEL_WITH(select_by_pdep);

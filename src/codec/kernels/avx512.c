@@ -1,6 +1,7 @@
 /* The kernel for x86-64 with AVX-512. Its scans only store masks, which are then listed, counted
  * and searched many at a time. */
 #include "codec/kernels/class_codes.h"
+#include "codec/kernels/planes.h"
 #include "codec/kernels/ranks.h"
 
 #include <immintrin.h>
@@ -20,6 +21,14 @@ ALWAYS_INLINE __m512i counting_words(void) {
 
 ALWAYS_INLINE uint64_t lowest_bits(size_t count) {
     return _bzhi_u64(UINT64_MAX, (unsigned)min_u64(count, 64));
+}
+
+/* The index is eight rows of 32 groups, and each column is eight groups that follow each other. So
+ * running sums go from row to row, and a search needs no lookup across vectors. */
+#define ROWS 8
+
+ALWAYS_INLINE size_t slot_of_group(size_t group) {
+    return (uint8_t)((uint8_t)group << 5 | (uint8_t)group >> 3);
 }
 
 /* ---- Scanning -------------------------------------------------------------------------------- */
@@ -115,74 +124,76 @@ ALWAYS_INLINE __m512i exponent_bytes(const uint8_t *group, const vector_sorter *
 }
 
 ALWAYS_INLINE void classify_group(const uint8_t *base, const vector_sorter *sorter, unsigned width,
-                                  uint64_t present, tile_index *index, size_t group) {
+                                  uint64_t present, tile_index *index, size_t slot) {
     const __m512i above =
         _mm512_subs_epu8(exponent_bytes(base, sorter, width, present), sorter->lowest);
     __m512i classes = _mm512_shuffle_epi8(
         sorter->class_of, _mm512_min_epu8(above, _mm512_set1_epi8(WINDOW_EXPONENTS - 1)));
-    index->planes[2][group] = _mm512_movepi8_mask(classes);
-    index->planes[1][group] = _mm512_test_epi8_mask(classes, _mm512_set1_epi8(0x40));
-    index->planes[0][group] = _mm512_test_epi8_mask(classes, _mm512_set1_epi8(0x20));
+    index->planes[2][slot] = _mm512_movepi8_mask(classes);
+    index->planes[1][slot] = _mm512_test_epi8_mask(classes, _mm512_set1_epi8(0x40));
+    index->planes[0][slot] = _mm512_test_epi8_mask(classes, _mm512_set1_epi8(0x20));
 }
 
-/* The counts of eight groups' classes, as the eight bytes of each group's lane. */
-ALWAYS_INLINE __m512i count_eight_groups(const tile_index *index, size_t group, __mmask8 present) {
-    __m512i planes[CLASS_PLANES], counts = _mm512_setzero_si512();
-    for (size_t plane = 0; plane < CLASS_PLANES; plane++)
-        planes[plane] = _mm512_maskz_load_epi64(present, index->planes[plane] + group);
+/* How many elements of each class the groups of a row have. */
+ALWAYS_INLINE void count_row(const tile_index *index, size_t row, __m512i counts[CLASS_LIMIT]) {
+    __m512i low = _mm512_setzero_si512();
+    for (size_t class = 0; class < CLASS_LIMIT; class++)
+        counts[class] = low;
+#pragma GCC unroll 4
+    for (size_t slot = row * WORD_LANES; slot < (row + 1) * WORD_LANES; slot += 8) {
+        low = _mm512_load_si512(index->planes[0] + slot);
+        const __m512i middle = _mm512_load_si512(index->planes[1] + slot),
+                      high = _mm512_load_si512(index->planes[2] + slot);
 #define COUNT(class)                                                                               \
-    counts = _mm512_shrdi_epi64(                                                                   \
-        counts,                                                                                    \
-        _mm512_maskz_popcnt_epi64(                                                                 \
-            present, _mm512_ternarylogic_epi64(planes[2], planes[1], planes[0], 1 << (class))),    \
-        8)
-    COUNT(0), COUNT(1), COUNT(2), COUNT(3), COUNT(4), COUNT(5), COUNT(6), COUNT(7);
+    counts[class] = _mm512_shrdi_epi64(                                                            \
+        counts[class],                                                                             \
+        _mm512_popcnt_epi64(_mm512_ternarylogic_epi64(high, middle, low, 1 << (class))), 16)
+        COUNT(0), COUNT(1), COUNT(2), COUNT(3), COUNT(4), COUNT(5), COUNT(6), COUNT(7);
 #undef COUNT
-    return counts;
+    }
 }
 
-/* Row g of `before` has a lane for each class, so the running sums need no shuffles. */
+/* Each lane plus all the lanes below it. */
+ALWAYS_INLINE __m512i running_sums(__m512i words) {
+#pragma GCC unroll 5
+    for (int step = 1; step < WORD_LANES; step *= 2)
+        words = _mm512_add_epi16(
+            words, _mm512_maskz_permutexvar_epi16(
+                       UINT32_MAX << step,
+                       _mm512_sub_epi16(counting_words(), _mm512_set1_epi16((short)step)), words));
+    return words;
+}
+
 static void count_classes(size_t groups, tile_index *index) {
-    _Alignas(64) uint64_t counts[TILE_GROUPS];
-    for (size_t group = 0; group < TILE_GROUPS; group += 8)
-        _mm512_store_si512(
-            counts + group,
-            count_eight_groups(index, group,
-                               (__mmask8)lowest_bits(groups - min_u64(group, groups))));
-    /* Gives the eight groups of class 0, then those of class 1, and so on. */
-    const __m512i by_class = _mm512_or_si512(
-        _mm512_and_si512(_mm512_slli_epi16(counting_bytes(), 3), _mm512_set1_epi8(0x38)),
-        _mm512_and_si512(_mm512_srli_epi16(counting_bytes(), 3), _mm512_set1_epi8(0x07)));
-    __m512i carried[2] = {0};
+    /* count_row() leaves the four quarters of a row interleaved. */
+    const __m512i in_order = _mm512_or_si512(_mm512_slli_epi16(counting_words(), 2),
+                                             _mm512_srli_epi16(counting_words(), 3));
     lookahead ahead = index->ahead;
-    for (size_t group = 0; group < TILE_GROUPS; group += 8) {
-        lookahead_fetch(&ahead, PC, true);
-        const __m512i bytes = _mm512_permutexvar_epi8(by_class, _mm512_load_si512(counts + group));
-        for (size_t half = 0; half < 2; half++) {
-            const __m512i own = _mm512_cvtepu8_epi16(half ? _mm512_extracti64x4_epi64(bytes, 1)
-                                                          : _mm512_castsi512_si256(bytes));
-            __m512i sums = _mm512_add_epi16(own, _mm512_slli_epi64(own, 16));
-            sums = _mm512_add_epi16(sums, _mm512_slli_epi64(sums, 32));
-            sums = _mm512_mask_add_epi16(sums, 0xF0F0F0F0, sums,
-                                         _mm512_shuffle_epi8(sums, _mm512_set1_epi16(0x0706)));
-            const __m512i before = _mm512_add_epi16(carried[half], _mm512_sub_epi16(sums, own));
-            carried[half] = _mm512_add_epi16(carried[half],
-                                             _mm512_shuffle_epi8(sums, _mm512_set1_epi16(0x0F0E)));
-            int16_t (*rows)[TILE_GROUPS] = index->before + 4 * half;
-            _mm_store_si128((__m128i *)(rows[0] + group), _mm512_castsi512_si128(before));
-            _mm_store_si128((__m128i *)(rows[1] + group), _mm512_extracti32x4_epi32(before, 1));
-            _mm_store_si128((__m128i *)(rows[2] + group), _mm512_extracti32x4_epi32(before, 2));
-            _mm_store_si128((__m128i *)(rows[3] + group), _mm512_extracti32x4_epi32(before, 3));
+    __m512i sums[CLASS_LIMIT] = {0}, counts[CLASS_LIMIT];
+    for (size_t row = 0; row < ROWS; row++) {
+        lookahead_fetch(&ahead, 3, true);
+        count_row(index, row, counts);
+        const __mmask32 present = (__mmask32)lowest_bits((groups + ROWS - 1 - row) / ROWS);
+#pragma GCC unroll 8
+        for (size_t class = 0; class < CLASS_LIMIT; class++) {
+            _mm512_store_si512(index->before[class] + row * WORD_LANES, sums[class]);
+            sums[class] = _mm512_add_epi16(
+                sums[class], _mm512_maskz_permutexvar_epi16(present, in_order, counts[class]));
         }
     }
     index->ahead.at = ahead.at;
-    uint16_t totals[CLASS_LIMIT][8];
-    memcpy(totals, carried, sizeof totals);
-    for (size_t class = 0; class < CLASS_LIMIT; class++)
-        index->totals[class] = totals[class][0];
+#pragma GCC unroll 8
+    for (size_t class = 0; class < CLASS_LIMIT; class++) {
+        const __m512i through = running_sums(sums[class]);
+        const __m512i earlier = _mm512_sub_epi16(through, sums[class]);
+        for (__m512i *row = (__m512i *)index->before[class], *end = row + ROWS; row < end; row++)
+            *row = _mm512_add_epi16(*row, earlier);
+        index->totals[class] =
+            (uint32_t)_mm_extract_epi16(_mm512_extracti32x4_epi32(through, 3), 7);
+    }
 }
 
-/* It compares if `next` is given, and indexes if `given` is. Both are known when it is compiled. */
+/* Each caller fixes `comparing` and `indexing`, and gives only what those need. */
 ALWAYS_INLINE size_t scan(const uint8_t *base, const uint8_t *next, size_t length, unsigned width,
                           bool comparing, const classifier *given, tile_index *index, bool indexing,
                           uint32_t first, uint32_t *positions) {
@@ -202,13 +213,13 @@ ALWAYS_INLINE size_t scan(const uint8_t *base, const uint8_t *next, size_t lengt
         if (comparing)
             compare_group(base + at, next + at, width, ALL_OF_GROUP, differences + group);
         if (indexing)
-            classify_group(base + at, &sorter, width, ALL_OF_GROUP, index, group);
+            classify_group(base + at, &sorter, width, ALL_OF_GROUP, index, slot_of_group(group));
     }
     const uint64_t rest = lowest_bits(length % GROUP_ELEMENTS);
     if (rest && comparing)
         compare_group(base + at, next + at, width, rest, differences + group);
     if (rest && indexing)
-        classify_group(base + at, &sorter, width, rest, index, group);
+        classify_group(base + at, &sorter, width, rest, index, slot_of_group(group));
     group += rest != 0;
     if (indexing)
         count_classes(group, index);
@@ -274,68 +285,73 @@ static size_t pick_class(const ranked_changes *c, size_t count, unsigned class,
     return picked;
 }
 
-/* Entry `at` of a table of 256 words, for each lane. */
-ALWAYS_INLINE __m512i look_up(const __m512i table[8], __m512i at) {
-    const __mmask32 odd = _mm512_test_epi16_mask(at, _mm512_set1_epi16(64)),
-                    high = _mm512_test_epi16_mask(at, _mm512_set1_epi16(128));
-    __m512i quarters[4];
-    for (size_t i = 0; i < 4; i++)
-        quarters[i] = _mm512_permutex2var_epi16(table[2 * i], at, table[2 * i + 1]);
-    return _mm512_mask_blend_epi16(high, _mm512_mask_blend_epi16(odd, quarters[0], quarters[1]),
-                                   _mm512_mask_blend_epi16(odd, quarters[2], quarters[3]));
-}
-
-/* Finds the groups of 32 ranks at once, by halving. Takes from each the count before its group. */
-ALWAYS_INLINE __m512i find_groups(const int16_t *before, __m512i *ranks) {
-    __m512i table[8], groups = _mm512_setzero_si512(), passed = groups;
-    for (size_t i = 0; i < 8; i++)
-        table[i] = _mm512_load_si512(before + WORD_LANES * i);
-    const __m512i coarse = look_up(table, _mm512_slli_epi16(counting_words(), 3));
-#pragma GCC unroll 8
-    for (short step = TILE_GROUPS / 2; step; step /= 2) {
-        const __m512i trial = _mm512_or_si512(groups, _mm512_set1_epi16(step));
-        const __m512i count = step >= 8
-                                  ? _mm512_permutexvar_epi16(_mm512_srli_epi16(trial, 3), coarse)
-                                  : look_up(table, trial);
-        const __mmask32 beyond = _mm512_cmple_epu16_mask(count, *ranks);
-        groups = _mm512_mask_mov_epi16(groups, beyond, trial);
-        passed = _mm512_mask_mov_epi16(passed, beyond, count);
+/* Finds the slots of 32 ranks at once: the column by halving, and then the row. Takes from each
+ * rank the count before its group. */
+ALWAYS_INLINE __m512i find_slots(const int16_t *before, __m512i *ranks) {
+    const __m512i first_row = _mm512_load_si512(before);
+    __m512i column = _mm512_setzero_si512();
+#pragma GCC unroll 5
+    for (short step = WORD_LANES / 2; step; step /= 2) {
+        const __m512i trial = _mm512_or_si512(column, _mm512_set1_epi16(step));
+        column = _mm512_mask_mov_epi16(
+            column, _mm512_cmple_epu16_mask(_mm512_permutexvar_epi16(trial, first_row), *ranks),
+            trial);
     }
-    *ranks = _mm512_sub_epi16(*ranks, passed);
-    return groups;
+    /* A later row's count is above the rank, so what is left of the rank wraps around. */
+    __m512i rest = _mm512_sub_epi16(*ranks, _mm512_permutexvar_epi16(column, first_row));
+    __m512i beyond = _mm512_setzero_si512();
+#pragma GCC unroll 7
+    for (size_t row = 1; row < ROWS; row++) {
+        const __m512i left = _mm512_sub_epi16(
+            *ranks, _mm512_permutexvar_epi16(column, _mm512_load_si512(before + row * WORD_LANES)));
+        rest = _mm512_min_epu16(rest, left);
+        beyond = _mm512_add_epi16(beyond, _mm512_srai_epi16(left, 15));
+    }
+    *ranks = rest;
+    const __m512i row = _mm512_add_epi16(beyond, _mm512_set1_epi16(ROWS - 1));
+    return _mm512_or_si512(column, _mm512_slli_epi16(row, 5));
 }
 
-static size_t select_ranks(tile_index *index, unsigned class, uint32_t earlier,
-                           const uint32_t *ranks, uint32_t first, uint32_t *restrict positions) {
-    const uint64_t flips[] = {class_flips[class][0], class_flips[class][1], class_flips[class][2]};
-    const __m512i offset = _mm512_set1_epi32((int)earlier),
-                  total = _mm512_set1_epi32((int)index->totals[class]);
+/* All classes are searched before any result is used, so that the searches overlap. */
+static size_t select_changes(tile_index *index, parsed_changes *c, uint32_t first,
+                             uint32_t *restrict positions, uint32_t *restrict differences) {
+    /* A change's slot, and above its rank within the group, its class. */
+    uint16_t slots[TILE_ELEMENTS + WORD_LANES], rests[TILE_ELEMENTS + WORD_LANES];
     lookahead ahead = index->ahead;
     size_t count = 0;
-    for (size_t found = WORD_LANES; found == WORD_LANES; count += found) {
-        const __m512i low = _mm512_sub_epi32(_mm512_loadu_si512(ranks + count), offset),
-                      high = _mm512_sub_epi32(_mm512_loadu_si512(ranks + count + 16), offset);
-        found = _tzcnt_u32(_mm512_kunpackw(_mm512_cmpge_epu32_mask(high, total),
-                                           _mm512_cmpge_epu32_mask(low, total)));
-        if (!found)
-            break;
-        lookahead_fetch(&ahead, PS, false);
-        __m512i within =
-            _mm512_permutex2var_epi16(low, _mm512_slli_epi16(counting_words(), 1), high);
-        _Alignas(64) uint16_t groups[WORD_LANES], rests[WORD_LANES];
-        _mm512_store_si512(groups, find_groups(index->before[class], &within));
-        _mm512_store_si512(rests, within);
-        for (size_t i = 0; i < found; i++) {
-            lookahead_fetch(&ahead, PT, false);
-            const uint64_t members = class_members(index, groups[i], flips);
-            positions[count + i] =
-                first + groups[i] * (uint32_t)GROUP_ELEMENTS +
-                (uint32_t)_tzcnt_u64(_pdep_u64((uint64_t)1 << rests[i], members));
+    for (unsigned class = 0; class < c->classes; class++) {
+        const __m512i earlier = _mm512_set1_epi32((int)c->earlier[class]),
+                      total = _mm512_set1_epi32((int)index->totals[class]);
+        for (size_t found = WORD_LANES; found == WORD_LANES; count += found) {
+            const uint32_t *ranks = c->ranks + c->next[class];
+            const __m512i low = _mm512_sub_epi32(_mm512_loadu_si512(ranks), earlier),
+                          high = _mm512_sub_epi32(_mm512_loadu_si512(ranks + 16), earlier);
+            found = _tzcnt_u32(_mm512_kunpackw(_mm512_cmpge_epu32_mask(high, total),
+                                               _mm512_cmpge_epu32_mask(low, total)));
+            lookahead_fetch(&ahead, 6, false);
+            __m512i within =
+                _mm512_permutex2var_epi16(low, _mm512_slli_epi16(counting_words(), 1), high);
+            _mm512_storeu_si512(slots + count, find_slots(index->before[class], &within));
+            _mm512_storeu_si512(rests + count,
+                                _mm512_or_si512(within, _mm512_set1_epi16((short)(class << 8))));
+            memcpy(differences + count, c->differences + c->next[class],
+                   WORD_LANES * sizeof *differences);
+            c->next[class] += found;
         }
+        c->earlier[class] += index->totals[class];
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (i % 2)
+            lookahead_fetch(&ahead, 1, false);
+        const uint8_t slot = (uint8_t)slots[i], group = (uint8_t)(slot << 3 | slot >> 5);
+        const uint64_t members = class_members(index, slot, class_flips[rests[i] >> 8]);
+        positions[i] = first + group * (uint32_t)GROUP_ELEMENTS +
+                       (uint32_t)_tzcnt_u64(_pdep_u64((uint64_t)1 << rests[i] % 64, members));
     }
     index->ahead.at = ahead.at;
     return count;
 }
 
-const kernel kernel_avx512 = {find_changes, list_set_bits, index_tile, scan_tile, rank,
-                              select_ranks, pick_class,    put_class,  get_class};
+const kernel kernel_avx512 = {find_changes, list_set_bits,  index_tile,     scan_tile,
+                              rank,         select_changes, pick_class,     put_class,
+                              get_class,    split_words,    range_of_bytes, put_backwards};

@@ -29,15 +29,20 @@ typedef struct {
     unsigned pending_count;
 } bit_writer;
 
-/* At most 56 bits. */
-ALWAYS_INLINE void bits_put(bit_writer *out, uint64_t bits, unsigned count) {
+/* At most 56 bits, with no look at the limit. */
+ALWAYS_INLINE void bits_put_unchecked(bit_writer *out, uint64_t bits, unsigned count) {
     out->pending |= bits << out->pending_count;
     out->pending_count += count;
     element_store(out->at, 0, 8, out->pending);
     out->at += out->pending_count / 8;
-    out->at = out->at < out->limit ? out->at : out->limit;
     out->pending >>= out->pending_count & ~7U;
     out->pending_count %= 8;
+}
+
+/* At most 56 bits. */
+ALWAYS_INLINE void bits_put(bit_writer *out, uint64_t bits, unsigned count) {
+    bits_put_unchecked(out, bits, count);
+    out->at = out->at < out->limit ? out->at : out->limit;
 }
 
 /* Pads the stream that began at `start`, and returns its size, or SIZE_MAX if it did not fit. */

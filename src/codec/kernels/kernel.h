@@ -2,8 +2,8 @@
  * results. Inputs need not be aligned. */
 #pragma once
 
+#include "base/lookahead.h"
 #include "codec/kernels/bits.h"
-#include "codec/kernels/fetch.h"
 
 #define CLASS_LIMIT 8
 #define CLASS_PLANES 3
@@ -15,6 +15,8 @@
 /* The calls that list positions may write this many entries past their result. */
 #define POSITION_SLACK 16
 #define CLASS_SLACK 32
+/* Without it, a group's planes would compete for one place in the cache. */
+#define PLANE_PADDING 8
 
 /* Sorts floats into classes: class_of[clamp(exponent - lowest, 0, 15)]. */
 typedef struct {
@@ -25,10 +27,11 @@ typedef struct {
 
 /* Turns a position in a tile into its rank among the elements of its class, and back. */
 typedef struct {
-    /* Bit i of planes[p][g] is bit p of the class of element 64 g + i. */
-    _Alignas(64) uint64_t planes[CLASS_PLANES][TILE_GROUPS];
+    /* Bit i of planes[p][g] is bit p of the class of element 64 g + i. A kernel may keep the groups
+     * in an order of its own, here and in `before`. */
+    _Alignas(64) uint64_t planes[CLASS_PLANES][TILE_GROUPS + PLANE_PADDING];
     /* How many elements of each class lie before each group, and before every 16th group. */
-    int16_t before[CLASS_LIMIT][TILE_GROUPS];
+    _Alignas(64) int16_t before[CLASS_LIMIT][TILE_GROUPS];
     int16_t before_sixteenth[CLASS_LIMIT][TILE_GROUPS / 16];
     /* A short tile counts as if it were filled up with zeros to a whole group. */
     uint32_t totals[CLASS_LIMIT];
@@ -47,6 +50,14 @@ typedef struct {
     uint32_t earlier[CLASS_LIMIT]; /* elements of each class in the tiles already ranked */
 } ranked_changes;
 
+/* A block's changes in order of class, as the decoder works through its tiles. */
+typedef struct {
+    const uint32_t *ranks, *differences; /* each class's ranks end with one beyond the block */
+    unsigned classes;
+    size_t next[CLASS_LIMIT];      /* each class's first change that is still to be made */
+    uint32_t earlier[CLASS_LIMIT]; /* elements of each class in the tiles already done */
+} parsed_changes;
+
 static inline void ranked_changes_sort_by(ranked_changes *c, classifier sorter) {
     c->sorter = sorter;
     memset(c->class_of_exponent, sorter.class_of[WINDOW_EXPONENTS - 1], 256);
@@ -54,6 +65,18 @@ static inline void ranked_changes_sort_by(ranked_changes *c, classifier sorter) 
     memcpy(c->class_of_exponent + sorter.lowest, sorter.class_of,
            min_u64(WINDOW_EXPONENTS, 256U - sorter.lowest));
 }
+
+/* Of some bytes: the lowest that is not zero, and the highest. */
+typedef struct {
+    unsigned lowest, highest;
+} byte_range;
+
+/* An entry has a code in its top bits, and the code's length in its lowest byte. `pairs` has an
+ * entry for each two symbols, read as a word. */
+typedef struct {
+    uint64_t singles[256];
+    uint64_t *pairs;
+} code_tables;
 
 typedef struct {
     /* Lists `first` plus the index of each element that differs, and returns how many. */
@@ -76,10 +99,11 @@ typedef struct {
      * the tile to `earlier`. */
     void (*rank)(tile_index *index, ranked_changes *changes, size_t from, size_t to);
 
-    /* The inverse of rank(), for one class: turns ranks into `first` plus a position. `ranks` must
-     * reach beyond this tile. It stops there, and returns how many it converted. */
-    size_t (*select)(tile_index *index, unsigned class, uint32_t earlier, const uint32_t *ranks,
-                     uint32_t first, uint32_t *positions);
+    /* The inverse of rank(): takes the changes that lie in the tile that was indexed, class by
+     * class, and returns how many. Lists `first` plus each one's position, and its difference. It
+     * may read and write CLASS_SLACK entries too many. */
+    size_t (*select)(tile_index *index, parsed_changes *changes, uint32_t first,
+                     uint32_t *positions, uint32_t *differences);
 
     /* Of the first `count` changes, copies out one class's, with gaps in place of ranks, and
      * returns how many. It may read `classes` up to a multiple of 64. */
@@ -95,6 +119,13 @@ typedef struct {
      * last rank plus one, which the caller must check, as damaged input can give any number. */
     uint64_t (*get_class)(bit_reader *in, uint32_t *ranks, uint32_t *differences, size_t count,
                           lookahead *ahead);
+
+    /* Rotates each 16-bit element left by one bit, and parts its two bytes. */
+    void (*split_words)(const uint8_t *data, size_t length, uint8_t *low, uint8_t *high);
+    byte_range (*range_of_bytes)(const uint8_t *bytes, size_t length);
+    /* Writes the symbols' codes, from the last symbol to the first. `out` must have room. */
+    void (*put_backwards)(bit_writer *out, const uint8_t *symbols, size_t count,
+                          const code_tables *codes);
 } kernel;
 
 extern const kernel kernel_portable, kernel_avx2, kernel_avx2_no_pdep, kernel_avx512, kernel_neon;

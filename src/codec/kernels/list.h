@@ -5,8 +5,8 @@
  * after AdamW's first step, is XORed with that value and then coded in the same way. */
 #pragma once
 
+#include "base/lookahead.h"
 #include "codec/kernels/bits.h"
-#include "codec/kernels/fetch.h"
 
 #define MAX_RICE_PARAMETER 31
 /* A list's Rice parameter is itself Rice-coded, with this parameter. */
@@ -212,7 +212,7 @@ static inline void list_get(bit_reader *shared, uint32_t *values, size_t count,
     bit_reader in = *shared;
     lookahead ahead = *shared_ahead;
     for (size_t i = 0; i < count;) {
-        lookahead_fetch(&ahead, PG, false);
+        lookahead_fetch(&ahead, QUICK_CODES / 2, false);
         if (i + QUICK_CODES <= count && get_quickly(&in, values + i, k))
             i += QUICK_CODES;
         else

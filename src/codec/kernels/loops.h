@@ -3,6 +3,7 @@
 #pragma once
 
 #include "codec/kernels/class_codes.h"
+#include "codec/kernels/planes.h"
 #include "codec/kernels/ranks.h"
 
 /* The address that a position is stored at depends on the changes before it. Where speculative
@@ -22,6 +23,10 @@ ALWAYS_INLINE unsigned count_at_most(const int16_t *counts, uint32_t rank);
 
 /* Writes the running sum before each of the counts, and returns their total. */
 ALWAYS_INLINE uint32_t running_sums(const uint8_t counts[TILE_GROUPS], int16_t before[TILE_GROUPS]);
+
+ALWAYS_INLINE size_t slot_of_group(size_t group) {
+    return group;
+}
 
 /* Lists the set bits. Most groups have under four changes, so four entries are always written: a
  * branch for each bit would be mispredicted half the time. */
@@ -189,30 +194,41 @@ ALWAYS_INLINE unsigned nth_bit_plainly(uint64_t bits, unsigned rank) {
 }
 
 ALWAYS_INLINE size_t select_with(unsigned (*nth_bit)(uint64_t, unsigned), tile_index *index,
-                                 unsigned class, uint32_t earlier, const uint32_t *ranks,
-                                 uint32_t first, uint32_t *restrict positions) {
-    const uint64_t flips[] = {class_flips[class][0], class_flips[class][1], class_flips[class][2]};
-    const int16_t *before = index->before[class];
-    const uint32_t total = index->totals[class];
+                                 parsed_changes *c, uint32_t first, uint32_t *restrict positions,
+                                 uint32_t *restrict differences) {
     lookahead ahead = index->ahead;
     size_t count = 0;
-    for (uint32_t rank; (rank = ranks[count] - earlier) < total; count++) {
-        lookahead_fetch(&ahead, 1, false);
-        size_t group = (size_t)16 * (count_at_most(index->before_sixteenth[class], rank) - 1);
-        group += count_at_most(before + group, rank) - 1;
-        positions[count] =
-            first + (uint32_t)group * GROUP_ELEMENTS +
-            nth_bit(class_members(index, group, flips), rank - (uint32_t)before[group]);
+    for (unsigned class = 0; class < c->classes; class ++) {
+        const uint64_t flips[] = {class_flips[class][0], class_flips[class][1],
+                                  class_flips[class][2]};
+        const int16_t *before = index->before[class];
+        const uint32_t *ranks = c->ranks + c->next[class];
+        const uint32_t total = index->totals[class], earlier = c->earlier[class];
+        size_t found = 0;
+        for (uint32_t rank; (rank = ranks[found] - earlier) < total; found++) {
+            lookahead_fetch(&ahead, 1, false);
+            size_t group = (size_t)16 * (count_at_most(index->before_sixteenth[class], rank) - 1);
+            group += count_at_most(before + group, rank) - 1;
+            positions[count + found] =
+                first + (uint32_t)group * GROUP_ELEMENTS +
+                nth_bit(class_members(index, group, flips), rank - (uint32_t)before[group]);
+        }
+        for (size_t i = 0; i < found; i += CLASS_SLACK)
+            memcpy(differences + count + i, c->differences + c->next[class] + i,
+                   CLASS_SLACK * sizeof *differences);
+        c->next[class] += found;
+        c->earlier[class] += total;
+        count += found;
     }
     index->ahead.at = ahead.at;
     return count;
 }
 
-static size_t select_plainly(tile_index *index, unsigned class, uint32_t earlier,
-                             const uint32_t *ranks, uint32_t first, uint32_t *positions) {
-    return select_with(nth_bit_plainly, index, class, earlier, ranks, first, positions);
+static size_t select_plainly(tile_index *index, parsed_changes *changes, uint32_t first,
+                             uint32_t *positions, uint32_t *differences) {
+    return select_with(nth_bit_plainly, index, changes, first, positions, differences);
 }
 
 #define KERNEL_WITH(select)                                                                        \
-    {find_changes, list_set_bits, index_tile, scan_tile, rank,                                     \
-     select,       pick_class,    put_class,  get_class}
+    {find_changes, list_set_bits, index_tile, scan_tile,   rank,           select,                 \
+     pick_class,   put_class,     get_class,  split_words, range_of_bytes, put_backwards}

@@ -3,6 +3,9 @@
 
 #include "codec/kernels/kernel.h"
 
+/* Where the index has a group. The kernel's file defines it. */
+ALWAYS_INLINE size_t slot_of_group(size_t group);
+
 /* As WITH_CONSTANT_WIDTH, for the widths that are coded by their exponent. */
 #define WITH_FLOAT_WIDTH(width, statement)                                                         \
     do {                                                                                           \
@@ -36,22 +39,35 @@ ALWAYS_INLINE void describe_changes(const ranked_changes *c, size_t from, size_t
     }
 }
 
-/* Two short loops overlap their loads better than one long one. */
-static void rank(tile_index *index, ranked_changes *c, size_t from, size_t to) {
-    WITH_FLOAT_WIDTH(c->sorter.width, describe_changes(c, from, to, WIDTH));
+ALWAYS_INLINE void rank_each(const tile_index *index, const ranked_changes *c, size_t from,
+                             size_t to, const lookahead *ahead) {
     const uint32_t *positions = c->positions;
     const uint8_t *classes = c->classes;
     uint32_t *restrict ranks = c->ranks;
-    lookahead ahead = index->ahead;
     for (size_t i = from; i < to; i++) {
-        lookahead_fetch(&ahead, 1, true);
-        size_t at = positions[i], group = at / GROUP_ELEMENTS % TILE_GROUPS, class = classes[i];
+        if (ahead) {
+            fetch_lines(ahead->base, ahead->at + (i - from) * LINE_BYTES, 1);
+            fetch_lines(ahead->next, ahead->at + (i - from) * LINE_BYTES, 1);
+        }
+        size_t at = positions[i], group = slot_of_group(at / GROUP_ELEMENTS % TILE_GROUPS),
+               class = classes[i];
         uint64_t before = class_members(index, group, class_flips[class])
                           << 1 << (~at % GROUP_ELEMENTS);
         ranks[i] = c->earlier[class] + (uint32_t)index->before[class][group] +
                    (uint32_t)__builtin_popcountll(before);
     }
-    index->ahead.at = ahead.at;
+}
+
+/* Two short loops overlap their loads better than one long one. */
+static void rank(tile_index *index, ranked_changes *c, size_t from, size_t to) {
+    WITH_FLOAT_WIDTH(c->sorter.width, describe_changes(c, from, to, WIDTH));
+    const lookahead ahead = index->ahead;
+    /* With more, the scan would have too little left to fetch during its own work. */
+    const size_t most = ahead.at < ahead.end ? TILE_GROUPS * c->sorter.width / 3 : 0;
+    const size_t fetched = min_u64(to - from, most);
+    rank_each(index, c, from, from + fetched, &ahead);
+    rank_each(index, c, from + fetched, to, NULL);
+    index->ahead.at += fetched * LINE_BYTES;
     for (unsigned class = 0; class < CLASS_LIMIT; class ++)
         c->earlier[class] += index->totals[class];
 }

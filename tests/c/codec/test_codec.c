@@ -240,7 +240,7 @@ static void unrelated_weights_take_at_most_a_hundredth_above_raw(void **state) {
 static void zstd_reads_every_frame_of_exponents(void **state) {
     (void)state;
     static uint8_t plane[BLOCK_MAX_LENGTH], frame[2 * BLOCK_MAX_LENGTH], back[BLOCK_MAX_LENGTH];
-    static uint32_t pairs[PAIR_TABLE_ENTRIES];
+    static uint64_t pairs[PAIR_TABLE_ENTRIES];
     const size_t lengths[] = {1024, 1027, 20000, 128 * KIB, 128 * KIB + 1, BLOCK_MAX_LENGTH};
     seeded random = {4};
     unsigned written = 0;

@@ -131,20 +131,36 @@ static void rank_naively(ranking *r, seeded *random, const classifier *sorter, c
     }
 }
 
-static bool selects(const kernel *k, tile_index *index, const ranking *r, unsigned class) {
-    static uint32_t ranks[TILE_ELEMENTS + 2 + CLASS_SLACK], wanted[TILE_ELEMENTS],
-        found[TILE_ELEMENTS + POSITION_SLACK];
-    size_t count = 0;
-    for (size_t i = 0; i < r->count; i++) {
-        if (r->classes[i] == class) {
-            ranks[count] = r->ranks[i];
-            wanted[count++] = FIRST + r->positions[i];
+static bool same_words(const uint32_t *a, const uint32_t *b, size_t count) {
+    return memcmp(a, b, count * sizeof *a) == 0;
+}
+
+static bool selects(const kernel *k, tile_index *index, const ranking *r, const uint32_t *moves) {
+    enum {
+        ROOM = TILE_ELEMENTS + (size_t)2 * CLASS_LIMIT + CLASS_SLACK
+    };
+    static uint32_t ranks[ROOM], differences[ROOM], wanted[2][ROOM], found[2][ROOM];
+    parsed_changes changes = {.ranks = ranks, .differences = differences, .classes = CLASS_LIMIT};
+    size_t count = 0, ends[CLASS_LIMIT];
+    for (size_t class = 0, at = 0; class < CLASS_LIMIT; class++) {
+        changes.next[class] = at;
+        changes.earlier[class] = r->earlier[class];
+        for (size_t i = 0; i < r->count; i++) {
+            if (r->classes[i] != class)
+                continue;
+            ranks[at] = r->ranks[i];
+            wanted[1][count] = differences[at++] = moves[i];
+            wanted[0][count++] = FIRST + r->positions[i];
         }
+        ends[class] = at;
+        ranks[at++] = r->earlier[class] + r->totals[class]; /* the next tile's first */
+        ranks[at++] = UINT32_MAX;
     }
-    ranks[count] = r->earlier[class] + r->totals[class]; /* the next tile's first */
-    ranks[count + 1] = UINT32_MAX;
-    return k->select(index, class, r->earlier[class], ranks, FIRST, found) == count &&
-           memcmp(found, wanted, count * sizeof *found) == 0;
+    bool right = k->select(index, &changes, FIRST, found[0], found[1]) == count;
+    for (size_t class = 0; class < CLASS_LIMIT; class++)
+        right &= changes.next[class] == ends[class] && changes.earlier[class] == ranks[ends[class]];
+    return right && same_words(found[0], wanted[0], count) &&
+           same_words(found[1], wanted[1], count);
 }
 
 static bool picks_and_codes(const kernel *k, const ranked_changes *changes, size_t count,
@@ -184,17 +200,13 @@ static void change_tile(seeded *random, const ranking *r, unsigned width, uint8_
     }
 }
 
-static bool same_words(const uint32_t *a, const uint32_t *b, size_t count) {
-    return memcmp(a, b, count * sizeof *a) == 0;
-}
-
 /* Returns the name of the call that went wrong, if one did. */
 static const char *check_tile(const kernel *k, const ranking *wanted, const uint32_t *differences,
                               ranked_changes *changes, size_t length) {
     static tile_index index;
     static uint32_t found[TILE_ELEMENTS + POSITION_SLACK];
     const size_t count = wanted->count;
-    index.ahead = (lookahead){changes->base, changes->next, 0, length * changes->sorter.width};
+    index.ahead = lookahead_start(changes->base, changes->next, length * changes->sorter.width);
     if (k->scan_tile(changes->base, changes->next, length, &changes->sorter, &index, FIRST,
                      found) != count ||
         !same_words(index.totals, wanted->totals, CLASS_LIMIT))
@@ -208,19 +220,17 @@ static const char *check_tile(const kernel *k, const ranking *wanted, const uint
         !same_words(changes->differences, differences, count))
         return "rank";
     memset(&index, 0xFF, sizeof index);
-    index.ahead = (lookahead){changes->base, changes->base, 0, 0};
+    index.ahead = lookahead_start(changes->base, changes->base, 0);
     k->index_tile(changes->base, length, &changes->sorter, &index);
     for (unsigned class = 0; class < CLASS_LIMIT; class++) {
         if (changes->earlier[class] != wanted->earlier[class] + wanted->totals[class])
             return "rank";
         if (index.totals[class] != wanted->totals[class])
             return "index_tile";
-        if (!selects(k, &index, wanted, class))
-            return "select";
         if (!picks_and_codes(k, changes, count, class))
             return "pick_class, put_class or get_class";
     }
-    return NULL;
+    return selects(k, &index, wanted, differences) ? NULL : "select";
 }
 
 static const char *ranks_and_selects(const kernel *k, seeded *random, const dtype *type,
