@@ -60,9 +60,9 @@ ALWAYS_INLINE scan_pace lookahead_pace(lookahead *ahead, const uint8_t *tile, si
     return (scan_pace){ahead->base, ahead->next, at, (ahead->at - at) / max_u64(groups, 1)};
 }
 
-ALWAYS_INLINE void pace_fetch(scan_pace *pace, unsigned width, bool both) {
-    fetch_lines(pace->base, pace->at, width);
+ALWAYS_INLINE void pace_fetch(scan_pace *scan, unsigned width, bool both) {
+    fetch_lines(scan->base, scan->at, width);
     if (both)
-        fetch_lines(pace->next, pace->at, width);
-    pace->at += pace->step;
+        fetch_lines(scan->next, scan->at, width);
+    scan->at += scan->step;
 }

@@ -1,4 +1,5 @@
-/* A delta's size and the codec's times, from the tables of docs/benchmarks/codec.md. */
+/* A delta's size, from docs/benchmarks/codec.md, and the codec's times. Those are the first
+ * release's on a Zen 3, so they err on the slow side. */
 #include "sim/plan.h"
 
 #include <math.h>
@@ -18,7 +19,7 @@ static const codec_pace encoding_pace = {0.112, 2.75, 1.45}, decoding_pace = {0.
 /* The quantized layers against the same in bf16: their changes, their delta, and their anchor. */
 static const struct {
     double changes, delta, anchor;
-} formats[] = {[PLAN_FP8] = {1 / 11.9, 1 / 8.7, 0.62}, [PLAN_INT8] = {1 / 28.9, 1 / 15.0, 0.68}};
+} formats[] = {[PLAN_FP8] = {1 / 11.9, 1 / 8.7, 0.62}, [PLAN_INT8] = {1 / 28.9, 1 / 15.0, 0.67}};
 
 /* A follower drafts its patch while it decodes, for up to DRAFTED_SHARE of the elements. The paces
  * are seconds per GB of model on one thread, if every element changed. */
