@@ -13,8 +13,8 @@ LEAST_S = 0.001
 # Assumed.
 PAUSE_S = 1
 COPY_BYTES_A_SECOND = 25e9
-# Measured for the first release, on a Zen 3: the codec's case late-1, with two threads to encode, and
-# drafts that are joined into fresh memory.
+# Measured for the first release, on a Zen 3: the codec's case late-1, with two threads to encode,
+# and drafts that are joined into fresh memory.
 ENCODE_BYTES_A_SECOND = {"adaptive": 7.21e9, "varint": 7.21e9, "dense": 2 * 0.69e9}
 STAGE_BYTES_A_SECOND = 268e6 / 0.0045
 # The paper's 5 s for an 8B model.
