@@ -286,6 +286,12 @@ SPW_API void spw_follower_end_update(spw_follower *follower, int applied);
 SPW_API spw_status spw_follower_preview_update(spw_follower *follower, uint32_t timeout_ms,
                                                const spw_update **update, spw_error *err);
 
+/* Shows the staged version with every tensor whole, whether or not it has been applied, as for
+ * loading one more copy of the model. Jobs go on. It does not wait: while a version is being
+ * decoded it gives SPW_TIMEOUT. spw_follower_end_update() ends it, and ignores `applied`. */
+SPW_API spw_status spw_follower_view_weights(spw_follower *follower, const spw_update **update,
+                                             spw_error *err);
+
 /* Makes updates wait for every tensor's `contents`. This lasts until the next update has been begun
  * and ended. Call it when a preview shows that the engine cannot use the patches. */
 SPW_API void spw_follower_require_contents(spw_follower *follower);

@@ -87,7 +87,7 @@ void batch_list_on_up(batch_list *list) {
 /* False if memory ran out, in which case the next turn tries again. */
 static bool send_jobs(const spw_client_options *options, struct batch *b, conn *hub) {
     submitted_job *jobs = calloc(b->count - b->sent, sizeof *jobs);
-    uint8_t *conversations = calloc((b->count - b->sent) * sizeof(uint64_t), 1);
+    uint8_t *conversations = calloc(b->count - b->sent, sizeof(uint8_t[8]));
     if (!jobs || !conversations) {
         free(jobs);
         free(conversations);

@@ -151,7 +151,7 @@ static holding staged_weights(const client *c) {
     return (holding){true, c->weights.held.number, c->weights.held.digest};
 }
 
-static spw_status describe_update(spw_follower *f, spw_error *err) {
+static spw_status describe_update(spw_follower *f, const patch *changes, spw_error *err) {
     const model *weights = follower_weights(f);
     const manifest *m = &weights->manifest;
     f->update_tensors = calloc(m->tensor_count + 1, sizeof *f->update_tensors);
@@ -164,7 +164,7 @@ static spw_status describe_update(spw_follower *f, spw_error *err) {
     bool at_rest = f->client.weights.use == WEIGHTS_IDLE;
     for (size_t i = 0; i < m->tensor_count; i++) {
         const tensor_info *t = &m->tensors[i];
-        tensor_patch owed = patch_of_tensor(&f->client.weights.patch, i);
+        tensor_patch owed = patch_of_tensor(changes, i);
         f->update_tensors[i] =
             (spw_tensor_update){.tensor = {t->name, t->type->name, t->shape, t->rank},
                                 .whole = owed.whole ? weights->places[i].memory : NULL,
@@ -210,7 +210,7 @@ static spw_status await_update(spw_follower *f, bool preview, int64_t deadline, 
     if (f->patch_outdated)
         patch_free(&c->weights.patch);
     f->patch_outdated = false;
-    TRY(describe_update(f, err));
+    TRY(describe_update(f, &c->weights.patch, err));
     weights_set_reader(&c->weights, READER_READING);
     f->previewing = preview;
     f->previewed = staged_weights(c);
@@ -235,6 +235,24 @@ spw_status spw_follower_begin_update(spw_follower *f, uint32_t timeout_ms,
 spw_status spw_follower_preview_update(spw_follower *f, uint32_t timeout_ms,
                                        const spw_update **update, spw_error *err) {
     return open_update(f, true, timeout_ms, update, err);
+}
+
+static spw_status begin_view(spw_follower *f, spw_error *err) {
+    client *c = &f->client;
+    TRY(require_no_update(f, err));
+    if (!c->weights.staged || c->weights.use != WEIGHTS_IDLE)
+        return FAIL(err, SPW_TIMEOUT, "no version is whole in memory just now");
+    TRY(describe_update(f, &(patch){0}, err));
+    weights_set_reader(&c->weights, READER_READING);
+    f->previewing = true;
+    return SPW_OK;
+}
+
+spw_status spw_follower_view_weights(spw_follower *f, const spw_update **update, spw_error *err) {
+    client_lock(&f->client);
+    spw_status status = begin_view(f, err);
+    *update = status == SPW_OK ? &f->update : NULL;
+    return client_unlock(&f->client, status);
 }
 
 static void note_engine_holds(spw_follower *f, holding weights) {

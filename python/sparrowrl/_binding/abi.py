@@ -263,6 +263,7 @@ FALLIBLE: dict[str, tuple[Any, ...]] = {
     "spw_follower_open": (POINTER(spw_client_options), POINTER(_handle)),
     "spw_follower_get_state": (_handle, POINTER(spw_follower_state)),
     "spw_follower_begin_update": (_handle, c_uint32, POINTER(POINTER(spw_update))),
+    "spw_follower_view_weights": (_handle, POINTER(POINTER(spw_update))),
     "spw_follower_preview_update": (_handle, c_uint32, POINTER(POINTER(spw_update))),
     "spw_follower_reset_engine": (_handle, c_uint32, c_int),
     "spw_follower_await_base": (_handle, c_uint32, POINTER(spw_base)),

@@ -176,6 +176,24 @@ static void a_preview_stops_no_job_and_activates_nothing(void **state) {
     activate(x.actor, 2);
 }
 
+static void a_view_shows_applied_weights_whole_and_changes_nothing(void **state) {
+    run x = start(*state, DEFAULTS, 1);
+    SUBMIT(x.trainer, 0, 0, "p");
+    const spw_job *job = take(x.actor);
+    const spw_update *update, *second;
+    assert_ok(spw_follower_view_weights(x.actor, &update, &test_error));
+    assert_version(update->version, &x.first);
+    assert_non_null(update->tensors[0].whole);
+    assert_fails(spw_follower_view_weights(x.actor, &second, &test_error), SPW_INVALID, "not been");
+    echo(x.actor, job);
+    spw_follower_end_update(x.actor, 0);
+    assert_version(collect_all(x.trainer, 0, 1)->versions, &x.first);
+    assert_fails(spw_follower_begin_update(x.actor, 0, &update, &test_error), SPW_TIMEOUT, "");
+
+    publish_fill(x.trainer, 1);
+    activate(x.actor, 1);
+}
+
 static void a_new_engine_starts_from_whole_tensors_on_its_own_terms(void **state) {
     run x = start(*state, (spw_client_options){.in_flight = 1}, 1);
     SUBMIT(x.trainer, 0, 0, "p", "q");
@@ -437,6 +455,7 @@ int main(void) {
         RIG_TEST(activation_in_flight_names_every_version),
         RIG_TEST(a_failed_update_spoils_the_jobs_in_flight),
         RIG_TEST(a_preview_stops_no_job_and_activates_nothing),
+        RIG_TEST(a_view_shows_applied_weights_whole_and_changes_nothing),
         RIG_TEST(a_new_engine_starts_from_whole_tensors_on_its_own_terms),
         RIG_TEST(no_lease_comes_without_a_verified_activation),
         RIG_TEST(a_draining_actor_ends_what_it_has_started),
