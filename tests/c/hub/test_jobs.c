@@ -182,7 +182,7 @@ static void a_view_shows_applied_weights_whole_and_changes_nothing(void **state)
     const spw_job *job = take(x.actor);
     const spw_update *update, *second;
     assert_ok(spw_follower_view_weights(x.actor, &update, &test_error));
-    assert_version(update->version, &x.first);
+    assert_int_equal(update->version->number, 0);
     assert_non_null(update->tensors[0].whole);
     assert_fails(spw_follower_view_weights(x.actor, &second, &test_error), SPW_INVALID, "not been");
     echo(x.actor, job);

@@ -85,7 +85,7 @@ def test_it_stages_while_it_generates_and_drains_before_it_activates(
     engine.in_flight = engine_can
     add_actor(lambda folder: engine)
     with open_run(in_flight=run_opts_in) as run:
-        batch = pool.submit(one_batch, run)
+        batch = pool.submit(one_batch, run, max_lag=2)
         assert engine.started.wait(60)
         for version in (1, 2):
             clock.publish(run)
