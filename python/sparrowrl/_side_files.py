@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,30 +25,58 @@ def side_files(
 
     The config names `dtype`, by default bf16, as the one to serve in.
     """
-    import torch
-
     from sparrowrl._weights.wrappers import strip_wrappers
 
     bare: Any = strip_wrappers(model).model
     if not hasattr(bare, "save_pretrained"):
         raise InvalidError(f"{type(bare).__name__} is not a transformers model")
     config = copy.deepcopy(bare.config)
-    untied = _has_own_head(bare)
-    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-        if part is not None:
-            part.dtype = dtype or torch.bfloat16
-            if untied and getattr(part, "tie_word_embeddings", False):
+    if _has_own_head(bare):
+        for part in _parts_of(config):
+            if getattr(part, "tie_word_embeddings", False):
                 part.tie_word_embeddings = False
     config.architectures = [type(bare).__name__]
+    generation = bare.generation_config if bare.can_generate() else None
+    return files_of(config, generation, tokenizer, dtype)
+
+
+def files_of(
+    config: Any,  # noqa: ANN401
+    generation: Any,  # noqa: ANN401
+    tokenizer: PreTrainedTokenizerBase | None,
+    dtype: torch.dtype | None,
+) -> dict[str, bytes]:
+    import torch
+
+    config = copy.deepcopy(config)
+    for part in _parts_of(config):
+        part.dtype = dtype or torch.bfloat16
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        if bare.can_generate():
+        if generation is not None:
             # Avoid its save_pretrained(), which refuses valid settings of published models.
-            bare.generation_config.to_json_file(Path(folder, "generation_config.json"))
+            generation.to_json_file(Path(folder, "generation_config.json"))
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+        return read_files(Path(folder))
+
+
+def read_files(folder: Path) -> dict[str, bytes]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    # The library has refused any name that leads out of a folder.
+    for name, contents in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(contents)
+
+
+def _parts_of(config: Any) -> list[Any]:  # noqa: ANN401
+    parts = (getattr(config, name) for name in config.sub_configs)
+    return [config, *(part for part in parts if part is not None)]
 
 
 def _has_own_head(model: Any) -> bool:  # noqa: ANN401

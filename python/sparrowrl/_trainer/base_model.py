@@ -18,8 +18,11 @@ def base_of(model: object) -> str | None:
     from sparrowrl._weights import unwrap
 
     bare = unwrap(model) if isinstance(model, torch.nn.Module) else None
-    source = str(getattr(bare, "name_or_path", None) or "")
-    folder = Path(source) if source and Path(source).is_dir() else _find_in_cache(source, bare)
+    return base_named(str(getattr(bare, "name_or_path", None) or ""), getattr(bare, "config", None))
+
+
+def base_named(source: str, config: object) -> str | None:
+    folder = Path(source) if source and Path(source).is_dir() else _find_in_cache(source, config)
     found = _CACHED.fullmatch(folder.absolute().as_posix()) if folder else None
     return f"{found[1].replace('--', '/')}@{found[2]}" if found else None
 
@@ -35,15 +38,15 @@ def base_options(base: str | bool, model: object, step: int) -> dict[str, bytes 
     return {"base_repository": to_text(repository), "base_revision": to_text(revision)}
 
 
-def _find_in_cache(name: str, model: object) -> Path | None:
+def _find_in_cache(name: str, config: object) -> Path | None:
     if not name:
         return None
     from huggingface_hub import try_to_load_from_cache
 
     # Newer releases of transformers do not record the commit, which leaves the main branch's.
-    commit = getattr(getattr(model, "config", None), "_commit_hash", None)
+    commit = getattr(config, "_commit_hash", None)
     try:
-        config = try_to_load_from_cache(name, "config.json", revision=commit)
+        found = try_to_load_from_cache(name, "config.json", revision=commit)
     except ValueError:  # It is no repository's name.
         return None
-    return Path(config).parent if isinstance(config, str) else None
+    return Path(found).parent if isinstance(found, str) else None

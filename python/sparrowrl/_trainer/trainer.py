@@ -22,6 +22,7 @@ from sparrowrl._binding.library import (
     to_unsigned,
 )
 from sparrowrl._errors import CancelledError, InvalidError, RefusedError, WaitTimeoutError
+from sparrowrl._loading import require_packages
 from sparrowrl._result_checks import vocabulary_of
 from sparrowrl._rollouts import Job
 from sparrowrl._trainer import broadcast
@@ -38,12 +39,14 @@ from sparrowrl._trainer.rewards import Rewards, as_rewards
 from sparrowrl._trainer.saved_state import Progress, progress_from_dict
 from sparrowrl._trainer.scoring import Background, Scorer
 from sparrowrl._trainer.single_jobs import MOST_OPEN_JOBS, SingleJobs
+from sparrowrl._trainer.step_labels import StepLabels
 from sparrowrl._trainer.submissions import Submissions
 
 if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedTokenizerBase
 
+    from sparrowrl._gateway.server import Gateway
     from sparrowrl._trainer.logprob_gaps import Scored
     from sparrowrl._weights import Tensors
 
@@ -115,6 +118,9 @@ class Trainer(PublisherBase):
             raise InvalidError("give a tokenizer or files, not both")
         _require_integer("max_open_jobs", max_open_jobs, 1, MOST_OPEN_JOBS)
         self._model, self._dtype, self._quantize = model, dtype, quantize
+        self._files, self._name = files, _name_of(model)
+        self._steps = StepLabels()
+        self._gateways: weakref.WeakSet[Gateway] = weakref.WeakSet()
         self._progress = Progress(seed=to_unsigned("seed", seed, bits=63, least=0), step=step)
         # A quantized version shares few tensors with the model that it was loaded from.
         base = False if quantize and base is True else base
@@ -162,6 +168,7 @@ class Trainer(PublisherBase):
             raise
         # The latest versions that are steps of one training, with none lost or rolled back between.
         self._unbroken = range(first, first + 1)
+        self._steps.note(first, step)
 
     def publish(
         self,
@@ -304,6 +311,38 @@ class Trainer(PublisherBase):
             raise InvalidError("a state was loaded: publish() its weights before generate()")
         allowed = self._unbroken[-1 - max_lag :]
         return self._singles.start(job, allowed.start, conversation, timeout)
+
+    def gateway(
+        self,
+        *,
+        listen: str = "127.0.0.1:0",
+        api_key: str | None = None,
+        max_lag: int = 0,
+        max_open_requests: int = 4096,
+    ) -> Gateway:
+        """Serves the actors as one OpenAI-compatible endpoint, until it is closed.
+
+        Each request runs as generate() with `max_lag`. `listen` is HOST:PORT, by default a free
+        port of loopback, and the key is by default a new one. Only rank 0 calls it.
+        """
+        _require_integer("max_lag", max_lag, 0)
+        _require_integer("max_open_requests", max_open_requests, 1, MOST_OPEN_JOBS)
+        if self._ranks.rank > 0:
+            raise InvalidError("only rank 0 of a distributed trainer can open a gateway")
+        require_packages("a gateway", "aiohttp", "transformers", extra="gateway")
+        from sparrowrl._gateway.model import ServedModel
+        from sparrowrl._gateway.server import Gateway
+
+        gateway = Gateway(
+            ServedModel(self._files, self._name),
+            lambda job, name: self.generate(job, conversation=name, max_lag=max_lag, timeout=0),
+            self._steps.of,
+            listen=listen,
+            api_key=api_key,
+            most_open=max_open_requests,
+        )
+        self._gateways.add(gateway)
+        return gateway
 
     def evaluate(
         self,
@@ -462,6 +501,9 @@ class Trainer(PublisherBase):
             each.await_rollouts()
 
     def _disconnect(self) -> None:
+        # In a forked child it counts as closed, and the gateways are the parent's.
+        for gateway in [] if self._handle.closed else list(self._gateways):
+            gateway.close()
         self._background.close()
         super()._disconnect()
 
@@ -480,6 +522,7 @@ class Trainer(PublisherBase):
             self._publish_again()
 
     def _publish_model(self, step: int, behind: torch.optim.Optimizer | bool = False) -> int:
+        self._steps.expect(step)
         number = self._publish(
             self._model,
             step=step,
@@ -489,6 +532,7 @@ class Trainer(PublisherBase):
             behind=behind,
             quantize=self._quantize,
         )
+        self._steps.note(number, step)
         follows = number == self._unbroken.stop and not self._must_publish
         self._unbroken = range(self._unbroken.start if follows else number, number + 1)
         return number
@@ -539,6 +583,15 @@ def _template_for(prompts: Iterable[Row], group: int, **sampling: Any) -> Job:  
         return Job(prompt="", samples=group, **sampling)
     except ValueError as error:
         raise InvalidError(str(error)) from None
+
+
+def _name_of(model: Tensors) -> str:
+    import torch
+
+    from sparrowrl._weights import unwrap
+
+    bare = unwrap(model) if isinstance(model, torch.nn.Module) else None
+    return str(getattr(bare, "name_or_path", "")) or "sparrow"
 
 
 def _mean_reward(batch: Batch) -> float | None:

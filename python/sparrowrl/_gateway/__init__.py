@@ -1,0 +1,1 @@
+"""Serves the fleet as one OpenAI-compatible endpoint. Only server.py needs aiohttp."""
