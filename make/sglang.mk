@@ -1,4 +1,4 @@
-# make test-sglang   the SGLang recipe on a real server, on the CPU; `make test-stack` includes it
+# make test-sglang   the engine and the recipe on a real SGLang, on the CPU; `make test-stack` includes it
 # SGLang gets an environment on top of the tests' own, and runs with no network but loopback.
 
 .PHONY: test-sglang
@@ -23,4 +23,4 @@ $(SGLANG_VENV)/installed: requirements-sglang.txt $(VENV)/dev-installed
 
 test-sglang: all $(SGLANG_VENV)/installed
 	PYTHONPATH=$(CURDIR)/python:$(CURDIR)/tests/helpers \
-		tools/loopback-only $(SGLANG_PYTHON) -m pytest -q tests/stack/test_sglang.py $(ARGS)
+		tools/loopback-only $(SGLANG_PYTHON) -m pytest -q $(wildcard tests/stack/test_sglang*.py) $(ARGS)

@@ -55,7 +55,7 @@ static const command commands[] = {
      "examples/scenarios/paper-8b.jsonc", 1, 1, 0, FLAG(JSON), run_plan},
     /* Commands with no `run` function are implemented by the Python package. */
     {.name = "train", .summary = "Train a model on the rollouts of a hub's actors"},
-    {.name = "actor", .summary = "Generate rollouts for a hub, with transformers or vLLM"},
+    {.name = "actor", .summary = "Generate rollouts for a hub, with transformers, vLLM or SGLang"},
     {.name = "demo", .summary = "Train a small model with a hub and two actors on this machine"},
 };
 

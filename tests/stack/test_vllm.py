@@ -239,7 +239,7 @@ def test_a_failed_update_stops_service_until_the_model_is_reloaded(rig):
 
 @on("llama")
 def test_a_worker_refuses_a_patch_for_other_weights(rig):
-    rig.engine._updater._digest = "0" * 32
+    rig.engine._updater._stager._digest = "0" * 32
     nudge(*rig.model.parameters())
     with pytest.raises(sparrowrl.SparrowError, match="does not hold the weights"):
         rig.step(rig.model)

@@ -33,8 +33,8 @@ def hub(tmp_path, monkeypatch):
 
 
 @contextlib.contextmanager
-def actor_of(hub, log, **options):
-    line = [command.SPARROW, "actor", "--hub", hub.actor_url, "--engine", "vllm"]
+def actor_of(hub, log, *flags, **options):
+    line = [command.SPARROW, "actor", "--hub", hub.actor_url, "--engine", "vllm", *flags]
     for name, value in (OPTIONS | IN_PLACE | options).items():
         line += ["--engine-option", f"{name}={json.dumps(value)}"]
     with log.open("w") as output:
@@ -139,3 +139,27 @@ def test_it_holds_one_copy_of_the_weights_beside_the_engines(hub, tmp_path, caps
     assert all(0.9 * model < peak <= 1.15 * model + 128 * MIB for peak in peaks.values()), in_mib
     # At this size, those 128 MiB would hide a step's share being too large.
     assert peaks["a step of 2%"] - peaks["the start"] <= 0.15 * model + 32 * MIB, in_mib
+
+
+def test_two_replicas_are_patched_from_one_copy(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+    model, log = tiny.make_model(head_dim=32, initializer_range=0.1), tmp_path / "actor.log"
+    with (
+        actor_of(hub, log, "--replicas", "2") as actor,
+        sparrowrl.Trainer(hub.trainer_url, model, tokenizer=tiny.make_tokenizer()) as run,
+    ):
+        prompts = [f"Count to {n}" for n in range(12)]
+        for batch in run.batches(prompts, size=4, group=2, max_lag=0, max_new_tokens=8):
+            assert len(batch.groups) == 4
+            for each in (rollout for group in batch for rollout in group.rollouts):
+                tokens = torch.tensor([*each.prompt_tokens, *each.completion_tokens])
+                own = sparrowrl.token_logprobs(model(tokens[None]).logits[0, :-1], tokens[1:])
+                assert (own[-len(each.logprobs) :] - torch.tensor(each.logprobs)).abs().max() < 0.1
+            model.model.norm.weight.detach()[:8] *= 2
+            run.publish()
+        for replica in range(2):
+            assert f"replica {replica}: vLLM was patched to version 2" in log.read_text()
+        started = actor.children(recursive=True)
+        actor.terminate()
+        assert actor.wait(60) == 0
+        assert all(each.status() == "zombie" for each in psutil.wait_procs(started, 10)[1])

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 from sparrowrl._actor.engine import Engine
 from sparrowrl._actor.follower import ActorFollower, Update
+from sparrowrl._actor.health import serving_health
+from sparrowrl._actor.hub_wait import await_hub
 from sparrowrl._actor.job_runner import JobRunner
 from sparrowrl._actor.managed_engine import EngineFailure, Layout, ManagedEngine, layout_of
 from sparrowrl._actor.sampler import Sampler
@@ -50,6 +53,8 @@ def run_actor(
     streams: int | None = None,
     scratch: StrPath | None = None,
     connect_timeout: float | None = None,
+    wait_for_hub: float = 0,
+    health: str | None = None,
 ) -> None:
     """Runs the hub's jobs until `stop` is set or, on the main thread, SIGTERM comes.
 
@@ -59,13 +64,21 @@ def run_actor(
     the name by which a trainer asks for that function: by default its `module:name`.
 
     After a failed update the actor takes no jobs until a new engine has loaded every tensor.
-    Three failures in a row raise SparrowError. The other arguments are as for Follower.
+    Three failures in a row raise SparrowError.
+
+    For `wait_for_hub` seconds at the start, the hub may be down and its URL's file missing.
+    `health` is a PORT or HOST:PORT for a health check. The other arguments are as for Follower.
     """
+    stopping = stop or threading.Event()
     with (
         suppress(Signalled),
         # A flag would go unseen during a long load, and SIGKILL may follow.
         raising_on(signal.SIGTERM),
-        ActorFollower(
+        serving_health(health) as vitals,
+        ExitStack() as opened,
+    ):
+        connect = functools.partial(
+            ActorFollower,
             hub,
             task=default_task(rollout) if task is None else task,
             name=name,
@@ -79,13 +92,16 @@ def run_actor(
             streams=streams,
             scratch=scratch,
             connect_timeout=connect_timeout,
-        ) as follower,
-        tempfile.TemporaryDirectory(prefix="sparrow-engine-", dir=scratch) as folder,
-    ):
+        )
+        if (follower := await_hub(connect, hub, wait_for_hub, stopping, vitals.beat)) is None:
+            return
+        opened.enter_context(follower)
+        folder = opened.enter_context(tempfile.TemporaryDirectory("", "sparrow-engine-", scratch))
         logger.info("connected; waiting for the hub's newest weights")
         jobs = JobRunner(follower.handle, rollout or _one_turn)
         actor = _Actor(follower, jobs, engine or _transformers_engine, Path(folder, "model"))
-        actor.serve(stop or threading.Event())
+        vitals.about = actor.about
+        actor.serve(stopping, vitals.beat)
 
 
 def default_task(rollout: object) -> str | None:
@@ -111,10 +127,23 @@ class _Actor:
         self._engine: ManagedEngine | None = None
         self._failures = 0
 
-    def serve(self, stop: threading.Event) -> None:
+    def about(self) -> dict[str, object]:
+        """For the health check, from any thread."""
+        engine = self._engine
+        version, replicas = (engine.active, engine.replicas) if engine else (None, None)
+        serving = replicas.serving if replicas else int(version is not None)
+        state = "ready" if engine and serving and not engine.is_lost else "loading"
+        try:
+            state = state if self._follower.is_connected else "waiting for the hub"
+        except SparrowError:
+            state = "stopping"
+        return {"state": state, "version": version, "replicas": serving}
+
+    def serve(self, stop: threading.Event, beat: Callable[[], None]) -> None:
         try:
             self._jobs.start()
             while not stop.is_set():
+                beat()
                 self._jobs.require_running()
                 try:
                     self._advance()
@@ -132,6 +161,7 @@ class _Actor:
         if engine is not None:
             engine.require_alive()
         if engine is not None and engine.active is not None:
+            self._load_replacements(engine)
             self._stage(engine, 0 if engine.has_staged else patience)
         try:
             self._activate(patience if self._awaits_turn() else 0)
@@ -152,6 +182,12 @@ class _Actor:
 
     def _awaits_turn(self) -> bool:
         return self._engine is None or self._engine.active is None or self._engine.has_staged
+
+    def _load_replacements(self, engine: ManagedEngine) -> None:
+        if engine.replicas is not None and engine.replicas.wants_weights:
+            with suppress(WaitTimeoutError), self._follower.view() as update:
+                if layout_of(update) == engine.layout:
+                    engine.replicas.load_replacements(update)
 
     def _stage(self, engine: ManagedEngine, patience: float) -> None:
         with suppress(WaitTimeoutError), self._follower.preview(patience) as update:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -13,9 +12,7 @@ from sparrowrl._actor.actor import default_task, run_actor
 from sparrowrl._actor.engine import Engine
 from sparrowrl._errors import InvalidError
 from sparrowrl._loading import load_function, require_packages
-
-# Each name's class, and the package's extra that installs what it needs.
-_BUILT_IN = {"transformers": ("TransformersEngine", "train"), "vllm": ("VllmEngine", "vllm")}
+from sparrowrl.engines._names import check_engine_options, load_engine
 
 
 def run_named_actor(
@@ -24,20 +21,20 @@ def run_named_actor(
     engine_options: Mapping[str, Any],
     rollout: str | None,
     follower_options: Mapping[str, Any],
+    replicas: int = 1,
 ) -> None:
     """Checks all that it can up front, since the engine is built only after a long download."""
     require_packages("an actor", "torch", extra="train")
     function = None if rollout is None else load_function(rollout)
     if function is not None:
         _require_accepts(function, f"{rollout} cannot be called with a job and a sampler", 2, {})
-    factory = _load_engine(engine)
+    factory = load_engine(engine)
     _require_accepts(
         factory, f"{engine} cannot be built from a folder and its options", 1, engine_options
     )
-    if engine == "vllm":
-        from sparrowrl.engines._vllm.options import check_options
-
-        check_options(engine_options)
+    check_engine_options(engine, engine_options)
+    if replicas > 1:
+        factory = _replicated(engine, replicas)
     _share_logging()
 
     def build(folder: Path) -> Engine:
@@ -47,17 +44,12 @@ def run_named_actor(
     run_actor(hub, engine=build, rollout=function, **options)
 
 
-def _load_engine(name: str) -> Callable[..., Engine]:
-    if ":" in name:
-        return load_function(name)
-    if name not in _BUILT_IN:
-        raise InvalidError(f"an engine is {', '.join(_BUILT_IN)} or module:factory, not {name!r}")
-    kind, extra = _BUILT_IN[name]
-    require_packages("this engine", name, extra=extra)
-    factory: Callable[..., Engine] = getattr(
-        importlib.import_module(f"sparrowrl.engines.{name}"), kind
-    )
-    return factory
+def _replicated(engine: str, replicas: int) -> Callable[..., Engine]:
+    from sparrowrl.engines._hosted.devices import share_devices
+    from sparrowrl.engines._hosted.replicas import Replicas
+
+    settings = share_devices(replicas)
+    return lambda folder, **options: Replicas(engine, folder, options, settings)
 
 
 def _require_accepts(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Protocol
 
@@ -50,3 +51,20 @@ class Engine(Protocol):
     def close(self) -> None:
         """Frees the model. Any generate() that is still running should soon return or raise."""
         return None
+
+
+class Replicated(ABC):
+    """An engine made of replicas. One that replaces another needs weights between versions."""
+
+    @property
+    @abstractmethod
+    def serving(self) -> int:
+        """How many of them take jobs."""
+
+    @property
+    @abstractmethod
+    def wants_weights(self) -> bool: ...
+
+    @abstractmethod
+    def load_replacements(self, update: Update) -> None:
+        """`update` has every tensor whole. It is the active version, or the next to be."""

@@ -170,15 +170,18 @@ class Follower:
         self.close()
 
     @contextmanager
-    def _open_update(self, verb: str, timeout: float) -> Iterator[Update]:
+    def _open_update(self, verb: str, timeout: float | None) -> Iterator[Update]:
         begun = ctypes.POINTER(abi.spw_update)()
         lent: list[Tensor] = []
         applied = False
         with self._handle.borrow() as follower:
             try:
-                wait_in_slices(
-                    lambda milliseconds: self._handle.call(verb, milliseconds, begun), timeout
-                )
+                if timeout is None:
+                    self._handle.call(verb, begun)
+                else:
+                    wait_in_slices(
+                        lambda slice_ms: self._handle.call(verb, slice_ms, begun), timeout
+                    )
                 yield _read_update(begun.contents, lent, self._handle)
                 applied = True
             finally:
@@ -222,6 +225,14 @@ class ActorFollower(SharingFollower):
     def preview(self, timeout: float) -> AbstractContextManager[Update]:
         """Shows each new version once, while jobs go on, so that the engine can stage it."""
         return self._open_update("preview_update", timeout)
+
+    def view(self) -> AbstractContextManager[Update]:
+        """Shows the newest version whole, or raises WaitTimeoutError while one is being decoded."""
+        return self._open_update("view_weights", None)
+
+    @property
+    def is_connected(self) -> bool:
+        return bool(self._state().connected)
 
     def reset_engine(self, capacity: int, *, must_drain: bool) -> None:
         """Says that the engine holds no weights, so the next update has every tensor whole."""

@@ -10,13 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sparrowrl._actor.engine import MAX_CAPACITY, Engine
+from sparrowrl._actor.engine import MAX_CAPACITY, Engine, Replicated
 from sparrowrl._actor.follower import Update
 from sparrowrl._binding.library import logger
 from sparrowrl._binding.version import Version
 from sparrowrl._errors import EngineLostError, InvalidError
 from sparrowrl._result_checks import vocabulary_of
 from sparrowrl._rollouts import Job, Rollout, Span, options_used
+from sparrowrl._side_files import write_files
 
 
 class EngineFailure(Exception):
@@ -48,15 +49,18 @@ class ManagedEngine:
         self._lost: str | None = None
         self._tokenizer: Any = None
         self._tokenizer_lock = threading.Lock()
-        _write_files(folder, layout.files)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        write_files(folder, layout.files)
         with _loading(version):
             self._engine = build(folder)
             try:
-                self.capacity, self.in_flight = _read_settings(self._engine)
+                self.capacity, self.in_flight = read_settings(self._engine)
                 self._options = set(getattr(self._engine, "job_options", ()))
             except BaseException:
                 self.close()
                 raise
+        self.replicas = self._engine if isinstance(self._engine, Replicated) else None
         self._turn: AbstractContextManager[object] = (
             threading.Lock() if self.capacity == 1 else nullcontext()
         )
@@ -120,17 +124,22 @@ class ManagedEngine:
             logger.warning("the engine failed to close: %s", describe(error))
         # A stuck thread may keep this object alive for ever, so release the model now.
         del self._engine
+        self.replicas = None
+
+
+def require_rollouts(rollouts: Sequence[Rollout], maker: str) -> list[Rollout]:
+    if not isinstance(rollouts, Sequence) or not all(isinstance(r, Rollout) for r in rollouts):
+        raise TypeError(f"{maker} must return a list of sparrowrl.Rollout")
+    return list(rollouts)
 
 
 def with_spans(rollouts: Sequence[Rollout], version: int, maker: str) -> list[Rollout]:
     """Gives `version` to each rollout that does not say which versions made it."""
-    if not isinstance(rollouts, Sequence) or not all(isinstance(r, Rollout) for r in rollouts):
-        raise TypeError(f"{maker} must return a list of sparrowrl.Rollout")
     return [
         each
         if each.spans
         else replace(each, spans=[Span(version=version, start=0, stop=len(each.completion_tokens))])
-        for each in rollouts
+        for each in require_rollouts(rollouts, maker)
     ]
 
 
@@ -139,7 +148,7 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line}"
 
 
-def _read_settings(engine: Engine) -> tuple[int, bool]:
+def read_settings(engine: Engine) -> tuple[int, bool]:
     capacity = engine.capacity
     if not isinstance(capacity, int) or not 1 <= capacity <= MAX_CAPACITY:
         raise ValueError(f"its capacity must be from 1 to {MAX_CAPACITY}, not {capacity!r}")
@@ -153,13 +162,3 @@ def _loading(version: int) -> Iterator[None]:
     except Exception as error:
         message = f"the engine failed to load version {version}: {describe(error)}"
         raise EngineFailure(message) from error
-
-
-def _write_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
-    # The library has refused any name that leads out of a folder.
-    for name, contents in files.items():
-        path = folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(contents)

@@ -12,7 +12,7 @@ from typing import Any
 
 from sparrowrl._actor.by_name import run_named_actor
 from sparrowrl._binding.library import logger
-from sparrowrl._commands.console import positive_number, whole_number
+from sparrowrl._commands.console import number, positive_number, whole_number
 from sparrowrl._signals import Signalled, raising_on
 
 _FOLLOWER_FLAGS = (
@@ -26,6 +26,8 @@ _FOLLOWER_FLAGS = (
     "advertise",
     "threads",
     "streams",
+    "wait_for_hub",
+    "health",
 )
 # These are not JSON, and the string "False" would count as true.
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
@@ -49,7 +51,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         "--engine",
         metavar="NAME",
         default="transformers",
-        help="transformers (the default), vllm, or your own module:factory",
+        help="transformers (the default), vllm, sglang, or your own module:factory",
     )
     add(
         "--engine-option",
@@ -58,6 +60,13 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         action="append",
         default=[],
         help="a keyword argument for the engine, as JSON or plain text; may be repeated",
+    )
+    add(
+        "--replicas",
+        metavar="N",
+        type=whole_number(1, 64),
+        default=1,
+        help="run this many engines, each on an equal share of the GPUs",
     )
     add("--rollout", metavar="MODULE:FUNCTION", help="your own code for multi-turn and tool tasks")
     add("--task", metavar="NAME", help="the task that it runs (default: the text of --rollout)")
@@ -104,6 +113,18 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         type=positive_number,
         help="how long to wait for a hub that does not answer",
     )
+    add(
+        "--wait-for-hub",
+        metavar="SECONDS",
+        type=number(0),
+        default=0,
+        help="at the start, wait this long for the hub, and for the file with its URL",
+    )
+    add(
+        "--health",
+        metavar="[HOST:]PORT",
+        help="answer GET /healthz and /readyz here (default host: loopback)",
+    )
     parser.set_defaults(run=_run)
 
 
@@ -132,6 +153,7 @@ def _run(arguments: argparse.Namespace) -> None:
                 dict(arguments.engine_option),
                 arguments.rollout,
                 options | {"connect_timeout": arguments.timeout},
+                arguments.replicas,
             )
         status = 0
         logger.info("stopped")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sparrowrl._errors import SparrowError
 from sparrowrl._rollouts import Job
 from sparrowrl._templates import NoRoomError, encode, render
 
@@ -34,3 +35,10 @@ def room_after(prompt: list[int], wanted: int, context_length: int | None) -> in
             f"in the model's context of {context_length}"
         )
     return min(wanted, context_length - len(prompt))
+
+
+def outgrown(room: int, option: str) -> SparrowError:
+    return SparrowError(
+        f"a sample outgrew the {room} tokens that this GPU has room for: "
+        f"use a larger one, or set {option} to end samples there"
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from sparrowrl._rollouts import Job
+from sparrowrl._rollouts import FinishReason, Job, Rollout, Span
 
 # A window that starts within a character, or a word, decodes wrongly for this many tokens.
 _MARGIN = 4
@@ -27,8 +27,36 @@ class Stops:
             self._find(self._decode(part)) for part in (tokens[-self._window :], tokens)
         )
 
-    def length_to_string(self, tokens: Sequence[int]) -> int:
-        """For an engine that finds a stop string some tokens late."""
+    def rollout(
+        self,
+        prompt: Sequence[int],
+        tokens: Sequence[int],
+        logprobs: Sequence[float],
+        spans: Iterable[Span],
+        ending: FinishReason,
+        *,
+        by_token: bool,
+    ) -> Rollout:
+        """For an engine that ends samples itself, and may find a stop string some tokens late."""
+        count = self._length_to_string(tokens)
+        # Only the engine knows which tokens its config ends a sample at.
+        if by_token:
+            self.tokens.add(tokens[-1])
+        text, stopped = self.text(tokens[:count])
+        return Rollout(
+            prompt_tokens=prompt,
+            completion_tokens=list(tokens[:count]),
+            logprobs=logprobs[:count],
+            text=text,
+            finish_reason="stop" if stopped else ending,
+            spans=[
+                each._replace(stop=min(each.stop, count))
+                for each in spans
+                if each.start < min(each.stop, count)
+            ],
+        )
+
+    def _length_to_string(self, tokens: Sequence[int]) -> int:
         count = len(tokens)
         while self._strings and count > 1 and self._find(self._decode(tokens[: count - 1])):
             count -= 1

@@ -19,7 +19,7 @@ from sparrowrl._actor.follower import Update
 from sparrowrl._binding.library import logger
 from sparrowrl._errors import EngineLostError, SparrowError
 from sparrowrl._rollouts import ALL_OPTIONS, Job, Rollout, Span
-from sparrowrl.engines._prompts import room_after, tokenize
+from sparrowrl.engines._prompts import outgrown, room_after, tokenize
 from sparrowrl.engines._stops import Stops
 from sparrowrl.engines._vllm.options import check_options, make_config
 from sparrowrl.engines._vllm.orphans import own_later_processes
@@ -105,7 +105,7 @@ class VllmEngine(Engine):
             stops = Stops(self._tokenizer, job)
             wanted = room_after(prompt, job.max_new_tokens, self._context)
             if len(prompt) >= config.max_model_len:
-                raise _outgrown(config.max_model_len)
+                raise outgrown(config.max_model_len, "max_model_len")
             sampling = SamplingParams(
                 # vLLM refuses to make several greedy samples, which would all be the same.
                 n=job.samples if job.temperature else 1,
@@ -134,7 +134,7 @@ class VllmEngine(Engine):
                 self._running.discard(future)
         # A sample cut short by GPU memory must not be trained on as if it had run too long.
         if sampling.max_tokens < wanted and any(o.finish_reason == "length" for o in outputs):
-            raise _outgrown(config.max_model_len)
+            raise outgrown(config.max_model_len, "max_model_len")
         with self._lock:
             rollouts = [_rollout(prompt, output, stops) for output in outputs]
         return rollouts if job.temperature else rollouts * job.samples
@@ -167,32 +167,14 @@ class VllmEngine(Engine):
 def _rollout(prompt: list[int], output: CompletionOutput, stops: Stops) -> Rollout:
     if output.finish_reason not in ("stop", "length"):
         raise SparrowError(f"vLLM ended a sample with {output.finish_reason!r}")
-    count = stops.length_to_string(output.token_ids)
-    tokens = list(output.token_ids[:count])
-    # Only vLLM knows which tokens its config ends a sample at.
-    if output.finish_reason == "stop" and not isinstance(output.stop_reason, str):
-        stops.tokens.add(output.token_ids[-1])
-    text, stopped = stops.text(tokens)
-    return Rollout(
-        prompt_tokens=prompt,
-        completion_tokens=tokens,
-        logprobs=[
-            each[token].logprob for token, each in zip(tokens, output.logprobs[:count], strict=True)
-        ],
-        text=text,
-        finish_reason="stop" if stopped else output.finish_reason,
-        spans=[
-            Span(int(each.version), each.start, min(each.end, count))
-            for each in output.weight_versions
-            if each.start < count
-        ],
-    )
-
-
-def _outgrown(room: int) -> SparrowError:
-    return SparrowError(
-        f"a sample outgrew the {room} tokens that this GPU has room for: "
-        "use a larger one, or set max_model_len to end samples there"
+    sampled = list(zip(output.token_ids, output.logprobs, strict=False))
+    return stops.rollout(
+        prompt,
+        output.token_ids,
+        [each[token].logprob for token, each in sampled],
+        [Span(int(each.version), each.start, each.end) for each in output.weight_versions],
+        output.finish_reason,
+        by_token=output.finish_reason == "stop" and not isinstance(output.stop_reason, str),
     )
 
 

@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from sparrowrl.engines._vllm.memory_file import MemoryFile, map_tensors
-from sparrowrl.engines._vllm.placement import (
+from sparrowrl.engines._patching.memory_file import MemoryFile, map_tensors
+from sparrowrl.engines._patching.placement import (
     NotPatchableError,
     Placement,
     locate_patches,

@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparrowrl._actor.follower import SharedUpdate, Update
+
 # A path, and the name that the file must have there.
 Address = tuple[str, str]
 # A tensor's dtype, shape and offset.
@@ -49,6 +51,23 @@ class MemoryFile:
         self._file.close()
 
 
+def place_tensors(
+    file: MemoryFile, update: Update, tensors: Mapping[str, Tensor]
+) -> dict[Address, Table]:
+    """Returns where workers can map each tensor. Any not in shared memory is copied to `file`."""
+    places = update.places if isinstance(update, SharedUpdate) else {}
+    shared: dict[int, dict[str, Entry]] = {}
+    private = []
+    for name, tensor in tensors.items():
+        if tensor.is_contiguous() and tensor.data_ptr() in places:
+            descriptor, offset = places[tensor.data_ptr()]
+            shared.setdefault(descriptor, {})[name] = entry_of(tensor, offset)
+        else:
+            private.append((name, tensor))
+    tables: dict[Address, Table] = {address_of(each): table for each, table in shared.items()}
+    return tables | {file.address: file.write_tensors(private)}
+
+
 def address_of(descriptor: int) -> Address:
     path = Path(f"/proc/{os.getpid()}/fd/{descriptor}")
     return str(path), str(path.readlink())
@@ -74,6 +93,18 @@ def map_tensors(address: Address, table: Table) -> dict[str, Tensor]:
     return tensors
 
 
+def map_all(tables: Iterable[tuple[Address, Table]]) -> dict[str, Tensor]:
+    return {
+        name: tensor
+        for address, table in tables
+        for name, tensor in map_tensors(address, table).items()
+    }
+
+
+def open_file(address: Address) -> int:
+    return os.open(_find(address), os.O_RDONLY)
+
+
 def append_message(address: Address, message: object) -> None:
     # A single write, so that messages from several processes do not interleave.
     with _find(address).open("ab", buffering=0) as file:
@@ -83,5 +114,5 @@ def append_message(address: Address, message: object) -> None:
 def _find(address: Address) -> Path:
     path, name = Path(address[0]), address[1]
     if not (path.is_symlink() and name == str(path.readlink())):
-        raise OSError("vLLM's workers must run on the follower's host, and as the same user")
+        raise OSError("the engine's workers must run on the follower's host, and as the same user")
     return path

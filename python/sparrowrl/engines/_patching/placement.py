@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-# vLLM leaves little of a GPU's memory free, so only this many elements go there at a time.
+# An engine leaves little of a GPU's memory free, so only this many elements go there at a time.
 _CHUNK_ELEMENTS = 1 << 24
 
 

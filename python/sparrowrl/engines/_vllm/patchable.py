@@ -7,7 +7,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
-from sparrowrl.engines._vllm.placement import NotPatchableError
+from sparrowrl.engines._patching.placement import NotPatchableError
 from sparrowrl.engines._vllm.quantized import computes_from_codes, is_unquantized_cache
 
 _UNQUANTIZED = (UnquantizedLinearMethod, UnquantizedEmbeddingMethod, UnquantizedFusedMoEMethod)

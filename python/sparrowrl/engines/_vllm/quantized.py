@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader.reload.layerwise import (
 )
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 
-from sparrowrl.engines._vllm.placement import NotPatchableError
+from sparrowrl.engines._patching.placement import NotPatchableError
 
 # With a scale for each row and symmetric, dynamic inputs, these at most transpose a view.
 _HARMLESS_HOOKS = [

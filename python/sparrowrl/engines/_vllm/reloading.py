@@ -6,11 +6,9 @@ vLLM reloads in one of two ways. Up to 0.34 it builds each layer again in tempor
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import ModelConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
@@ -23,6 +21,7 @@ from vllm.model_executor.model_loader.reload.utils import get_tensor_load_numel
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from sparrowrl._weights.reader import list_names
+from sparrowrl.engines._patching.copy_counter import CopyCounter
 from sparrowrl.engines._vllm.patchable import expert_backend, fuses_gates
 
 # From 0.34, start_reload() and finish_reload() choose the way, and run all post-load steps.
@@ -73,7 +72,7 @@ def _reload(
     (reload.start_reload if _HAS_LIFECYCLE else reload.initialize_layerwise_reload)(model)
     by_layers = any(get_layerwise_info(module).can_load() for module in model.modules())
     try:
-        with _CopyCounter() as counter:
+        with CopyCounter() as counter:
             loaded = model.load_weights(tensors.items())  # type: ignore[operator]
         missing = _find_missing(model, parameters, loaded, quantized=bool(config.quantization))
         missing += _find_partly_loaded(model, None if by_layers else counter.elements)
@@ -101,25 +100,6 @@ def _is_loadable(model: nn.Module, name: str) -> bool:
     layer, _, own_name = name.rpartition(".")
     as_built, _ = get_layerwise_info(model.get_submodule(layer)).restore_metadata
     return own_name in as_built or own_name in SKIP_TENSORS
-
-
-class _CopyCounter(TorchDispatchMode):
-    """Counts the elements that are copied into each storage."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.elements: Counter[int] = Counter()
-
-    def __torch_dispatch__(
-        self,
-        func: Any,  # noqa: ANN401
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> object:
-        if func is torch.ops.aten.copy_.default:
-            self.elements[args[0].untyped_storage().data_ptr()] += args[0].numel()
-        return func(*args, **(kwargs or {}))
 
 
 def _find_missing(

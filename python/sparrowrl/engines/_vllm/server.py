@@ -14,9 +14,10 @@ from vllm.engine.protocol import EngineClient
 from sparrowrl._actor.follower import Follower, SharingFollower
 from sparrowrl._binding.library import logger as package_logger
 from sparrowrl._errors import WaitTimeoutError
+from sparrowrl.engines._patching.stager import NeedsWholeTensorsError
 from sparrowrl.engines._vllm import PLUGIN, SERVER_BACKEND
 from sparrowrl.engines._vllm.options import require_supported
-from sparrowrl.engines._vllm.updater import NeedsWholeTensorsError, Updater
+from sparrowrl.engines._vllm.updater import Updater
 
 _App = Callable[[dict[str, Any], object, object], Awaitable[None]]
 

@@ -1,0 +1,1 @@
+"""The SGLang engine's parts. core.py runs in a process of its own, and loader.py in each worker."""
