@@ -24,7 +24,7 @@ endif
 
 build/stores/%/installed:
 	@$(INSTALL) iproute2 util-linux openssl
-	@tools/install-s3-servers $(abspath $(@D)) $(STORE_PACKAGE_$*)
+	@tools/install-conda-packages $(abspath $(@D)) $(STORE_PACKAGE_$*)
 	@touch $@
 
 test-bucket: all $(VENV)/dev-installed build/stores/$(STORE)/installed

@@ -1,4 +1,4 @@
-# make test-stack          the heavy tests: vLLM, SGLang, TRL and Ray
+# make test-stack          the heavy tests: vLLM, SGLang, TRL, Ray, verl, verifiers and the fleet's files
 # make test-vllm           the next two; ARGS go to pytest
 # make test-vllm-cpu       the newest vLLM that is built for the CPU
 # make test-vllm-release   the makers' wheel of VLLM_RELEASE, on that build's kernels
@@ -13,6 +13,11 @@ VLLM_RELEASE ?= 0.35.0
 VLLM_TESTS = -m pytest -q $(wildcard tests/stack/test_vllm*.py) $(ARGS)
 with_vllm = PYTHONPATH=$(1)$(CURDIR)/python:$(CURDIR)/tests/helpers:$(CURDIR)/tests/stack \
 	tools/loopback-only $(VLLM_PYTHON)
+
+# $(call fetch_smollm2,PYTHON), for what then runs with no network.
+fetch_smollm2 = $(1) -c 'import huggingface_hub as hub; hub.snapshot_download( \
+	"HuggingFaceTB/SmolLM2-135M-Instruct", local_dir="build/smollm2", \
+	allow_patterns=["*.json", "model.safetensors"])' >&2
 
 test-stack: test-vllm test-frameworks
 
@@ -42,7 +47,5 @@ test-vllm-release: all $(VLLM_VENV)/plugin-installed build/vllm-release/$(VLLM_R
 	$(call with_vllm,$(CURDIR)/build/vllm-release/$(VLLM_RELEASE):) $(VLLM_TESTS)
 
 bench-vllm: all $(VLLM_VENV)/plugin-installed
-	@$(VLLM_PYTHON) -c 'import huggingface_hub as hub; hub.snapshot_download( \
-		"HuggingFaceTB/SmolLM2-135M-Instruct", local_dir="build/smollm2", \
-		allow_patterns=["*.json", "model.safetensors"])' >&2
+	@$(call fetch_smollm2,$(VLLM_PYTHON))
 	@$(call with_vllm) bench/vllm/pause.py build/smollm2 $(ARGS)
