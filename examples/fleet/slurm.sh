@@ -13,6 +13,8 @@ set -eu
 url=${1:?give the path of actor.url}
 shift
 # When a grace time begins, Slurm signals a job's steps and not its script. Hence srun.
-exec srun sparrow actor --hub "@$url" --wait-for-hub 3600 --engine vllm \
+srun sparrow actor --hub "@$url" --wait-for-hub 3600 --engine vllm \
     --replicas "${SLURM_GPUS_ON_NODE:-1}" --name "$SLURMD_NODENAME-$SLURM_JOB_ID" \
     --region "$SLURM_CLUSTER_NAME" --relay 0.0.0.0:0 "$@"
+# The actor has left on a signal. Slurm requeues only a job that it has to end itself.
+exec sleep 3600

@@ -267,7 +267,7 @@ PreemptMode=REQUEUE
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1
 NodeName={host} NodeAddr=127.0.0.1 CPUs=1 Gres=gpu:1
-PartitionName=spot Nodes=ALL Default=YES PriorityTier=1 GraceTime=20
+PartitionName=spot Nodes=ALL Default=YES PriorityTier=1 GraceTime=5
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 

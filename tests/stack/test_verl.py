@@ -19,6 +19,8 @@ from command import ROOT
 from sparrowrl.engines.transformers import TransformersEngine
 
 PARTS = Path(__file__).with_name("verl_parts")
+# Between the actor's mean logprob of a rollout and verl's, which is computed in bf16.
+GAP, ROUNDING = "rollout_corr/log_ppl_abs_diff", 0.025
 GRPO = """
     algorithm.adv_estimator=grpo
     data.train_batch_size=4 data.max_prompt_length=48 data.max_response_length=32
@@ -151,6 +153,8 @@ def test_grpo_one_step_behind_and_its_resume(main_ppo, held, hub, tmp_path):
     assert_actor_holds(held, tmp_path, 4)
     stale = column(metrics, "training/off_policy/trajectory_staleness_worst/max")
     assert (stale[0], max(stale)) == (0, 1)
+    # Weights of one step before do show in this measure.
+    assert metrics[1][GAP] < ROUNDING < max(column(metrics, GAP))
 
     # Back to step 3, so that versions and steps no longer agree, on weights that were abandoned.
     [saved] = tmp_path.glob("checkpoints/*/*/global_step_3")
@@ -183,9 +187,9 @@ def test_an_agent_loop_of_ones_own_on_fresh_weights(main_ppo, held, tmp_path, ha
     assert_actor_holds(held, tmp_path, 3)
     assert column(metrics, "training/off_policy/trajectory_staleness_worst/max") == [0, 0, 0]
     assert any(name.startswith("val-") for name in metrics[3])
-    gaps = column(metrics, "rollout_corr/log_ppl_abs_diff")
+    gaps = column(metrics, GAP)
     assert len(gaps) == 3
-    assert max(gaps) < 0.01
+    assert max(gaps) < ROUNDING
 
 
 def test_a_release_whose_private_members_differ_says_so(main_ppo):
