@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 import sparrowrl
 
 TASKS_PER_STEP = 4
-GROUP = 8
+GROUP = 4
 
 
 def backward(model: torch.nn.Module, trace: vf.Trace, advantage: float) -> list[float]:
@@ -33,9 +33,19 @@ def backward(model: torch.nn.Module, trace: vf.Trace, advantage: float) -> list[
     return gaps
 
 
+def step(model: torch.nn.Module, masters: list[torch.Tensor], optimizer: torch.optim.AdamW) -> None:
+    """Steps fp32 copies, and rounds the model to the bf16 weights that the actors will run."""
+    for master, weight in zip(masters, model.parameters(), strict=True):
+        master.grad, weight.grad = weight.grad, None
+    optimizer.step()
+    for master, weight in zip(masters, model.parameters(), strict=True):
+        weight.detach().copy_(master.bfloat16())
+
+
 async def train(hub: str, name: str, steps: int, environment: str) -> None:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    masters = [each.detach().clone() for each in model.parameters()]
+    optimizer = torch.optim.AdamW(masters, lr=1e-5)
     tasks = iter(vf.load_taskset(vf.taskset_config_type(environment)(id=environment)))
     with sparrowrl.Trainer(hub, model) as run, run.gateway() as gateway:
         os.environ["SPARROW_GATEWAY_KEY"] = gateway.api_key
@@ -62,8 +72,7 @@ async def train(hub: str, name: str, steps: int, environment: str) -> None:
                         if not trace.ok:
                             raise sparrowrl.SparrowError(f"a rollout failed: {trace.last_error}")
                         gaps += backward(model, trace, trace.reward - baseline)
-                optimizer.step()
-                optimizer.zero_grad()
+                step(model, masters, optimizer)
                 reward = statistics.mean(each.reward for traces in groups for each in traces)
                 gap = statistics.mean(gaps)
                 print(f"version {run.publish()}: reward {reward:.2f}, gap {gap:.4f}", flush=True)

@@ -17,12 +17,14 @@ spec:
       automountServiceAccountToken: false
       # An eviction or a node's shutdown sends SIGTERM. Spot nodes give about 30 s.
       terminationGracePeriodSeconds: 20
+      # Add your cloud's nodeSelector and tolerations for spot nodes here.
       containers:
         - name: actor
           image: sparrow-actor
           # The pods reach one another, so each delta comes to the cluster once.
           args: [--region=kubernetes, "--relay=0.0.0.0:0", --replicas=1]
           resources:
+            requests: {cpu: 3, memory: 28Gi}
             limits: {nvidia.com/gpu: 1}
           startupProbe:
             httpGet: {path: /healthz, port: 7401}

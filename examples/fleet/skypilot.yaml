@@ -1,11 +1,15 @@
-# One spot actor, which SkyPilot starts again wherever it can. From the checkout, once for each:
+# One spot actor, which SkyPilot starts again wherever it can:
 #
+#     git archive -o sparrow.tar.gz HEAD
 #     SPARROW_HUB=$(cat actor.url) sky jobs launch -dy --secret SPARROW_HUB examples/fleet/skypilot.yaml
 name: sparrow-actor
-workdir: .
+# Not a workdir, which would upload any hub's folder in it, and so the trainer's token.
+file_mounts:
+  ~/sparrow.tar.gz: sparrow.tar.gz
 resources:
   accelerators: L40S:1
   memory: 32+
+  disk_size: 100
   use_spot: true
   job_recovery: {max_restarts_on_errors: 3}
 secrets:
@@ -20,7 +24,7 @@ setup: |
   sudo apt-get install -y --no-install-recommends curl python3-venv python3-dev gcc libc6-dev pkg-config \
     libssl-dev libzstd-dev libxxhash-dev libjansson-dev libcurl4-openssl-dev libsqlite3-dev libexpat1-dev
   python3 -m venv ~/sparrow-venv
-  ~/sparrow-venv/bin/pip install ".[$ENGINE]"
+  ~/sparrow-venv/bin/pip install "$HOME/sparrow.tar.gz[$ENGINE]"
 
 run: |
   ask() { curl -fs --max-time 2 --noproxy '*' "$METADATA/$1" "${@:2}"; }

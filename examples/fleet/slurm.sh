@@ -6,6 +6,9 @@
 #SBATCH --job-name=sparrow-actor
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=1
+#SBATCH --cpus-per-task=4
+#SBATCH --mem=32G
+#SBATCH --time=7-0
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -eu
@@ -13,8 +16,10 @@ set -eu
 url=${1:?give the path of actor.url}
 shift
 # When a grace time begins, Slurm signals a job's steps and not its script. Hence srun.
-srun sparrow actor --hub "@$url" --wait-for-hub 3600 --engine vllm \
+srun --cpus-per-task "$SLURM_CPUS_PER_TASK" \
+    sparrow actor --hub "@$url" --wait-for-hub 3600 --engine vllm \
     --replicas "${SLURM_GPUS_ON_NODE:-1}" --name "$SLURMD_NODENAME-$SLURM_JOB_ID" \
     --region "$SLURM_CLUSTER_NAME" --relay 0.0.0.0:0 "$@"
-# The actor has left on a signal. Slurm requeues only a job that it has to end itself.
-exec sleep 3600
+# The actor has left on a signal. Slurm requeues only a job that it has to end itself,
+# so outlast the grace time.
+exec sleep 600

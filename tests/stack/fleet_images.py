@@ -50,9 +50,11 @@ def main():
     (BUILT / "docker.json").write_text(json.dumps(config))
     keep(buildah("from", "--pull-never", "localhost/actor"), "docker")
 
+    subprocess.run(["git", "archive", "-o", BUILT / "sparrow.tar.gz", "HEAD"], cwd=ROOT, check=True)
+    [(target, source)] = TASK["file_mounts"].items()
+    buildah("copy", base, BUILT / source, target.replace("~", "/root"))
     # No extra has this engine's name, so pip installs Sparrow alone.
-    flags = "--env=ENGINE=transformers", "--workingdir=/src"
-    shell(base, TASK["setup"], *flags, f"--volume={BUILT / 'docker/src'}:/src")
+    shell(base, TASK["setup"], "--env=ENGINE=transformers", "--env=HOME=/root")
     keep(base, "skypilot")
     shutil.rmtree(BUILT / "images")
 

@@ -179,7 +179,7 @@ def test_skypilot_reads_the_task_and_hides_its_secret(url):
     )
     python = ROOT / "build/skypilot-venv/bin/python"
     variables = os.environ | {"SKYPILOT_DISABLE_USAGE_COLLECTION": "1", "URL": url}
-    shown = output_of(python, "-c", script, FLEET / "skypilot.yaml", cwd=ROOT, env=variables)
+    shown = output_of(python, "-c", script, FLEET / "skypilot.yaml", cwd=BUILT, env=variables)
     assert shown.startswith("True {'SPARROW_HUB'")
     assert_secret(url, shown)
 
@@ -266,7 +266,7 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1
-NodeName={host} NodeAddr=127.0.0.1 CPUs=1 Gres=gpu:1
+NodeName={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=64000 Gres=gpu:1
 PartitionName=spot Nodes=ALL Default=YES PriorityTier=1 GraceTime=5
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
@@ -295,7 +295,7 @@ def test_slurm_runs_the_script_and_requeues_it_after_a_preemption(
             output_of("sbatch", "--array=1-1", "--output=actor.log", *script)
             assert run.generate(JOB).result().actor.endswith("-1")
             assert_secret(url, output_of("scontrol", "show", "job"))
-            output_of("sbatch", "--partition=urgent", "--gpus=1", "--wrap", "touch ran")
+            output_of("sbatch", "--partition=urgent", "--gpus=1", "--mem=1G", "--wrap", "touch ran")
             wait_for((tmp_path / "ran").exists, "the urgent job", 120)
             assert " stopped\n" in (tmp_path / "actor.log").read_text()
             assert "Restarts=1" in output_of("scontrol", "show", "job", "1")

@@ -5,7 +5,8 @@ import os
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
@@ -17,7 +18,9 @@ from test_sglang import PATIENCE, environment, hub, is_alive  # noqa: F401
 import sparrowrl
 import tiny
 from cluster import Process, wait_for
+from sparrowrl._actor.abandonment import abandoned_by
 from sparrowrl._actor.follower import SharingFollower
+from sparrowrl._templates import NoRoomError
 from sparrowrl._weights import serving_tensors
 from sparrowrl.engines.sglang import SglangEngine
 
@@ -162,6 +165,14 @@ def test_sampling_updates_in_flight_and_a_failed_update(hub, tmp_path):  # noqa:
         letter = next(each for each in plain.text if each.isascii())
         [cut] = engine.generate(replace(GREEDY, max_new_tokens=30, stop_strings=[letter]))
         assert (cut.text, cut.finish_reason) == (plain.text[: plain.text.index(letter) + 1], "stop")
+
+        with pytest.raises(NoRoomError):
+            engine.generate(replace(GREEDY, prompt=[1] * 1997))
+        abandoned = Future()
+        threading.Timer(0.5, abandoned.set_result, [None]).start()
+        with abandoned_by(abandoned), pytest.raises(Exception) as raised:
+            engine.generate(replace(job, max_new_tokens=1500, samples=8))
+        assert raised.typename == "CancelledError"
 
         # The tokens after a switch have the logprobs of the new weights alone, with no old cache.
         running = pool.submit(engine.generate, replace(job, max_new_tokens=1500, samples=8))

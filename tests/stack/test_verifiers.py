@@ -24,7 +24,8 @@ def test_the_example_trains_on_exact_tokens_of_each_new_version(tmp_path, monkey
         options = {"env": os.environ | {"HOME": str(tmp_path)}, "timeout": 900, "text": True}
         printed = subprocess.run(line, stdout=subprocess.PIPE, check=True, **options).stdout
     print(printed)
+    assert float(re.search(r"version 3: ([\d.]+)% changed", hub.log)[1]) > 0
     steps = re.findall(r"version (\d): reward ([\d.]+), gap ([\d.]+)", printed)
     assert [version for version, _, _ in steps] == ["1", "2", "3"]
     assert any(0 < float(reward) < 1 for _, reward, _ in steps)
-    assert all(float(gap) < 0.05 for _, _, gap in steps)
+    assert all(float(gap) < 0.001 for _, _, gap in steps)

@@ -157,6 +157,13 @@ def test_two_replicas_are_patched_from_one_copy(hub, tmp_path, monkeypatch):
                 assert (own[-len(each.logprobs) :] - torch.tensor(each.logprobs)).abs().max() < 0.1
             model.model.norm.weight.detach()[:8] *= 2
             run.publish()
+        long = sparrowrl.Job(prompt=[7], samples=64, max_new_tokens=10**6, seed=0)
+        futures = [run.generate(long) for _ in range(8)]
+        wait_for(lambda: any(each["leases"] for each in hub.followers().values()), "a long job")
+        for future in futures:
+            future.cancel()
+        wait_for(lambda: "which the hub has taken back" in log.read_text(), "it to be aborted")
+        assert "failed" not in log.read_text()
         for replica in range(2):
             assert f"replica {replica}: vLLM was patched to version 2" in log.read_text()
         started = actor.children(recursive=True)

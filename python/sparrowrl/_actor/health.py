@@ -17,13 +17,14 @@ _STUCK_SECONDS = 3600
 _REQUEST_SECONDS = 5
 _MOST_CONNECTIONS = 32
 _POLL_SECONDS = 0.1
+_BEFORE_CONNECTING = {"state": "waiting for the hub", "version": None, "replicas": 0}
 
 
 class Health:
     """The actor's main thread calls beat() in each turn, and sets `about` once it has connected."""
 
     def __init__(self) -> None:
-        self.about: Callable[[], Mapping[str, object]] = lambda: {"state": "waiting for the hub"}
+        self.about: Callable[[], Mapping[str, object]] = lambda: _BEFORE_CONNECTING
         self.beat()
 
     def beat(self) -> None:

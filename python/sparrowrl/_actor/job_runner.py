@@ -7,9 +7,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from sparrowrl._actor.abandonment import abandoned_by
 from sparrowrl._actor.managed_engine import ManagedEngine, describe, with_spans
 from sparrowrl._actor.sampler import JobSampler, Sampler
 from sparrowrl._binding import abi
@@ -135,6 +137,7 @@ class _RunningJob:
         self._may_generate = True
         self._calls = self._tokens = 0
         self._revoked_at: float | None = None
+        self._abandoned: Future[None] = Future()
 
     def run(self, rollout: RolloutFunction) -> None:
         try:
@@ -149,7 +152,9 @@ class _RunningJob:
         # sys.exit() in a user's tool would end this thread alone, and keep the lease.
         except BaseException as error:
             self._await_withdrawal()
-            if self.fail(describe(error)):
+            if self._abandoned.done():
+                self._give_up()
+            elif self.fail(describe(error)):
                 where = traceback.extract_tb(error.__traceback__)[-1]
                 place = f"{where.filename}:{where.lineno}"
                 logger.warning("%s failed: %s (%s)", self._label, describe(error), place)
@@ -174,12 +179,17 @@ class _RunningJob:
                 self._handle.call("progress", self._lease, self._tokens)
                 return
             self._may_generate = False
-            self._revoked_at = self._revoked_at or time.monotonic()
+            if self._revoked_at is None:
+                self._revoked_at = time.monotonic()
+                self._abandoned.set_result(None)
             if self._calls == 0:
-                self.fail("its lease is gone")
-                logger.info("gave up %s, which the hub has taken back", self._label)
+                self._give_up()
             elif time.monotonic() - self._revoked_at > _HUNG_SECONDS:
                 self._engine.declare_lost(f"it hangs on {self._label}")
+
+    def _give_up(self) -> None:
+        if self.fail("its lease is gone"):
+            logger.info("gave up %s, which the hub has taken back", self._label)
 
     def _generate(self, job: Job) -> list[Rollout]:
         with self._changed:
@@ -188,7 +198,8 @@ class _RunningJob:
             self._calls += 1
         rollouts = []
         try:
-            rollouts = self._engine.generate(job)
+            with abandoned_by(self._abandoned):
+                rollouts = self._engine.generate(job)
         finally:
             with self._changed:
                 self._calls -= 1

@@ -17,6 +17,8 @@ from sparrowrl.engines._prompts import tokenize
 
 MOST_CHOICES = 128
 _MOST_TOKENS = 2**31 - 1
+# vLLM samples at no lower one, and far lower ones overflow in any engine.
+_LEAST_TEMPERATURE = 0.01
 _COMPLETION_TOKENS = 16
 _TOKENS_IN_AN_UNKNOWN_CONTEXT = 4096
 
@@ -49,6 +51,8 @@ def read_chat(body: Mapping[str, Any], model: ServedModel) -> Request:
     request = _answering(options)
     options.finish()
 
+    if job.tools and "tools" not in str(model.tokenizer.chat_template):
+        raise Refusal("tools: this model's chat template would not show them to it", "tools")
     called = job.tools if choice == "auto" else ()
     _require_plain_tools(called, model)
     with _blaming("messages"):
@@ -99,6 +103,8 @@ def _sampling(options: Options, limit: int | None, model: ServedModel) -> Job:
         seed=options.take("seed", int, default=secrets.randbits(63)) % 2**63,
     )
     job = _with(job, "temperature", temperature=options.take("temperature", float, default=1.0))
+    if 0 < job.temperature < _LEAST_TEMPERATURE:
+        raise Refusal(f"temperature must be 0, or at least {_LEAST_TEMPERATURE}", "temperature")
     job = _with(job, "top_p", top_p=options.take("top_p", float, default=1.0))
     job = _with(job, "top_k", top_k=max(options.count("top_k", -1, _MOST_TOKENS, 0), 0))
     stop = options.take("stop", str, list) or []
@@ -193,7 +199,9 @@ def _blaming(option: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        message = str(error)
+        message = (
+            str(error).replace("stop_strings", "stop").replace("stop_tokens", "stop_token_ids")
+        )
         raise Refusal(
             message if message.startswith(option) else f"{option}: {error}", option
         ) from None

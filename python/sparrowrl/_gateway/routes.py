@@ -18,6 +18,7 @@ from sparrowrl._gateway.model import ServedModel
 from sparrowrl._gateway.options import Refusal
 from sparrowrl._gateway.requests import Request, read_chat, read_completion, read_generation
 from sparrowrl._rollouts import Job
+from sparrowrl._templates import NoRoomError
 from sparrowrl._trainer.groups import Group
 
 # Starts a job in a conversation without waiting for room.
@@ -27,6 +28,8 @@ MOST_BODY_BYTES = 16 * 2**20
 _MOST_BYTES_BEING_READ = 32 * MOST_BODY_BYTES
 _TRANSFER_SECONDS = 600
 _KEEP_ALIVE_SECONDS = 15
+# A job that was dropped has had its attempts, and OpenAI's clients would give it more.
+_ADVICE = {429: {"Retry-After": "1"}, 502: {"X-Should-Retry": "false"}}
 # A job's options that a request has under another name.
 _REQUEST_NAMES = {"greedy": "temperature", "stop_strings": "stop", "stop_tokens": "stop_token_ids"}
 
@@ -64,14 +67,18 @@ class Routes:
             self._require_key(http)
             if (http.method, http.path) == ("GET", "/v1/models"):
                 return web.json_response(self._models)
+            if http.method == "GET" and http.path.startswith("/v1/models/"):
+                return web.json_response(self._models["data"][0])
             if http.method != "POST" or http.path not in self._posts:
                 served = ", ".join(self._posts)
-                raise Refusal(f"the routes are GET /v1/models, and POST {served}", status=404)
+                raise Refusal(
+                    f"the routes, from the root, are GET /v1/models, and POST {served}", status=404
+                )
             with self._admitted():
                 return await self._serve(http, self._posts[http.path])
         except Exception as error:
             refusal = _as_refusal(error)
-            headers = {"Retry-After": "1"} if refusal.status == 429 else None
+            headers = _ADVICE.get(refusal.status)
             return web.json_response(_error_of(refusal), status=refusal.status, headers=headers)
 
     def _require_key(self, http: web.BaseRequest) -> None:
@@ -201,6 +208,9 @@ def _as_refusal(error: Exception) -> Refusal:
         if lacking := re.search(r"job_options lack (\w+)", str(error)):
             option = _REQUEST_NAMES.get(lacking[1], lacking[1])
             return Refusal(f"the actors' engine cannot honour {option}", option)
+        # An actor's engine may have a shorter context than the model.
+        if NoRoomError.__name__ in str(error):
+            return Refusal(str(error), code="context_length_exceeded")
         return Refusal(str(error), status=502)
     if isinstance(error, InvalidError) and str(error).startswith("a job of"):
         return Refusal(str(error), status=413)

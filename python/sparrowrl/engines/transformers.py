@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.initialization import no_init_weights
 
+from sparrowrl._actor.abandonment import require_wanted
 from sparrowrl._actor.follower import Patch, Update
 from sparrowrl._architectures import auto_class, is_passed_over
 from sparrowrl._attention import without_cudnn_attention
@@ -227,6 +228,7 @@ class TransformersEngine:
         inputs, cache = [prompt], None
         steps = room_after(prompt, job.max_new_tokens, self._context_length)
         for step in range(1, steps + 1):
+            require_wanted()
             with self._exclusive():
                 if self._model is None:
                     raise EngineLostError("the engine is closed")

@@ -14,6 +14,7 @@ from vllm import CompletionOutput, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from sparrowrl._actor.abandonment import abandonment, require_wanted
 from sparrowrl._actor.engine import MAX_CAPACITY, Engine
 from sparrowrl._actor.follower import Update
 from sparrowrl._binding.library import logger
@@ -123,9 +124,12 @@ class VllmEngine(Engine):
             )
             future = asyncio.run_coroutine_threadsafe(self._sample(prompt, sampling), self._loop)
             self._running.add(future)
+        # vLLM aborts a request whose task is cancelled.
+        abandonment().add_done_callback(lambda _: future.cancel())
         try:
             outputs = future.result()
         except Exception as error:
+            require_wanted()
             if future.cancelled() or self._client.errored:
                 raise EngineLostError(self._outage or "vLLM has died") from error
             raise

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -167,7 +168,10 @@ def test_real_engines_serve_each_version_after_waiting_for_their_hub(start, tmp_
         with Process(tmp_path / "actor.log", "actor", "--hub", f"@{url}", *flags) as actor:
             actor.wait_for_log("there is no URL in")
             shutil.copy(folder / "actor.url", url)
-            assert health(port) == (503, {"state": "waiting for the hub"})
+            assert health(port) == (
+                503,
+                {"state": "waiting for the hub", "version": None, "replicas": 0},
+            )
             assert health(port, "/healthz")[0] == 200
             hub.start()
             model = tiny.make_model()
@@ -188,6 +192,23 @@ def test_real_engines_serve_each_version_after_waiting_for_their_hub(start, tmp_
             hub.stop()
             wait_for(lambda: health(port)[0] == 503, "the lost hub to show")
             actor.stop()
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_cancelled_job_stops_in_its_engine(hub, start, tmp_path, replicas):
+    model = tiny.make_model(max_position_embeddings=10**7)
+    flags = "--hub", hub.actor_url, "--replicas", replicas, "--name", "a"
+    with (
+        Process(tmp_path / "actor.log", "actor", *flags) as actor,
+        sparrowrl.Trainer(hub.trainer_url, model, tokenizer=tiny.make_tokenizer()) as run,
+    ):
+        # With tied weights, a random model repeats its last token for ever.
+        endless = run.generate(replace(job([7]), max_new_tokens=10**6, temperature=0))
+        wait_for(lambda: hub.followers().get("a", {}).get("leases"), "the job to start", 120)
+        assert endless.cancel()
+        actor.wait_for_log("which the hub has taken back")
+        assert run.generate(job([7])).result().rollouts
+        assert "failed" not in actor.log
 
 
 def test_waiting_for_a_hub_ends(tmp_path):

@@ -17,6 +17,7 @@ import tiny
 from cluster import wait_for
 from command import SPARROW
 from sparrowrl._rollouts import ALL_OPTIONS
+from sparrowrl._templates import NoRoomError
 
 HELLO = [{"role": "user", "content": "Hello"}]
 ADD = {
@@ -144,7 +145,7 @@ def test_every_route_gives_the_tokens_logprobs_and_version_of_the_newest_weights
     add_actor(None)
     assert gateway.url.startswith("http://127.0.0.1:")
     [listed] = client.models.list()
-    assert listed.max_model_len == 256
+    assert client.models.retrieve(listed.id).max_model_len == 256
     sampling = {"temperature": 0.7, "top_p": 0.9}
     for version in range(2):
         chat = client.chat.completions.create(
@@ -213,13 +214,31 @@ def test_a_malformed_call_comes_as_text(client, script, call):
     assert (choice.finish_reason, choice.message.content) == ("stop", script.reply)
 
 
-def test_tools_are_refused_for_a_model_whose_calls_cannot_be_read(hub, tokenizer):
+@pytest.mark.parametrize(
+    ("template", "said"), [(TEMPLATE, "response_template"), ("{{ messages }}", "would not show")]
+)
+def test_tools_are_refused_for_a_model_that_cannot_use_them(hub, tokenizer, template, said):
+    tokenizer.chat_template = template
     with (
         sparrowrl.Trainer(hub.trainer_url, tiny.make_model("llama"), tokenizer=tokenizer) as run,
         client_of(run.gateway()) as client,
-        pytest.raises(openai.BadRequestError, match="response_template"),
+        pytest.raises(openai.BadRequestError, match=said),
     ):
         client.chat.completions.create(model="m", messages=HELLO, tools=[ADD])
+
+
+@pytest.mark.parametrize(("error", "status"), [(NoRoomError, 400), (RuntimeError, 502)])
+def test_a_job_that_fails_everywhere_is_not_asked_for_again(client, add_actor, error, status):
+    attempts = []
+
+    def rollout(job, sampler):
+        attempts.append(job)
+        raise error("the cause")
+
+    add_actor(None, rollout=rollout)
+    with pytest.raises(openai.APIStatusError, match="the cause") as raised:
+        client.with_options(max_retries=2).completions.create(model="m", prompt="a")
+    assert (raised.value.status_code, len(attempts)) == (status, 3)
 
 
 def test_a_stream_adds_up_to_the_whole_answer(client, script):
@@ -289,7 +308,7 @@ def test_each_bad_option_gets_a_400_that_names_it(gateway):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
     sampling = [
         *[("n", each) for each in (0, 129, 1.5, True)],
-        *[("temperature", each) for each in (-1, "hot", float("nan"), 10**400)],
+        *[("temperature", each) for each in (-1, 1e-40, "hot", float("nan"), 10**400)],
         *[("stop", each) for each in (3, [""], ["a"] * 65)],
         *[("stop_token_ids", each) for each in ([257], ["a"], [-1])],
         ("top_p", 0),

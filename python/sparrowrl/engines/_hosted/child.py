@@ -7,11 +7,13 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sparrowrl._actor.abandonment import abandoned_by
 from sparrowrl._actor.engine import Engine
 from sparrowrl._actor.follower import Update
 from sparrowrl._actor.managed_engine import read_settings, require_rollouts
@@ -38,6 +40,7 @@ class _Child:
         self._calls: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._files: Mapping[str, bytes] = {}
         self._mapped = ExitStack()
+        self._turns: dict[int, Future[None]] = {}
 
     def serve(self) -> None:
         log = logging.getLogger("sparrowrl")
@@ -58,7 +61,11 @@ class _Child:
     def _read(self) -> None:
         try:
             for call in self._channel:
-                if call["verb"] == "generate":
+                if call["verb"] == "abandon":
+                    if (abandoned := self._turns.get(call["turn"])) is not None:
+                        abandoned.set_result(None)
+                elif call["verb"] == "generate":
+                    self._turns[call["arguments"]["turn"]] = Future()
                     arguments = call, self._generate
                     threading.Thread(target=self._answer, args=arguments, daemon=True).start()
                 else:
@@ -97,8 +104,12 @@ class _Child:
         with self._mapped:
             self._engine.activate(update)
 
-    def _generate(self, job: Mapping[str, Any]) -> object:
-        return require_rollouts(self._engine.generate(Job(**job)), "the engine")
+    def _generate(self, turn: int, job: Mapping[str, Any]) -> object:
+        try:
+            with abandoned_by(self._turns[turn]):
+                return require_rollouts(self._engine.generate(Job(**job)), "the engine")
+        finally:
+            del self._turns[turn]
 
 
 class _Forwarder(logging.Handler):

@@ -54,7 +54,7 @@ class HostedEngine(Engine):
             self._discard()
 
     def generate(self, job: Job) -> Sequence[Rollout]:
-        return [Rollout(**each) for each in self._process.start("generate", job=job).result()]
+        return self._process.generate(job)
 
     def close(self) -> None:
         self._process.close()

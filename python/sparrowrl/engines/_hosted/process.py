@@ -13,8 +13,10 @@ from concurrent.futures import TimeoutError as FutureTimeoutError
 from contextlib import suppress
 from typing import Any
 
+from sparrowrl._actor.abandonment import abandonment
 from sparrowrl._binding.library import logger
 from sparrowrl._errors import EngineLostError
+from sparrowrl._rollouts import Job, Rollout
 from sparrowrl._templates import NoRoomError
 from sparrowrl.engines._hosted.channel import Channel
 
@@ -43,7 +45,7 @@ class EngineProcess:
         self.ending: str | None = None
         self._label, self._on_end = label, on_end
         self._lock = threading.Lock()
-        self._numbers = itertools.count()
+        self._numbers, self._turns = itertools.count(), itertools.count()
         self._calls: dict[int, Future[Any]] = {}
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
@@ -72,6 +74,17 @@ class EngineProcess:
             self._calls[number] = future
         self._channel.send(number=number, verb=verb, arguments=arguments)
         return future
+
+    def generate(self, job: Job) -> list[Rollout]:
+        turn = next(self._turns)
+        made = self.start("generate", turn=turn, job=job)
+
+        def abandon(_: object) -> None:
+            if not made.done():
+                self._channel.send(verb="abandon", turn=turn)
+
+        abandonment().add_done_callback(abandon)
+        return [Rollout(**each) for each in made.result()]
 
     def kill(self) -> None:
         self._process.kill()

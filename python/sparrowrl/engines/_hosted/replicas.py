@@ -200,10 +200,10 @@ class Replicas(Engine, Replicated):
     def _generate(self, job: Job) -> Sequence[Rollout]:
         replica = self._take_turn(blocks_of(job.prompt))
         try:
-            made = replica.process.start("generate", job=job).result()
+            made = replica.process.generate(job)
             if replica.failure is not None:
                 raise EngineLostError(describe(replica.failure))
-            return [Rollout(**each) for each in made]
+            return made
         except EngineLostError as error:
             self._retire(replica, error)
             raise

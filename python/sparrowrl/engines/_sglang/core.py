@@ -13,11 +13,13 @@ import sglang
 import torch
 from sglang.srt.managers import io_struct
 
+from sparrowrl._actor.abandonment import abandonment
 from sparrowrl._actor.engine import MAX_CAPACITY, Engine
 from sparrowrl._actor.follower import Update
 from sparrowrl._binding.library import logger
 from sparrowrl._errors import EngineLostError, SparrowError
 from sparrowrl._rollouts import ALL_OPTIONS, Job, Rollout, Span
+from sparrowrl._templates import NoRoomError
 from sparrowrl.engines._patching.stager import Stager
 from sparrowrl.engines._prompts import outgrown, room_after, tokenize
 from sparrowrl.engines._sglang.options import FIXED, LOADER, check_options
@@ -83,8 +85,11 @@ class Core(Engine):
             stops = Stops(self._tokenizer, job)
         wanted = room_after(prompt, job.max_new_tokens, self._model.context_len)
         room = self._manager.max_req_len
-        if len(prompt) > self._manager.max_req_input_len:
-            raise outgrown(self._manager.max_req_input_len, "context_length")
+        # SGLang takes no prompt that comes within a few tokens of its limit.
+        if len(prompt) > (longest := self._manager.max_req_input_len):
+            if room < self._model.context_len:
+                raise outgrown(room, "context_length")
+            raise NoRoomError(f"a prompt of {len(prompt)} tokens is above SGLang's {longest}")
         truncates = job.temperature > 0 and (job.top_p < 1 or job.top_k > 0)
         sampling = {
             "n": job.samples if job.temperature else 1,
@@ -120,7 +125,10 @@ class Core(Engine):
         return rollouts if job.temperature else rollouts * job.samples
 
     def _call(self, work: Coroutine[Any, Any, _Result]) -> _Result:
-        return asyncio.run_coroutine_threadsafe(work, self._engine.loop).result()
+        future = asyncio.run_coroutine_threadsafe(work, self._engine.loop)
+        # SGLang aborts a request whose task is cancelled.
+        abandonment().add_done_callback(lambda _: future.cancel())
+        return future.result()
 
     async def _send(self, order: Mapping[str, Any], number: int) -> None:
         manager = self._manager

@@ -16,13 +16,14 @@ from sparrowrl._weights import Tensors
 _HEAD = "lm_head.weight"
 
 
-def weights_of(engine: Any) -> Tensors:  # noqa: ANN401
+def weights_of(engine: Any, dtype: torch.dtype) -> Tensors:  # noqa: ANN401
     module, config = engine.module, engine.model_config
     strategy = engine.engine_config.strategy
     if strategy == "fsdp2" and isinstance(module, FSDPModule) and isinstance(module, nn.Module):
         # Sparrow reads the same shards as verl's export, and also splits experts and merges LoRA.
         return module
-    if strategy == "fsdp" and _has_only_plain_tensors(module):
+    # verl's export of shards is always in bf16.
+    if strategy == "fsdp" and dtype == torch.bfloat16 and _has_only_plain_tensors(module):
         named = _as_shards(engine.get_per_tensor_param_shard()[0])
     else:
         named, adapter = engine.get_per_tensor_param()

@@ -62,7 +62,7 @@ class PublishingWorker(ActorRolloutRefWorker):  # type: ignore[misc]
     def _weights(self) -> Any:  # noqa: ANN401
         # verl offloads parameters without waiting for the copies to end.
         get_torch_device().synchronize()
-        return weights_of(self.actor.engine)
+        return weights_of(self.actor.engine, getattr(torch, self.config.rollout.dtype))
 
     def _offload(self) -> None:
         """An export may have brought the parameters back to the GPU."""
