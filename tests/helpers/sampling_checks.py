@@ -16,8 +16,8 @@ def logits_of(model, rollout):
     return model(tokens).logits[0, len(rollout.prompt_tokens) - 1 :].float()
 
 
-def check_truncation(generate, model, tolerance, least_lift=0.5):
-    """A token's lift is what truncation adds to its logprob: little, where the model is sure."""
+def check_truncation(generate, model, tolerance):
+    """A token's lift is what truncation adds to its logprob. The model must be unsure."""
     for options in ({"top_k": 3}, {"top_p": 0.3}, {"top_k": 20, "top_p": 0.5}):
         job, gaps, lifts = replace(JOB, temperature=0.7, **options), [], []
         for each in generate(job):
@@ -26,8 +26,7 @@ def check_truncation(generate, model, tolerance, least_lift=0.5):
             gaps += (token_logprobs(logits, tokens, temperature=0.7, **options) - theirs).abs()
             lifts += theirs - token_logprobs(logits, tokens, temperature=0.7)
         assert sum(gaps) / len(gaps) < tolerance
-        assert min(lifts) > least_lift
-        assert sum(lifts) / len(lifts) > 0.5
+        assert min(lifts) > 0.5
 
 
 def check_greedy(generate, model, tolerance):

@@ -149,8 +149,12 @@ def test_groups_from_many_threads_have_the_logprobs_of_their_temperature(rig):
 
 @on("qwen3")
 def test_it_honours_each_sampling_option(rig):
+    # Where a model is sure of a token, truncation adds less to its logprob than rounding does.
+    unsure = copy.deepcopy(rig.model)
+    unsure.model.norm.weight.data /= 4
+    rig.step(unsure)
+    sampling_checks.check_truncation(rig.engine.generate, unsure, 0.06)
     rig.step(rig.model)
-    sampling_checks.check_truncation(rig.engine.generate, rig.model, 0.06, least_lift=0)
     sampling_checks.check_greedy(rig.engine.generate, rig.model, 0.15)
     sampling_checks.check_stops(rig.engine.generate)
 
