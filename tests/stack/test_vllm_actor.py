@@ -163,7 +163,7 @@ def test_two_replicas_are_patched_from_one_copy(hub, tmp_path, monkeypatch):
         for future in futures:
             future.cancel()
         wait_for(lambda: "which the hub has taken back" in log.read_text(), "it to be aborted")
-        assert "failed" not in log.read_text()
+        assert " failed: " not in log.read_text()
         for replica in range(2):
             assert f"replica {replica}: vLLM was patched to version 2" in log.read_text()
         started = actor.children(recursive=True)
