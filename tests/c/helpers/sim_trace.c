@@ -6,14 +6,17 @@ static logger trace;
 
 static void trace_event(int64_t now, const ledger_event *e, ledger_verdict verdict) {
     static const char *const names[] = {
-        "tick",  "version",    "open",  "submit",   "release",  "refuse",    "join", "report",
-        "drain", "disconnect", "leave", "progress", "transfer", "hand back", "fail", "result"};
+        "tick",     "version",  "open",      "submit", "release",    "refuse",
+        "forget",   "join",     "report",    "drain",  "disconnect", "leave",
+        "progress", "transfer", "hand back", "fail",   "result"};
+    _Static_assert(sizeof names / sizeof *names == LEDGER_RESULT + 1, "each kind has a name");
     const char *name = names[e->kind];
     if (e->kind == LEDGER_TICK || e->kind == LEDGER_OPEN)
         log_line(&trace, "%8" PRId64 " %s", now, name);
     else if (e->kind == LEDGER_VERSION)
         log_line(&trace, "%8" PRId64 " version %" PRIu64, now, e->weights.version);
-    else if (e->kind == LEDGER_SUBMIT || e->kind == LEDGER_RELEASE || e->kind == LEDGER_REFUSE)
+    else if (e->kind == LEDGER_SUBMIT || e->kind == LEDGER_RELEASE || e->kind == LEDGER_REFUSE ||
+             e->kind == LEDGER_FORGET)
         log_line(&trace, "%8" PRId64 " %s batch %" PRIu64 " in epoch %" PRIu64, now, name, e->batch,
                  e->epoch);
     else if (e->kind == LEDGER_JOIN || e->kind == LEDGER_REPORT)
