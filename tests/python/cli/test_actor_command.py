@@ -98,7 +98,10 @@ def test_an_engine_of_ones_own_gets_its_options_and_ctrl_c_is_clean(hub, run, ac
 @pytest.mark.parametrize(
     ("flags", "status", "words"),
     [
-        (["--engine", "sglang"], 1, "an engine is transformers, vllm or module:factory"),
+        (["--engine", "tgi"], 1, "an engine is transformers, vllm, sglang or module:factory"),
+        (["--engine", "sglang"], 1, "pip install '.[sglang]'"),
+        (["--replicas", "0"], 2, "from 1 to 64"),
+        (["--health", "here"], 1, "PORT or HOST:PORT"),
         (["--engine", "own:Absent"], 1, "own has no Absent"),
         (["--engine", "own:plain", "--engine-option", "size=1"], 1, "argument 'size'"),
         (["--rollout", "own:plain"], 1, "cannot be called with a job and a sampler"),
