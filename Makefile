@@ -51,10 +51,11 @@ checked-build:
 
 lint: checked-build $(VENV)/dev-installed
 	@echo clang-format; $(VENV)/bin/clang-format --dry-run --Werror $(C_FILES)
-	@echo clang-tidy; tools/run-clang-tidy $(VENV)/bin/clang-tidy build/checked $(JOBS) $(filter %.c,$(C_FILES))
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
-	$(VENV)/bin/mypy
+	@echo mypy and clang-tidy; $(VENV)/bin/mypy & \
+		tools/run-clang-tidy $(VENV)/bin/clang-tidy build/checked $(JOBS) $(filter %.c,$(C_FILES)); \
+		tidy=$$?; wait $$! && exit $$tidy
 
 format: $(VENV)/dev-installed
 	@$(VENV)/bin/clang-format -i $(C_FILES)
@@ -66,9 +67,9 @@ test-c: checked-build
 		-DSPARROW_SANITIZE=$(SANITIZERS) -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1)
 	ctest --test-dir build/sanitized -j $(JOBS) --output-on-failure --no-tests=error
 
-# Each worker loads PyTorch, and many tests start processes of their own, so two are enough.
+# Each worker loads PyTorch, and many tests start processes of their own, so three fill two cores.
 test-python: all $(VENV)/dev-installed
-	$(PYTHON) -m pytest -q --numprocesses 2 --dist loadfile
+	$(PYTHON) -m pytest -q --numprocesses 3 --dist loadfile
 
 public-names: all $(VENV)/dev-installed
 	PYTHONPATH=tests/helpers $(PYTHON) tests/python/project/test_public_names.py

@@ -16,6 +16,13 @@ from sync_lab import lab, large, small, small_disk  # noqa: F401
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """Or a test's random weights would depend on the tests that ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
 @pytest.fixture
 def hub(tmp_path):
     with Hub(tmp_path / "hub") as running:

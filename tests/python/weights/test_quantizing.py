@@ -1,5 +1,6 @@
 """Versions in 8 bits: their values, the ways to read them, and an engine that follows them."""
 
+import copy
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -86,7 +87,7 @@ def test_an_engine_that_follows_equals_one_that_starts_cold(hub, tmp_path, quant
                 engine.stage(update)
                 engine.activate(update)
                 patched |= {name for name, each in update.patches.items() if len(each.indices)}
-            last = served(model, quantize)
+            last, unquantized = served(model, quantize), copy.deepcopy(model)
             for each in model.parameters():
                 each.data += 0.002 * torch.randn_like(each) * (torch.rand_like(each) < 0.05)
             model.model.layers[0].self_attn.q_proj.weight.data[3] *= 2
@@ -100,7 +101,7 @@ def test_an_engine_that_follows_equals_one_that_starts_cold(hub, tmp_path, quant
     assert (ours.completion_tokens, ours.logprobs) == (theirs.completion_tokens, theirs.logprobs)
 
     tokens = torch.tensor([[*ours.prompt_tokens, *ours.completion_tokens]])
-    full = sparrowrl.token_logprobs(model(tokens).logits[0, 28:-1], tokens[0, 29:])
+    full = sparrowrl.token_logprobs(unquantized(tokens).logits[0, 28:-1], tokens[0, 29:])
     assert 0 < (full - torch.tensor(ours.logprobs)).abs().mean() < 0.2
     config = json.loads((tmp_path / "first" / "config.json").read_text())
     assert "lm_head" in config["quantization_config"]["ignore"]
