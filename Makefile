@@ -1,6 +1,6 @@
 # make        builds build/sparrow and build/libsparrow.so
 # make demo   runs GRPO on a small model, with a hub and two actors
-# make test   runs every check
+# make test   runs every check that fits in 20 minutes; make test-long runs the longest Python tests
 # make/*.mk have the benchmarks and the longer tests. Each target installs what it needs.
 
 VENV := .venv
@@ -19,7 +19,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 build = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) >/dev/null && \
 	cmake --build $(1) -j $(JOBS) $(if $(3),--target $(3))
 
-.PHONY: all demo test lint format test-c test-python checked-build public-names clean
+.PHONY: all demo test lint format test-c test-python test-long checked-build public-names clean
 .NOTPARALLEL:
 
 all:
@@ -67,9 +67,12 @@ test-c: checked-build
 		-DSPARROW_SANITIZE=$(SANITIZERS) -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1)
 	ctest --test-dir build/sanitized -j $(JOBS) --output-on-failure --no-tests=error
 
-# Each worker loads PyTorch, and many tests start processes of their own, so three fill two cores.
+# Each worker loads PyTorch, and many tests start processes of their own, so two are enough.
 test-python: all $(VENV)/dev-installed
-	$(PYTHON) -m pytest -q --numprocesses 3 --dist loadfile
+	$(PYTHON) -m pytest -q --numprocesses 2 --dist loadfile -m "not long"
+
+test-long: all $(VENV)/dev-installed
+	$(PYTHON) -m pytest -q --numprocesses 2 -m long
 
 public-names: all $(VENV)/dev-installed
 	PYTHONPATH=tests/helpers $(PYTHON) tests/python/project/test_public_names.py

@@ -107,6 +107,7 @@ def test_the_whole_run(demo, model, out):
     assert AutoTokenizer.from_pretrained(out / "run-2" / "model").eos_token == tiny.END
 
 
+@pytest.mark.long
 def test_it_falls_back_and_one_wrong_bit_in_an_engine_fails_it(
     demo, model, out, tmp_path, monkeypatch
 ):

@@ -69,6 +69,7 @@ def read_state(run, model):
     return policy.state()
 
 
+@pytest.mark.long
 def test_a_run_resumed_on_three_ranks_goes_on_as_it_would_have_alone(finish, model, hub, tmp_path):
     rows = [{"prompt": "p" * length, "weight": length} for length in range(1, 9)]
     (tmp_path / "prompts.json").write_text(json.dumps(rows))
@@ -176,6 +177,7 @@ def test_a_quantized_run_exports_both_models_and_cannot_forget_its_format(finish
     assert "quantize it too" in finish(SPARROW, *flags, "--steps=3", status=1)
 
 
+@pytest.mark.long
 def test_the_gsm8k_recipe_on_a_data_set_of_the_same_shape(finish, model, tmp_path, monkeypatch):
     (tmp_path / "set/main").mkdir(parents=True)
     (tmp_path / "set/README.md").write_text(

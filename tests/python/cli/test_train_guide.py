@@ -13,6 +13,8 @@ import termios
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 import command
 import sparrowrl
 import tiny
@@ -46,6 +48,7 @@ def on_a_terminal(line, folder):
     return shown.decode()
 
 
+@pytest.mark.long
 def test_the_guide(start, tmp_path, monkeypatch):
     folder = shutil.copytree(ROOT / "examples/sums", tmp_path / "sums")
     model = tiny.make_folder(tmp_path / "tiny", initializer_range=0.2)

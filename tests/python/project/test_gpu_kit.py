@@ -70,6 +70,7 @@ def still_running(text, *, of):
     return [each for each in processes if Path("/proc", each).exists()]
 
 
+@pytest.mark.long
 def test_every_part_passes_at_a_tiny_size(start_kit, tmp_path):
     report, outcomes = finish(start_kit(KIT, "--device=cpu", "--seconds=3000"), tmp_path, status=0)
     parts = [path.stem.removeprefix("part_") for path in KIT.glob("part_*.py")]
