@@ -9,6 +9,7 @@
  * top, and the rest is for its own streams and files, and for its engine. */
 #define STRANGERS_SHARE 8
 #define SURPLUS_SHARE 4
+#define OWN_DESCRIPTORS 32
 #define DELTAS_SHARE 8
 
 struct relayed {
@@ -75,6 +76,12 @@ static void close_surplus(relay *r) {
         streams_trim(&r->peers[i]->streams, r->room / r->peer_count);
 }
 
+/* Streams may pass the room for a while, but not into what the relay needs for its own files. */
+static size_t allowed_surplus(const relay *r) {
+    const size_t kept = OWN_DESCRIPTORS + r->room / STRANGERS_SHARE;
+    return min_u64(r->room / SURPLUS_SHARE, r->room - min_u64(kept, r->room));
+}
+
 /* The hub tells followers their share, but those of the first release ask for more regardless. */
 static void admit_stream(relay *r, struct relayed *peer, conn *c) {
     const size_t open = count_streams(r);
@@ -84,7 +91,7 @@ static void admit_stream(relay *r, struct relayed *peer, conn *c) {
         conn_deny(c, SPW_UNREACHABLE, "its limit of open files allows no more streams");
         return;
     }
-    if (open >= r->room + r->room / SURPLUS_SHARE)
+    if (open >= r->room + allowed_surplus(r))
         close_surplus(r);
     streams_admit(&peer->streams, c, MAX_STREAMS);
 }
