@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedTokenizerBase
 
+    from sparrowrl._binding.library import StrPath
+
 
 def side_files(
     model: torch.nn.Module,
@@ -72,6 +74,13 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(contents)
+
+
+def load_tokenizer(folder: StrPath) -> Any:  # noqa: ANN401
+    """From a folder of side files. It runs none of their code, and asks no model hub."""
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
 
 
 def _parts_of(config: Any) -> list[Any]:  # noqa: ANN401

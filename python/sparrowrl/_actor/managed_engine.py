@@ -17,7 +17,7 @@ from sparrowrl._binding.version import Version
 from sparrowrl._errors import EngineLostError, InvalidError
 from sparrowrl._result_checks import vocabulary_of
 from sparrowrl._rollouts import Job, Rollout, Span, options_used
-from sparrowrl._side_files import write_files
+from sparrowrl._side_files import load_tokenizer, write_files
 
 
 class EngineFailure(Exception):
@@ -102,11 +102,7 @@ class ManagedEngine:
     def tokenizer(self) -> Any:  # noqa: ANN401
         with self._tokenizer_lock:
             if self._tokenizer is None:
-                from transformers import AutoTokenizer
-
-                self._tokenizer = AutoTokenizer.from_pretrained(
-                    self._folder, trust_remote_code=False, local_files_only=True
-                )
+                self._tokenizer = load_tokenizer(self._folder)
             return self._tokenizer
 
     def declare_lost(self, why: str) -> None:

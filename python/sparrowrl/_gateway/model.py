@@ -10,7 +10,7 @@ from typing import Any
 
 from sparrowrl._errors import InvalidError
 from sparrowrl._result_checks import vocabulary_of
-from sparrowrl._side_files import write_files
+from sparrowrl._side_files import load_tokenizer, write_files
 
 _MOST_CACHED_TOKENS = 2**19
 
@@ -19,15 +19,11 @@ class ServedModel:
     """Use it from one thread, since a tokenizer is not thread-safe."""
 
     def __init__(self, files: Mapping[str, bytes], name: str) -> None:
-        from transformers import AutoTokenizer
-
         if not {"config.json", "tokenizer_config.json"} <= files.keys():
             raise InvalidError("a gateway needs the model's config and tokenizer among its files")
         with tempfile.TemporaryDirectory() as folder:
             write_files(Path(folder), files)
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, local_files_only=True
-            )
+            self.tokenizer = load_tokenizer(folder)
         config = json.loads(files["config.json"])
         self.name = name
         self.context: int | None = _context_of(config.get("text_config") or config)

@@ -14,11 +14,12 @@ import torch
 from sglang.srt.managers import io_struct
 
 from sparrowrl._actor.abandonment import abandonment
-from sparrowrl._actor.engine import MAX_CAPACITY, Engine
+from sparrowrl._actor.engine import Engine
 from sparrowrl._actor.follower import Update
 from sparrowrl._binding.library import logger
 from sparrowrl._errors import EngineLostError, SparrowError
 from sparrowrl._rollouts import ALL_OPTIONS, Job, Rollout, Span
+from sparrowrl._side_files import load_tokenizer
 from sparrowrl._templates import NoRoomError
 from sparrowrl.engines._patching.stager import Stager
 from sparrowrl.engines._prompts import outgrown, room_after, tokenize
@@ -33,7 +34,7 @@ _MOST_SEQUENCES = 1024
 
 
 class Core(Engine):
-    """The process's parent bounds every call, and ends it instead of calling close()."""
+    """The process's parent bounds every call, and kills it to close it."""
 
     in_flight = True
     job_options = ALL_OPTIONS
@@ -51,7 +52,7 @@ class Core(Engine):
         [state] = self._call(self._manager.get_internal_state())
         sequences = state["effective_max_running_requests_per_dp"]
         usual = max(2, min(sequences, _MOST_SEQUENCES) // _USUAL_GROUP)
-        self.capacity = min(usual, MAX_CAPACITY) if capacity is None else capacity
+        self.capacity = usual if capacity is None else capacity
         logger.info(
             "SGLang runs up to %d sequences at once, of up to %d tokens each",
             sequences,
@@ -62,7 +63,8 @@ class Core(Engine):
             workers=len(self._engine.serialize_tensors_per_rank([], LOADER)),
             ties_head=getattr(self._model.hf_text_config, "tie_word_embeddings", False),
         )
-        self._tokenizer = _own_tokenizer(folder)
+        # SGLang uses its own on another thread, and a tokenizer is not thread-safe.
+        self._tokenizer = load_tokenizer(folder)
         self._tokenizer_lock = threading.Lock()
         self._has_weights = False
 
@@ -149,13 +151,6 @@ class Core(Engine):
             succeeded, message = await call(request)
             if not succeeded:
                 raise SparrowError(f"SGLang refused the update: {message}")
-
-
-def _own_tokenizer(folder: Path) -> Any:  # noqa: ANN401
-    """SGLang uses its own on another thread, and a tokenizer is not thread-safe."""
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
 
 
 def _ending(output: Mapping[str, Any]) -> Any:  # noqa: ANN401
